@@ -1,0 +1,1 @@
+"""Checks, times and explains kernels."""

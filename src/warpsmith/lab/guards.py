@@ -1,0 +1,44 @@
+"""Memory that shows a kernel's mistakes: poisoned within, and fenced by guard bands."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+GUARD_BYTES = 4096
+POISON = 0xFF  # in every floating-point format, these bytes are NaN
+
+
+class GuardedMemory(TorchFunctionMode):
+    """Within this block, `torch.empty` and `new_empty_strided` hand out poisoned memory between guard bands.
+
+    That is how ops allocate their outputs and plans their scratch, so neither needs to know.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[torch.Tensor] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func not in (torch.empty, torch.Tensor.new_empty_strided) or not result.is_contiguous():
+            return result
+        shape, dtype, place = result.shape, result.dtype, result.device
+        del result
+        size = math.prod(shape) * dtype.itemsize
+        block = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=place)
+        self._blocks.append(block)
+        return block[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape).detach()
+
+    def breach(self) -> str | None:
+        """Where something was written outside a buffer, or None."""
+        for block in self._blocks:
+            for side, band in (("before", block[:GUARD_BYTES].flip(0)), ("after", block[-GUARD_BYTES:])):
+                if len(touched := (band != POISON).nonzero()):
+                    size = len(block) - 2 * GUARD_BYTES
+                    return f"wrote {int(touched[0])} bytes {side} a buffer of {size} bytes"
+        return None

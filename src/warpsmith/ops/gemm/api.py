@@ -1,0 +1,150 @@
+"""`gemm` and `linear`."""
+
+import numbers
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import torch
+
+from warpsmith.ops.gemm import library
+from warpsmith.ops.gemm.eager import plans
+from warpsmith.ops.gemm.request import OPERANDS, Request, in_pytorch, unsupported, validate, validate_modes
+from warpsmith.runtime import interop
+from warpsmith.runtime.dispatch import announce_fallback, autocast, mode
+from warpsmith.runtime.plan_cache import call_key
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Precision = Literal["ieee", "tf32"]
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    *,
+    bias: Any = None,
+    activation: Activation | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    c: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: Precision | None = None,
+    kernel: str | None = None,
+) -> Any:
+    """Computes `activation(alpha * a @ b + beta * c + bias)`, summing in float32 and rounding once.
+
+    Arrays may be tensors, NumPy arrays or DLPack arrays, and the result is of the same kind.
+
+    Args:
+        a: Shape (..., M, K) or (K,), in float16, bfloat16 or float32, with any strides.
+        b: Shape (..., K, N) or (K,), in the dtype of `a`. Batches broadcast as in `torch.matmul`.
+        bias: Shape (N,).
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        alpha: Scales the product.
+        beta: Scales `c`. When it is 0, `c` is not read.
+        c: Broadcasts to the result's shape.
+        out: Receives the result. It may be `c`, and may overlap no other operand.
+        out_dtype: The result's dtype. By default that of `out`, or else of `a`.
+        precision: For float32, "ieee" or "tf32". By default, PyTorch's setting for matrix products.
+        kernel: A kernel's name, such as "portable", or a name and settings: "hopper:tile_m=128".
+    """
+    key = None
+    if out is None and kernel is None and type(alpha) is float and type(beta) is float:
+        key = call_key((a, b, bias, c), ("gemm", activation, out_dtype, precision, beta == 0))
+    if key is not None and (prepared := plans.get(key)) is not None:
+        result = prepared.allocate(a)
+        prepared.runner((a, b, bias, c, result, None, alpha, beta))
+        return result
+    request = make_request(a, b, bias, c, out, alpha, beta, activation, out_dtype, precision, kernel)
+    result = _solve(request, key)
+    if isinstance(a, torch.Tensor) and out is None:
+        return result
+    return interop.answer_like(result, [a, b, bias, c], out)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: Activation | None = None,
+    precision: Precision | None = None,
+    kernel: str | None = None,
+) -> Any:
+    """Computes `activation(x @ weight.T + bias)`: `torch.nn.functional.linear` with a fused activation.
+
+    Args:
+        x: Shape (..., K).
+        weight: Shape (N, K) or (K,).
+        bias: Shape (N,).
+        activation: As for `gemm`.
+        precision: As for `gemm`.
+        kernel: As for `gemm`.
+    """
+    key = call_key((x, weight, bias), ("linear", activation, precision)) if kernel is None else None
+    if key is not None and (prepared := plans.get(key)) is not None:
+        result = prepared.allocate(x)
+        prepared.runner((x, weight, bias, None, result, None, 1.0, 0.0))  # it reads only their addresses
+        return result
+    result = _solve(linear_request(x, weight, bias, activation, precision, kernel), key)
+    return result if isinstance(x, torch.Tensor) else interop.answer_like(result, [x, weight, bias], None)
+
+
+def make_request(
+    a: Any,
+    b: Any,
+    bias: Any,
+    c: Any,
+    out: Any,
+    alpha: Any,
+    beta: Any,
+    activation: str | None,
+    out_dtype: Any,
+    precision: str | None,
+    kernel: str | None,
+) -> Request:
+    """Makes tensors of the arrays and floats of the scalars, and applies autocast."""
+    validate_modes(activation, precision, kernel)
+    if type(alpha) is not float or type(beta) is not float:
+        alpha, beta = _to_float("alpha", alpha), _to_float("beta", beta)
+    if beta == 0:
+        c = None
+    elif c is None:
+        raise ValueError(f"beta is {beta}, but there is no c for it to scale")
+    operands = interop.to_tensors(OPERANDS, (a, b, bias, c, out))
+    if out is None:  # as in PyTorch, autocast leaves a call with `out` alone
+        operands = autocast(operands)
+    if out_dtype is not None:
+        out_dtype = interop.to_dtype(out_dtype)
+    return Request._make((*operands, alpha, beta, activation, out_dtype, precision, kernel))
+
+
+def linear_request(
+    x: Any, weight: Any, bias: Any, activation: str | None, precision: str | None, kernel: str | None
+) -> Request:
+    validate_modes(activation, precision, kernel)
+    x, weight, bias = autocast(interop.to_tensors(("x", "weight", "bias"), (x, weight, bias)))
+    if not x.is_nested and (weight.dim() not in (1, 2) or x.dim() == 0 or x.shape[-1] != weight.shape[-1]):
+        shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise ValueError(f"x of shape (..., K) needs a weight of shape (N, K), got {shapes}")
+    return Request(x, weight.t(), bias, None, None, 1.0, 0.0, activation, None, precision, kernel)
+
+
+def runs_on_cpu_op(request: Request) -> bool:
+    return bool(request.a.is_cpu) and request.kernel is None and not mode.emulating
+
+
+def _solve(request: Request, shortcut: Hashable) -> torch.Tensor:
+    if not runs_on_cpu_op(request):
+        if (reason := unsupported(request)) is None:
+            return library.call(request, shortcut)
+        announce_fallback("gemm", reason, forbidden=mode.strict or request.kernel is not None)
+    if not request.a.is_nested:  # which has no shape to check
+        validate(request)
+    return in_pytorch(request)
+
+
+def _to_float(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
+    return float(value)

@@ -1,0 +1,97 @@
+"""Runs a GEMM on real tensors: their facts find a cached plan, and the plan is called."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from warpsmith.ops.gemm.choose import choose
+from warpsmith.ops.gemm.problem import SLOTS, GemmProblem, TensorFacts, describe
+from warpsmith.ops.gemm.request import OPERANDS, Request, validate
+from warpsmith.runtime.arguments import ALIGNMENT
+from warpsmith.runtime.device import Device, device_at
+from warpsmith.runtime.dispatch import float32_precision
+from warpsmith.runtime.memory import dense_strides, may_overlap, may_overlap_itself
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.plan_cache import PlanCache
+from warpsmith.runtime.program import Runner
+
+
+class Prepared(NamedTuple):
+    runner: Runner
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype | None  # None if it is that of `a`
+
+    def allocate(self, a: torch.Tensor) -> torch.Tensor:
+        """Of all the ways to ask PyTorch for a tensor, this one spends least on parsing its arguments."""
+        if self.dtype is None:
+            return a.new_empty_strided(self.shape, self.strides)
+        return a.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+plans: PlanCache[Prepared] = PlanCache()
+
+
+def run(request: Request, saves: bool = False, shortcut: Hashable = None) -> tuple[torch.Tensor, Any]:
+    """The result and, if `saves`, the activation's input. The plan is also filed under `shortcut`."""
+    a, b, bias, c, out, alpha, beta = request[:7]
+    key = _key(request)
+    prepared = plans.get((key, saves)) or plans.keep((key, saves), _prepare(key, saves))
+    if out is None:
+        out = prepared.allocate(a)
+    else:
+        _check_overlap(request)
+        torch.autograd.graph.increment_version(out)
+    saved = prepared.allocate(a) if saves else None
+    prepared.runner((a, b, bias, c, out, saved, alpha, beta))
+    if shortcut is not None:
+        plans.keep(shortcut, prepared)
+    return out, saved
+
+
+def problem_of(request: Request) -> tuple[GemmProblem, Device]:
+    problem, device, _ = _describe(_key(request), saves=False)
+    return problem, device
+
+
+def _key(request: Request) -> tuple[Any, ...]:
+    """All that a plan depends on."""
+    precision = request.precision or float32_precision()
+    facts = [
+        None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT != 0)
+        for x in request[:5]
+    ]
+    return (*facts, request.activation, request.out_dtype, precision, request.kernel)
+
+
+def _describe(key: tuple[Any, ...], saves: bool) -> tuple[GemmProblem, Device, tuple[int, ...]]:
+    request = Request._make([*(facts and TensorFacts(*facts) for facts in key[:5]), 1.0, 1.0, *key[5:]])
+    shape = validate(request)
+    if request.out is not None and may_overlap_itself(request.out.shape, request.out.strides):
+        raise ValueError(f"out has shape {shape} and strides {request.out.strides}, so its elements overlap")
+    place = request.a.device
+    return describe(request, shape, saves), device_at(place.index if place.type == "cuda" else -1), shape
+
+
+def _prepare(key: tuple[Any, ...], saves: bool) -> Prepared:
+    problem, device, shape = _describe(key, saves)
+    kernel, config, _ = choose(problem, device, key[-1])
+    plan = Plan(device, SLOTS) if 0 in shape else kernel.plan(problem, config, device)
+    dtype = None if problem.out.dtype == problem.a.dtype else problem.out.dtype
+    return Prepared(plan.load(), shape, dense_strides(shape), dtype)
+
+
+def _check_overlap(request: Request) -> None:
+    """Blocks write `out` while others still read. Only `c` may be it: one thread reads each element first."""
+    out = request.out
+    for name, operand in zip(OPERANDS[:4], request[:4], strict=True):
+        if operand is not None and may_overlap(operand, out) and not (name == "c" and _is_same(operand, out)):
+            raise ValueError(f"out shares memory with {name}: pass a separate tensor, or leave out unset")
+
+
+def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return all(
+        getattr(one, fact)() == getattr(other, fact)()
+        for fact in ("data_ptr", "size", "stride", "element_size")
+    )

@@ -1,0 +1,127 @@
+"""The GEMM as a PyTorch operator, for autograd, `torch.compile` and whatever else traces a call."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from warpsmith.ops.gemm import eager
+from warpsmith.ops.gemm.request import Request, validate
+from warpsmith.runtime.dispatch import is_direct
+
+_library = torch.library.Library("warpsmith", "FRAGMENT")
+_library.define(
+    "gemm(Tensor a, Tensor b, Tensor? bias, Tensor? c, float alpha, float beta, str? activation, "
+    "ScalarType? out_dtype, str? precision, str? kernel, bool saves) -> (Tensor out, Tensor saved)",
+    tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag),
+)
+
+
+def call(request: Request, shortcut: Hashable = None) -> torch.Tensor:
+    """Runs a request that a kernel takes, through the operator only if something needs to see it."""
+    if is_direct(request[:5]):
+        return eager.run(request, shortcut=shortcut)[0]
+    a, b, bias, c, out = request[:5]
+    differentiated = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in request[:5])
+    if out is not None:
+        validate(request)  # the operator never sees `out`
+        if differentiated:
+            raise ValueError("out= cannot be used when an operand requires a gradient")
+        request = request._replace(out_dtype=out.dtype)
+    saves = differentiated and request.activation not in (None, "relu")  # ReLU's output shows its slope
+    result, _ = torch.ops.warpsmith.gemm.default(a, b, bias, c, *request[5:], saves)
+    return result if out is None else out.copy_(result)
+
+
+def _run(a: Any, b: Any, bias: Any, c: Any, *modes: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    out, saved = eager.run(Request(a, b, bias, c, None, *modes[:-1]), saves=modes[-1])
+    return out, out.new_empty(0) if saved is None else saved
+
+
+def _fake(a: Any, b: Any, bias: Any, c: Any, *modes: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    request = Request(a, b, bias, c, None, *modes[:-1])
+    out = a.new_empty(validate(request), dtype=request.result_dtype)
+    return out, out.new_empty(out.shape if modes[-1] else 0)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    a, b, bias, c, ctx.alpha, ctx.beta, ctx.activation, _, ctx.precision, _, saves = inputs
+    ctx.operands = [None if x is None else (x.shape, x.dtype) for x in (a, b, bias, c)]
+    ctx.column_major = [x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1 for x in (a, b)]
+    ctx.set_materialize_grads(False)
+    if not saves:
+        ctx.mark_non_differentiable(output[1])
+    # Each factor is needed only for the other's gradient.
+    kept = output[1] if saves else output[0] if ctx.activation == "relu" else None
+    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, kept)
+
+
+def _backward(ctx: Any, grad: torch.Tensor | None, saved_grad: torch.Tensor | None) -> tuple[Any, ...]:
+    a, b, kept = ctx.saved_tensors
+    if grad is not None and ctx.activation:
+        grad = _through_activation(ctx.activation, grad, kept)
+    if saved_grad is not None and ctx.activation not in (None, "relu"):  # from differentiating this again
+        grad = saved_grad if grad is None else grad + saved_grad
+    grads: list[torch.Tensor | None] = [None] * 11
+    if grad is None:
+        return tuple(grads)
+
+    for index, scale in ((2, 1.0), (3, ctx.beta)):
+        if ctx.operands[index] is not None and ctx.needs_input_grad[index]:
+            shape, dtype = ctx.operands[index]
+            total = _sum_to(grad, shape, dtype)
+            grads[index] = total if scale == 1 else total * scale
+
+    # A vector is a matrix of one row on the left, or of one column on the right.
+    (a_shape, dtype), (b_shape, _) = ctx.operands[:2]
+    left = a_shape if len(a_shape) > 1 else (1, *a_shape)
+    right = b_shape if len(b_shape) > 1 else (*b_shape, 1)
+    grad = grad.to(dtype) if len(b_shape) > 1 else grad.to(dtype).unsqueeze(-1)
+    grad = grad if len(a_shape) > 1 else grad.unsqueeze(-2)
+    if ctx.needs_input_grad[0]:
+        grads[0] = _factor_grad(ctx, grad, b.reshape(right).mT, left, ctx.column_major[0]).reshape(a_shape)
+    if ctx.needs_input_grad[1]:
+        grads[1] = _factor_grad(ctx, a.reshape(left).mT, grad, right, ctx.column_major[1]).reshape(b_shape)
+    return tuple(grads)
+
+
+def _factor_grad(ctx: Any, x: torch.Tensor, y: torch.Tensor, shape: Any, column_major: bool) -> torch.Tensor:
+    """alpha * x @ y, summed to `shape` and laid out like its factor, so that autograd need not copy it."""
+    if column_major:
+        return _factor_grad(ctx, y.mT, x.mT, (*shape[:-2], shape[-1], shape[-2]), False).mT
+    if len(shape) == 2 and x.dim() > 2 and x.shape[:-2] == y.shape[:-2]:  # the sum over the batch joins K
+        x, y = x.mT.flatten(0, -2).mT, y.flatten(0, -2)
+    summed = (
+        torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) != shape[:-2] if x.dim() + y.dim() > 4 else False
+    )
+    out_dtype = torch.float32 if summed else None
+    product = call(Request(x, y, None, None, None, ctx.alpha, 0.0, None, out_dtype, ctx.precision, None))
+    return _sum_to(product, shape, x.dtype)
+
+
+def _sum_to(grad: torch.Tensor, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Undoes a broadcast, rounding once."""
+    extra = grad.dim() - len(shape)
+    if extra < 0:  # the bias of a product of two vectors
+        return grad.to(dtype).reshape(shape)
+    dims = [*range(extra), *(extra + i for i, size in enumerate(shape) if size != grad.shape[extra + i])]
+    if not dims:
+        return grad.to(dtype)
+    return grad.sum(dims, dtype=torch.promote_types(grad.dtype, dtype)).reshape(shape).to(dtype)
+
+
+def _through_activation(activation: str, grad: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+    aten: Any = torch.ops.aten
+    if activation == "relu":
+        return aten.threshold_backward(grad, kept, 0)
+    if activation != "silu":
+        return aten.gelu_backward(grad, kept, approximate="tanh" if activation == "gelu_tanh" else "none")
+    if not torch.is_grad_enabled():
+        return aten.silu_backward(grad, kept)
+    gate = torch.sigmoid(kept)  # PyTorch's fused form has no derivative of its own
+    return grad * gate * (1 + kept * (1 - gate))
+
+
+_library.impl("gemm", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("warpsmith::gemm", _fake, lib=_library)
+torch.library.register_autograd("warpsmith::gemm", _backward, setup_context=_remember, lib=_library)

@@ -1,0 +1,57 @@
+"""Lays out the launches of the portable GEMM: the product, and the sum over slices of K."""
+
+from warpsmith.ops.gemm import split_k
+from warpsmith.ops.gemm.config import PortableConfig
+from warpsmith.ops.gemm.epilogue import make_epilogue
+from warpsmith.ops.gemm.operands import extent, strided
+from warpsmith.ops.gemm.portable_choice import choose_config, ladder
+from warpsmith.ops.gemm.portable_kernel import gemm_portable
+from warpsmith.ops.gemm.problem import ALPHA, OUT, SAVED, SLOTS, A, B, GemmProblem
+from warpsmith.ops.gemm.schedule import make_schedule
+from warpsmith.runtime.arguments import Const, Scalar
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Kernel, Settings
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.program import Launch, TritonProgram
+
+
+class Portable(Kernel[GemmProblem, PortableConfig]):
+    name = "portable"
+    summary = "Triton for sm_75 to sm_120, and for the CPU's interpreter: any strides, split-K"
+    config_type = PortableConfig
+
+    def refusal(self, problem: GemmProblem, device: Device) -> str | None:
+        return None
+
+    def configure(self, problem: GemmProblem, device: Device, settings: Settings) -> PortableConfig:
+        return choose_config(problem, device, settings)
+
+    def configs(self, problem: GemmProblem, device: Device) -> list[PortableConfig]:
+        tiles = [dict(zip(tile._fields[:5], tile[:5], strict=True)) for tile in ladder(problem, device)]
+        return [choose_config(problem, device, settings) for settings in tiles]
+
+    def plan(self, problem: GemmProblem, config: PortableConfig, device: Device) -> Plan:
+        plan = Plan(device, SLOTS)
+        schedule, count, slices = make_schedule(problem, config)
+        product, slot = split_k.partial_sums(plan, problem, slices) if slices > 1 else (problem, OUT)
+        a, b, early = problem.a, problem.b, device.has_dependent_launch
+        arguments = (
+            strided(a, A),
+            strided(b, B),
+            strided(product.out, slot),
+            strided(product.out, SAVED) if product.saves else None,
+            Scalar(ALPHA),
+            make_epilogue(product, product.out),
+            schedule,
+            extent(problem.m, a.transposed()),
+            extent(problem.n, b),
+            extent(problem.k, a, b.transposed()),
+            Const(problem.k > 0 and problem.k % config.tile_k == 0),
+            Const("tf32" if problem.tf32 and device.arch >= 80 else "ieee"),
+            Const(early),
+        )
+        program = TritonProgram(gemm_portable, config.warps, config.stages)
+        plan.launches.append(Launch(program, (count, 1, 1), arguments, early))
+        if slices > 1:
+            split_k.sum_slices(plan, problem, slices, slot, product.out.row)
+        return plan

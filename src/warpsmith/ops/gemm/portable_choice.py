@@ -1,0 +1,95 @@
+"""Chooses the portable GEMM's tile and split: the largest tile that fits the problem and fills the GPU."""
+
+from collections.abc import Sequence
+
+import torch
+
+from warpsmith.ops.gemm.config import PortableConfig, ceil_div, raster
+from warpsmith.ops.gemm.problem import GemmProblem, Matrix
+from warpsmith.runtime.arguments import ALIGNMENT
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Settings
+
+Tile = tuple[int, int, int, int, int]  # tile_m, tile_n, tile_k, stages, warps
+
+# Each ladder runs from its largest tile to its smallest. On tensor cores, tile_k is for 16-bit operands.
+_PIPELINED = (
+    (128, 256, 64, 3, 8),
+    (128, 128, 64, 3, 8),
+    (64, 128, 64, 3, 4),
+    (64, 64, 64, 3, 4),
+    (32, 32, 64, 3, 4),
+)
+# Loads of single elements cannot be asynchronous. Small tiles let other blocks hide their latency.
+_SCALAR = ((64, 64, 32, 2, 4), (32, 32, 64, 2, 4))
+_CUDA_CORES = ((128, 128, 16, 2, 8), (64, 64, 16, 2, 4), (32, 32, 16, 2, 4))
+
+_FEW = 16  # rows or columns: the least that a tile can have
+_SHORT_K = 32
+_MOST_SLICES = 32
+
+
+def ladder(problem: GemmProblem, device: Device) -> list[PortableConfig]:
+    """The tiles that suit this problem and fit this GPU."""
+    itemsize = problem.a.dtype.itemsize
+    if device.arch < 80 or (problem.a.dtype == torch.float32 and not problem.tf32):
+        return [PortableConfig(*tile) for tile in _cuda_core_tiles(problem)]
+    return [
+        PortableConfig(m, n, k * 2 // itemsize, stages, warps)
+        for m, n, k, stages, warps in _tensor_core_tiles(problem)
+        if stages * (m + n) * k * 2 <= device.shared_bytes
+    ]
+
+
+def _cuda_core_tiles(problem: GemmProblem) -> Sequence[Tile]:
+    if problem.m <= _FEW:
+        return [(_FEW, 64, 16, 2, 4)]
+    if problem.n <= _FEW:
+        return [(64, _FEW, 16, 2, 4)]
+    return _CUDA_CORES if _is_plain(problem) else _CUDA_CORES[1:]
+
+
+def _tensor_core_tiles(problem: GemmProblem) -> Sequence[Tile]:
+    if problem.m <= _FEW:
+        return [(_FEW, 64, 128 if problem.k > _SHORT_K else 32, 2, 4)]
+    if problem.n <= _FEW:
+        return [(32, _FEW, 128, 2, 4) if problem.k > _SHORT_K else (64, _FEW, 32, 2, 4)]
+    if not _loads_vectors(problem) or problem.k <= 4 * _SHORT_K:
+        return _SCALAR
+    return _PIPELINED if _is_plain(problem) else _PIPELINED[1:]
+
+
+def _is_plain(problem: GemmProblem) -> bool:
+    """The largest tiles leave no registers for single loads, for rounding to tf32, or for an epilogue."""
+    extras = problem.tf32 or problem.bias or problem.c or problem.activation
+    return _loads_vectors(problem) and problem.out.aligned and not extras
+
+
+def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> PortableConfig:
+    def tiles(config: PortableConfig) -> int:
+        return problem.batch * ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
+
+    # Large tiles reach full speed with one block on each SM, and small ones need several.
+    def blocks_wanted(config: PortableConfig) -> int:
+        return device.sms * (1 if config.stages > 2 else 3)
+
+    configs = ladder(problem, device)
+    fitting = [
+        one for one in configs if one.tile_m < 2 * problem.m and one.tile_n < 2 * problem.n
+    ] or configs[-1:]
+    config = next((one for one in fitting if tiles(one) >= 0.75 * blocks_wanted(one)), fitting[-1])
+    config = config._replace(**settings)
+    if fault := config.fault():
+        raise ValueError(f"kernel 'portable' cannot use {dict(settings)}: {fault}")
+    if "split_k" not in settings:
+        slices = min(blocks_wanted(config) // max(1, tiles(config)), _MOST_SLICES, problem.k // 128)
+        config = config._replace(split_k=slices if slices > 1 and problem.k >= 512 else 1)
+    return config._replace(**raster(problem, config.tile_m, config.tile_n, settings))
+
+
+def _loads_vectors(problem: GemmProblem) -> bool:
+    def whole(matrix: Matrix) -> bool:
+        length = matrix.cols if matrix.row_major else matrix.rows
+        return matrix.aligned and length * matrix.dtype.itemsize % ALIGNMENT == 0
+
+    return whole(problem.a) and whole(problem.b)

@@ -1,0 +1,57 @@
+"""The GEMM for every GPU, in plain Triton: a block to a unit of work, with loads that it pipelines."""
+
+import triton
+import triton.language as tl
+
+from warpsmith.ops.gemm.epilogue import Epilogue, store_tile
+from warpsmith.ops.gemm.schedule import Schedule, locate
+from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
+from warpsmith.primitives.strided import Strided, addresses
+
+
+@triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores drop 13 bits, which shrinks every product. Adding half of the last one kept rounds."""
+    nudged = (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, nudged, x)
+
+
+@triton.jit
+def gemm_portable(
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    saved: Strided,
+    alpha: tl.tensor,
+    epilogue: Epilogue,
+    schedule: Schedule,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    WHOLE_STEPS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    TILE_K: tl.constexpr = schedule.TILE_K
+    work = locate(schedule, tl.program_id(0))
+    rows = work.row + tl.arange(0, schedule.TILE_M)[:, None]
+    cols = work.col + tl.arange(0, schedule.TILE_N)[None, :]
+    depths = work.first_step * TILE_K + tl.arange(0, TILE_K)
+    a_next = addresses(a, work.batch, rows, depths[None, :])
+    b_next = addresses(b, work.batch, depths[:, None], cols)
+    wait_for_previous_kernel(STARTS_EARLY)
+
+    total = tl.zeros((schedule.TILE_M, schedule.TILE_N), tl.float32)
+    for step in range(work.steps):
+        a_inside, b_inside = rows < m, cols < n
+        if not WHOLE_STEPS:
+            a_inside &= depths[None, :] < k - step * TILE_K
+            b_inside &= depths[:, None] < k - step * TILE_K
+        a_tile = tl.load(a_next, mask=a_inside, other=0.0)
+        b_tile = tl.load(b_next, mask=b_inside, other=0.0)
+        if PRECISION == "tf32":
+            a_tile, b_tile = round_to_tf32(a_tile), round_to_tf32(b_tile)
+        total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
+        a_next += TILE_K * a.col
+        b_next += TILE_K * b.row
+    store_tile(alpha * total, out, saved, epilogue, work.slab, rows, cols)

@@ -1,0 +1,155 @@
+"""A GEMM as kernels see it: a batch of M x K by K x N products, whatever ranks the tensors had."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from warpsmith.ops.gemm.request import Request
+from warpsmith.runtime.arguments import ALIGNMENT
+from warpsmith.runtime.memory import dense_strides
+
+# The slots of a plan's operands. SAVED receives the activation's input, for the backward pass.
+A, B, BIAS, C, OUT, SAVED, ALPHA, BETA = range(8)
+SLOTS = 8
+
+Axis = tuple[int, int, int]  # (period, size, stride): matrix i lies at i // period % size * stride
+
+
+class TensorFacts(NamedTuple):
+    """All of a tensor that a plan may depend on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misaligned: bool
+
+
+class Matrix(NamedTuple):
+    """Where the elements of a batch of matrices lie. Strides count elements."""
+
+    dtype: torch.dtype
+    rows: int
+    cols: int
+    row: int
+    col: int
+    axes: tuple[Axis, ...]
+    aligned: bool  # its rows or its columns are contiguous, and each of them starts on 16 bytes
+
+    @property
+    def row_major(self) -> bool:
+        return self.col == 1
+
+    @property
+    def distinct(self) -> int:
+        """How many different matrices the batch holds."""
+        return math.prod([size for _, size, _ in self.axes])
+
+    @property
+    def nbytes(self) -> int:
+        return self.distinct * self.rows * self.cols * self.dtype.itemsize
+
+    def tma_reads(self, tf32: bool) -> bool:
+        """Whether TMA and wgmma can take it as it lies, as an operand with K along its columns."""
+        if self.row_major:
+            return self.aligned and (self.rows == 1 or self.row >= self.cols)
+        return (
+            self.aligned and not tf32 and (self.cols == 1 or self.col >= self.rows)
+        )  # wgmma transposes no tf32
+
+    def tma_writes(self) -> bool:
+        whole_vectors = self.cols * self.dtype.itemsize % ALIGNMENT == 0
+        return self.row_major and self.aligned and whole_vectors and len(self.axes) <= 3
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.dtype, self.cols, self.rows, self.col, self.row, self.axes, self.aligned)
+
+
+class GemmProblem(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    bias: Matrix | None  # one row
+    c: Matrix | None
+    activation: str | None
+    tf32: bool
+    saves: bool  # also writes SAVED, laid out like `out`
+
+
+def describe(request: Request, shape: tuple[int, ...], saves: bool = False) -> GemmProblem:
+    """The problem of a valid request whose operands are TensorFacts, and whose result has `shape`."""
+    a, b, bias, c, out = request[:5]
+    has_rows, has_cols = len(a.shape) > 1, len(b.shape) > 1
+    sizes = list(shape[: len(shape) - has_rows - has_cols])
+    m, n, k = a.shape[-2] if has_rows else 1, b.shape[-1] if has_cols else 1, a.shape[-1]
+    if out is None:
+        out = TensorFacts(shape, dense_strides(shape), request.result_dtype, a.device, False)
+
+    # Every operand gets a stride for each batch dimension, then for its rows and its columns.
+    rank = len(sizes)
+    left = _strides(a, rank + 2)
+    right = _strides(b, rank + 2) if has_cols else [*_strides(b, rank + 1), 0]
+    results = [_strides(facts, len(shape)) for facts in (out, c) if facts]
+    for strides in results:
+        strides[rank:] = (strides[rank] if has_rows else 0, strides[-1] if has_cols else 0)
+
+    # Matrices that share `b` and follow one another row after row are one tall matrix.
+    if rank and not any(right[:rank]):
+        tall = [_axes([*sizes, m], strides[:-1]) for strides in (left, *results)]
+        rows = math.prod(sizes) * m
+        if all(not axes or axes[0][:2] == (1, rows) for axes in tall):
+            for strides, axes in zip((left, *results), tall, strict=True):
+                strides[:-1] = [axes[0][2] if axes else 0]
+            sizes, m, right = [], rows, right[-2:]
+
+    return GemmProblem(
+        math.prod(sizes),
+        m,
+        n,
+        k,
+        _matrix(a, sizes, m, k, left),
+        _matrix(b, sizes, k, n, right),
+        _matrix(out, sizes, m, n, results[0]),
+        bias and _matrix(bias, [], 1, n, _strides(bias, 2)),
+        c and _matrix(c, sizes, m, n, results[1]),
+        request.activation,
+        request.precision == "tf32" and a.dtype == torch.float32,
+        saves,
+    )
+
+
+def _strides(facts: TensorFacts, rank: int) -> list[int]:
+    """The strides after broadcasting to `rank` dimensions. A dimension of size 1 has stride 0."""
+    own = [0 if size == 1 else stride for size, stride in zip(facts.shape, facts.strides, strict=True)]
+    return [0] * (rank - len(own)) + own
+
+
+def _axes(sizes: Sequence[int], strides: Sequence[int]) -> tuple[Axis, ...]:
+    """The fewest axes that walk these dimensions, innermost first. Broadcast dimensions need none."""
+    axes: list[Axis] = []
+    period = 1
+    for size, stride in zip(sizes[::-1], strides[::-1], strict=True):
+        if stride and axes and axes[-1][0] * axes[-1][1] == period and axes[-1][1] * axes[-1][2] == stride:
+            axes[-1] = (axes[-1][0], axes[-1][1] * size, axes[-1][2])
+        elif stride:
+            axes.append((period, size, stride))
+        period *= size
+    return tuple(axes)
+
+
+def _matrix(facts: TensorFacts, sizes: list[int], rows: int, cols: int, strides: list[int]) -> Matrix:
+    row, col = strides[-2:]
+    if cols == 1 and row != 1:  # a lone column or row is contiguous in its short direction
+        col = 1
+    elif rows == 1 and col != 1:
+        row = 1
+    axes = _axes(sizes, strides[:-2]) if sizes else ()
+    pitch = row if col == 1 else col if row == 1 else 1
+    step = math.gcd(pitch, *[stride for _, _, stride in axes]) * facts.dtype.itemsize
+    return Matrix(facts.dtype, rows, cols, row, col, axes, not (facts.misaligned or step % ALIGNMENT))

@@ -1,0 +1,57 @@
+"""The GEMM in float64, and how far from it an honest result may be."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from warpsmith.ops.gemm.request import ACTIVATIONS, Request
+from warpsmith.runtime.spec import Expected
+
+_FLOAT32 = 2.0**-24  # half the spacing of float32 at 1
+_TF32 = 2.0**-11
+_STEEPEST = 1.13  # no activation's slope is greater
+_CHUNK_ELEMENTS = 2**24
+
+
+def expected(request: Request, shape: tuple[int, ...], tf32: bool) -> Iterator[Expected]:
+    """The whole result of `shape`, a few rows at a time."""
+    a, b = request.a.detach(), request.b.detach().double()
+    b_squared = b.square()
+    if a.dim() == 1:
+        pieces: list[tuple[tuple[Any, ...], torch.Tensor]] = [((), a)]
+    else:
+        width = max(1, math.prod(shape), a.numel()) // max(1, a.shape[-2])
+        height = max(1, _CHUNK_ELEMENTS // max(1, width))
+        cuts = [slice(top, top + height) for top in range(0, a.shape[-2], height)]
+        pieces = [((..., cut, slice(None))[: 1 + min(2, b.dim())], a[..., cut, :]) for cut in cuts]
+
+    for index, piece in pieces:
+        rows = piece.double()
+        value = request.alpha * (rows @ b)
+        spread = abs(request.alpha) * (rows.square() @ b_squared).sqrt()
+        bound = _summation_bound(spread, value.abs(), request, tf32)
+        bias = request.bias if request.bias is None or b.dim() > 1 else request.bias.reshape(())
+        for addend, scale in ((request.c, request.beta), (bias, 1.0)):
+            if addend is not None:
+                term = scale * addend.detach().expand(shape)[index].double()
+                value = value + term
+                bound = bound + 2 * _FLOAT32 * (term.abs() + value.abs())
+        if request.activation:
+            bound = _STEEPEST * bound + 16 * _FLOAT32 * value.abs()  # a few special functions, each to 2 ulp
+            value = ACTIVATIONS[request.activation](value)
+        result = torch.finfo(request.result_dtype)
+        yield Expected(
+            index, value, bound + result.eps / 2 * (value.abs() + bound) + result.tiny * result.eps
+        )
+
+
+def _summation_bound(spread: torch.Tensor, size: torch.Tensor, request: Request, tf32: bool) -> torch.Tensor:
+    """`spread` is the root of the summed squares of the products: how large partial sums typically get."""
+    depth = request.a.shape[-1]
+    roundings = 4 * math.sqrt(depth)  # errors of either sign add up as a random walk
+    if tf32 or request.a.dtype != torch.float32:
+        roundings += depth / 4  # but tensor cores truncate, and those errors all point toward zero
+    bound = roundings * _FLOAT32 * (spread + size)
+    return bound + _TF32 * (8 * spread + 4 * size) if tf32 else bound

@@ -1,0 +1,133 @@
+"""A GEMM call as the user made it: what makes it valid, and what PyTorch would compute for it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from warpsmith.runtime.dispatch import operand_fault
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+PRECISIONS = ("ieee", "tf32")
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+OPERANDS = ("a", "b", "bias", "c", "out")
+
+
+class Request(NamedTuple):
+    """The operands come first. Validation reads only their shape, dtype and device."""
+
+    a: Any
+    b: Any
+    bias: Any
+    c: Any
+    out: Any
+    alpha: float
+    beta: float
+    activation: str | None
+    out_dtype: torch.dtype | None
+    precision: str | None
+    kernel: str | None
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.out_dtype or (self.a if self.out is None else self.out).dtype
+
+
+def validate(request: Request) -> tuple[int, ...]:
+    """The shape of the result. Raises ValueError or TypeError for a call that means nothing."""
+    a, b, bias, c, out = request[:5]
+    for name, operand in zip(OPERANDS, request[:5], strict=True):
+        if operand is not None and operand.device != a.device:
+            raise ValueError(f"{name} is on {operand.device}, but a is on {a.device}")
+    if a.dtype != b.dtype:
+        raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}")
+
+    shape = _product_shape(tuple(a.shape), tuple(b.shape))
+    columns = b.shape[-1] if len(b.shape) > 1 else 1
+    if bias is not None and not _broadcasts_to(bias.shape, (columns,)):
+        raise ValueError(
+            f"bias must have shape ({columns},), one value a column, got {tuple(bias.shape)}; "
+            "pass any other addend as c, with beta=1"
+        )
+    if c is not None and not _broadcasts_to(c.shape, shape):
+        raise ValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to the result's {shape}")
+    if out is not None and tuple(out.shape) != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has {shape}")
+    if out is not None and out.dtype != request.result_dtype:
+        raise TypeError(f"out is {out.dtype}, but out_dtype is {request.out_dtype}")
+    return shape
+
+
+def validate_modes(activation: object, precision: object, kernel: object) -> None:
+    if activation not in (None, *ACTIVATIONS):
+        raise ValueError(f"activation must be None or one of {list(ACTIVATIONS)}, got {activation!r}")
+    if precision not in (None, *PRECISIONS):
+        raise ValueError(f"precision must be None or one of {list(PRECISIONS)}, got {precision!r}")
+    if not (kernel is None or isinstance(kernel, str)):
+        raise TypeError(f"kernel must be a name such as 'portable', got {kernel!r}")
+
+
+def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    if not a or not b:
+        raise ValueError(f"a and b need at least one dimension, got shapes {a} and {b}")
+    if a[-1] != (depth := b[-2] if len(b) > 1 else b[0]):
+        raise ValueError(f"cannot multiply shapes {a} and {b}: the inner sizes {a[-1]} and {depth} differ")
+    rank = max(len(a), len(b), 2) - 2
+    batch = []
+    for left, right in zip(_pad(a[:-2], rank), _pad(b[:-2], rank), strict=True):
+        if left != right and left != 1 and right != 1:
+            raise ValueError(f"cannot multiply shapes {a} and {b}: the batch sizes {left} and {right} differ")
+        batch.append(right if left == 1 else left)
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _pad(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    if len(shape) > len(target):
+        return False
+    return all(size == goal or size == 1 for size, goal in zip(_pad(shape, len(target)), target, strict=True))
+
+
+def unsupported(request: Request) -> str | None:
+    """Why no kernel takes this call, valid though it may be, or None."""
+    for operand in request[:5]:
+        if operand is not None and operand.dtype not in DTYPES:
+            return f"the kernels take float16, bfloat16 and float32, not {operand.dtype}"
+    if request.out_dtype is not None and request.out_dtype not in DTYPES:
+        return f"the kernels give float16, bfloat16 and float32, not {request.out_dtype}"
+    return operand_fault(request[:5])
+
+
+def in_pytorch(request: Request) -> torch.Tensor:
+    """The same result from PyTorch's ops, rounded once as the kernels round it."""
+    a, b, bias, c, out = request[:5]
+    dtype = request.result_dtype
+    if a.is_floating_point() and (
+        bias is not None or c is not None or request.activation or dtype != a.dtype
+    ):
+        working = torch.promote_types(torch.promote_types(a.dtype, dtype), torch.float32)
+        a, b = a.to(working), b.to(working)
+    kind = a.device.type
+    cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)  # which the operands have been through
+    with torch.autocast(kind, enabled=False) if cast else contextlib.nullcontext():
+        result = torch.matmul(a, b)
+    if request.alpha != 1:
+        result = result * request.alpha
+    if c is not None:
+        result = result + (c if request.beta == 1 else c.to(result.dtype) * request.beta)
+    if bias is not None:
+        result = result + (bias if b.dim() > 1 else bias.reshape(()))
+    if request.activation:
+        result = ACTIVATIONS[request.activation](result)
+    return result.to(dtype) if out is None else out.copy_(result)

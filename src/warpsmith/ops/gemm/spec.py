@@ -1,0 +1,97 @@
+"""The GEMM's spec: its inputs, reference, cost, peers and suites."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from warpsmith.ops.gemm import api, eager, reference
+from warpsmith.ops.gemm.cases import SUITES, GemmCase
+from warpsmith.ops.gemm.choose import choose
+from warpsmith.ops.gemm.request import Request, unsupported, validate
+from warpsmith.runtime import interop
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.spec import Call, Cost, Expected, Route, Spec
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
+_EMULATED_SIZE = 144  # over one tile and off every tile, yet aligned
+
+
+class GemmSpec(Spec[GemmCase]):
+    name = "gemm"
+    summary = "activation(alpha * a @ b + beta * c + bias)"
+    functions = (api.gemm, api.linear)
+    suites = SUITES
+    default_shapes = ((1024, 1024, 1024), (4096, 4096, 4096), (16, 4096, 4096), (8192, 50257, 768))
+    default_dtypes = ("bf16",)
+
+    def case(self, shape: tuple[int, ...], dtype: str) -> GemmCase:
+        if len(shape) not in (1, 3):
+            raise ValueError(f"a gemm shape is MxNxK, or one size for all three; got {len(shape)} sizes")
+        if dtype not in _DTYPES:
+            raise ValueError(f"gemm takes the dtypes {', '.join(_DTYPES)}, not {dtype!r}")
+        m, n, k = shape * (3 // len(shape))
+        return GemmCase(m, n, k, dtype)
+
+    def shrink(self, case: GemmCase) -> GemmCase:
+        m, n, k = (min(size, _EMULATED_SIZE + size % 16) for size in (case.m, case.n, case.k))
+        return dataclasses.replace(case, m=m, n=n, k=k)
+
+    def make(self, case: GemmCase, place: torch.device, seed: int = 0) -> Call:
+        generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
+        normal = functools.partial(torch.randn, dtype=_DTYPES[case.dtype], device=place, generator=generator)
+        a = normal(case.m, case.k) if case.layout[0] == "n" else normal(case.k, case.m).T
+        b = normal(case.k, case.n) if case.layout[1] == "n" else normal(case.n, case.k).T
+        options: dict[str, Any] = {}
+        if case.bias:
+            options["bias"] = normal(case.n)
+        if case.activation:
+            options["activation"] = case.activation
+            b *= case.k**-0.5  # keeps the products where the activation curves
+        if a.dtype == torch.float32:
+            options["precision"] = "tf32" if case.dtype == "tf32" else "ieee"
+        return Call(api.gemm, (a, b), options)
+
+    def peer(self, case: GemmCase, device: Device) -> str:
+        return "cblas" if device.emulated else "cublaslt" if case.activation else "cublas"
+
+    def native(self, call: Call) -> Callable[[], Any]:
+        return functools.partial(torch.mm, *call.args)
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        request = _request(call)
+        return reference.expected(request, validate(request), eager.problem_of(request)[0].tf32)
+
+    def cost(self, call: Call) -> Cost:
+        request = _request(call)
+        elements = math.prod(validate(request))
+        read = sum(x.numel() * x.itemsize for x in request[:4] if x is not None)
+        return Cost(2 * elements * request.a.shape[-1], read + elements * request.result_dtype.itemsize)
+
+    def route(self, call: Call, device: Device | None = None) -> Route:
+        request = _request(call)
+        validate(request)
+        if device is None and api.runs_on_cpu_op(request):
+            return Route("CPU tensors run PyTorch's CPU op, except under emulate() or with kernel=")
+        if device is None and (reason := unsupported(request)):
+            return Route(reason)
+        problem, own_device = eager.problem_of(request)
+        choice = choose(problem, device or own_device, request.kernel)
+        copies = interop.copies_made(_arguments(call), request[:5])
+        return Route(choice.reason, choice, problem, device or own_device, copies)
+
+
+def _arguments(call: Call) -> dict[str, Any]:
+    """By name, with the operands first and in the order of a Request's."""
+    bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
+    bound.apply_defaults()
+    first = ("x", "weight", "bias") if call.function is api.linear else Request._fields[:5]
+    return {name: bound.arguments[name] for name in first} | bound.arguments
+
+
+def _request(call: Call) -> Request:
+    return (api.linear_request if call.function is api.linear else api.make_request)(**_arguments(call))

@@ -1,0 +1,1 @@
+"""What every op stands on: kernels, plans, devices, compilers, the cache and the launcher."""

@@ -1,0 +1,114 @@
+"""How a plan describes a kernel's arguments before their values exist.
+
+A plan is called with a row of values: the op's operands, then the plan's scratch buffers. `Pointer`,
+`Tiled` and `Scalar` name a slot in that row. Integers are fixed when the plan is made, but are no part
+of the compiled code unless wrapped in `Const`. Tuples, named or not, group arguments and reach the
+kernel as tuples.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+ALIGNMENT = 16  # bytes: the widest load, and what TMA asks of addresses and strides
+
+# Integers from here up are 64 bits wide, which leaves a kernel room to round the others up.
+WIDE = 2**30
+
+
+class Pointer(NamedTuple):
+    slot: int
+    dtype: torch.dtype
+    aligned: bool = False  # promises a multiple of ALIGNMENT
+
+
+class Tiled(NamedTuple):
+    """A tensor that the kernel moves by TMA, one `block` at a time. The last stride is 1."""
+
+    slot: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    round_to_tf32: bool = False
+
+
+class Scalar(NamedTuple):
+    """A float32 that may differ from call to call."""
+
+    slot: int
+
+
+class Int(NamedTuple):
+    """An integer with more said about it than a plain `int` says."""
+
+    value: int
+    multiple_of: int = 1  # a promise that lets the compiler use vector loads
+    wide: bool = False  # 64 bits whatever its value, so that products with it cannot overflow
+
+
+class Const(NamedTuple):
+    """A value that is compiled into the kernel. None needs no wrapping."""
+
+    value: Hashable
+
+
+class Parameter(NamedTuple):
+    """What a compiler needs to know of an argument."""
+
+    kind: str  # "pointer", "tiled", "scalar" or "int"
+    dtype: torch.dtype
+    multiple_of: int = 1
+    block: tuple[int, ...] = ()
+
+
+Signature = tuple[Any, ...]  # Parameters and Consts, nested as the arguments are
+Leaf = Pointer | Tiled | Scalar | int
+
+_INT32, _INT64 = Parameter("int", torch.int32), Parameter("int", torch.int64)
+_SCALAR = Parameter("scalar", torch.float32)
+_NONE = Const(None)
+
+
+def split(arguments: tuple[Any, ...], leaves: list[Leaf]) -> Signature:
+    """Returns what decides the compiled code, and appends to `leaves` what is passed at run time."""
+    signature: list[Any] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is int:
+            leaves.append(argument)
+            signature.append(_INT32 if argument < WIDE else _INT64)
+        elif kind is Const:
+            signature.append(argument)
+        elif argument is None:
+            signature.append(_NONE)
+        elif kind is Int:
+            leaves.append(argument.value)
+            dtype = torch.int64 if argument.wide or argument.value >= WIDE else torch.int32
+            signature.append(Parameter("int", dtype, argument.multiple_of))
+        elif kind is Pointer:
+            leaves.append(argument)
+            signature.append(Parameter("pointer", argument.dtype, ALIGNMENT if argument.aligned else 1))
+        elif kind is Tiled:
+            leaves.append(argument)
+            signature.append(Parameter("tiled", argument.dtype, 1, argument.block))
+        elif kind is Scalar:
+            leaves.append(argument)
+            signature.append(_SCALAR)
+        else:
+            signature.append(split(argument, leaves))
+    return tuple.__new__(type(arguments), signature)
+
+
+def parameter_codes(node: Any) -> list[str]:
+    """The `struct` code of each parameter in the entry point compiled for a signature."""
+    if isinstance(node, Const):
+        return []
+    if not isinstance(node, Parameter):
+        return [code for member in node for code in parameter_codes(member)]
+    if node.kind == "tiled":  # the tensor map, then its extents and its strides
+        return ["128s"] + ["i"] * len(node.block) + ["q"] * len(node.block)
+    if node.kind == "int":
+        return ["q" if node.dtype == torch.int64 else "i"]
+    return ["Q" if node.kind == "pointer" else "f"]

@@ -1,0 +1,69 @@
+"""The disk cache of compiled code: content-addressed, and safe to share among processes.
+
+There are no locks to wait on or to leave behind. An entry is renamed into place whole and begins with
+a checksum, so a reader sees a good entry or a miss. Processes that miss together each compile.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_unwritable: set[Path] = set()
+
+
+def directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warpsmith")
+    path = Path(os.environ.get("WARPSMITH_CACHE_DIR") or default)
+    try:
+        return path.expanduser()
+    except RuntimeError:  # this user has no home, as in some containers
+        return Path("/nonexistent", *path.parts[1:])
+
+
+def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
+    """The bytes stored for `identity`, which must name all that they depend on. A miss builds them."""
+    path = directory() / "code" / hashlib.sha256(identity.encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        checksum, content = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        if checksum == hashlib.sha256(content).digest():
+            return content
+    content = build()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(content).digest() + content)
+    except OSError as error:
+        if path.parent not in _unwritable:
+            _unwritable.add(path.parent)
+            warnings.warn(
+                f"Warpsmith cannot write its cache in {directory()} ({error.strerror}), so each process "
+                "compiles its kernels anew. Set WARPSMITH_CACHE_DIR to a folder that it can write.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return content
+
+
+def is_writable() -> bool:
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=directory()):
+            return True
+    except OSError:
+        return False
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leaves at `path` either what was there or all of `content`."""
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

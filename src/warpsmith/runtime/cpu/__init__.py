@@ -1,0 +1,1 @@
+"""Runs GPU kernels from their own source on a CPU."""

@@ -1,0 +1,137 @@
+"""Runs a Triton kernel on CPU tensors, in Triton's interpreter with its faults mended.
+
+Left alone, that interpreter computes with the bits of a bfloat16 as if they were an integer, truncates
+where a GPU rounds, gives tf32 full precision, follows any address, and leaves `triton.language` patched.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as upstream
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITFunction
+
+from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Const, Int, Pointer, Scalar
+from warpsmith.runtime.cpu.numerics import round_to_bfloat16, truncate_to_tf32, widen_bfloat16
+from warpsmith.runtime.memory import span
+from warpsmith.runtime.program import Grid
+from warpsmith.runtime.triton_compiler import TYPES, language_lock
+
+core = tl.core  # Triton patches the language modules that it finds among a function's globals
+
+
+def interpret(function: Any, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any]) -> None:
+    builder = _Builder([span(value) for value in values if isinstance(value, torch.Tensor)])
+    with language_lock, _interpreting(builder), np.errstate(all="ignore"):
+        bound = _bind(arguments, values)
+        builder.set_grid_dim(*grid)
+        for block in itertools.product(*map(range, grid)):
+            builder.set_grid_idx(*block)
+            function(*bound)
+
+
+@contextlib.contextmanager
+def _interpreting(builder: InterpreterBuilder) -> Iterator[None]:
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return upstream.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, upstream, "interpreter_builder", upstream.interpreter_builder)
+        upstream.interpreter_builder = builder
+        patches = upstream._patch_lang(interpret)
+        undo.callback(patches.restore)
+        patches.set_attr(JITFunction, "__call__", call)
+        patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())  # for NumPy 2.4
+        yield
+
+
+def _bind(argument: Any, values: Sequence[Any]) -> Any:
+    """The interpreter's value for a plan's argument. It holds the plan to its promises."""
+    if argument is None:
+        return None
+    if isinstance(argument, Const):
+        return argument.value
+    if isinstance(argument, int):
+        return _bind(Int(argument), values)
+    if isinstance(argument, Int):
+        if argument.value % argument.multiple_of:
+            raise RuntimeError(f"the plan promised a multiple of {argument.multiple_of}: {argument.value}")
+        if argument.wide or argument.value >= WIDE:
+            return _scalar(argument.value, np.int64, tl.int64)
+        return _scalar(argument.value, np.int32, tl.int32)
+    if isinstance(argument, Scalar):
+        return _scalar(values[argument.slot], np.float32, tl.float32)
+    if isinstance(argument, Pointer):
+        address = values[argument.slot].data_ptr()
+        if argument.aligned and address % ALIGNMENT:
+            raise RuntimeError(f"the plan promised an aligned address: {address:#x}")
+        return _scalar(address, np.uint64, tl.pointer_type(TYPES[argument.dtype]))
+    return tuple.__new__(type(argument), [_bind(member, values) for member in argument])
+
+
+def _scalar(value: float, storage: type, dtype: tl.dtype) -> tl.tensor:
+    return tl.tensor(TensorHandle(np.array([value], dtype=storage), dtype), dtype)
+
+
+def _is_bfloat16(operand: Any) -> bool:
+    return isinstance(operand, TensorHandle) and operand.dtype.scalar == tl.bfloat16
+
+
+def _widened(operand: Any) -> Any:
+    return TensorHandle(widen_bfloat16(operand.data), tl.float32) if _is_bfloat16(operand) else operand
+
+
+def _through_float32(operation: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
+    """Does bfloat16 arithmetic as a GPU does: in float32, rounding the result."""
+
+    def mended(builder: InterpreterBuilder, *operands: Any) -> TensorHandle:
+        result = operation(builder, *map(_widened, operands))
+        if any(map(_is_bfloat16, operands)) and result.data.dtype != np.bool_:
+            return TensorHandle(round_to_bfloat16(result.data), tl.bfloat16)
+        return result
+
+    return mended
+
+
+class _Builder(InterpreterBuilder):
+    def __init__(self, spans: list[range]) -> None:
+        super().__init__()
+        self._spans = spans
+
+    binary_op = _through_float32(InterpreterBuilder.binary_op)
+    unary_op = _through_float32(InterpreterBuilder.unary_op)
+    ternary_op = _through_float32(InterpreterBuilder.ternary_op)
+    create_fma = _through_float32(InterpreterBuilder.create_fma)
+
+    def get_bf16(self, value: float) -> TensorHandle:
+        return TensorHandle(round_to_bfloat16(np.array([value])), tl.bfloat16)
+
+    def cast_impl(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+        if dtype.scalar == tl.bfloat16:
+            return TensorHandle(round_to_bfloat16(_widened(source).data), tl.bfloat16)
+        return super().cast_impl(_widened(source), dtype)
+
+    def create_dot(self, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> TensorHandle:
+        if a.dtype.scalar == tl.float32 and precision.name == "TF32":
+            a, b = (TensorHandle(truncate_to_tf32(operand.data), tl.float32) for operand in (a, b))
+        return super().create_dot(_widened(a), _widened(b), total, precision, *rest)
+
+    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> TensorHandle:
+        self._check_bounds("load", pointers, mask)
+        return super().create_masked_load(pointers, mask, *rest, **named)
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> None:
+        self._check_bounds("store", pointers, mask)
+        super().create_masked_store(pointers, value, mask, *rest, **named)
+
+    def _check_bounds(self, access: str, pointers: TensorHandle, mask: TensorHandle) -> None:
+        addresses = pointers.data[np.broadcast_to(mask.data != 0, pointers.data.shape)]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            if not any(low in memory and high in memory for memory in self._spans):
+                raise IndexError(f"a {access} in block {self.grid_idx} is outside the kernel's tensors")

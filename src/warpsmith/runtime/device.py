@@ -1,0 +1,112 @@
+"""Facts about the device that a plan is made for: a GPU in this machine, one that is not, or the CPU."""
+
+import functools
+import importlib.util
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+KIB = 1024
+MIB = 1024 * KIB
+OLDEST_ARCH = 75
+NOWHERE = torch.device("meta")  # the place of a GPU to compile for, which runs nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """Each device is made once, so identity is equality and hashing one costs nothing."""
+
+    name: str
+    arch: int  # compute capability: 90 is sm_90
+    sms: int
+    shared_bytes: int  # the most that one block may ask for
+    l2_bytes: int
+    bandwidth: float  # of device memory, in bytes a second
+    place: torch.device = NOWHERE
+    cuda_major: int | None = None  # the newest CUDA that its driver loads
+
+    @property
+    def emulated(self) -> bool:
+        return self.place.type == "cpu"
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel may start while the one before it in the stream is still ending."""
+        return self.arch >= 90
+
+
+# One GPU for each supported architecture, from NVIDIA's data sheets.
+KNOWN_GPUS = {
+    gpu.arch: gpu
+    for gpu in (
+        Device("T4", 75, 40, 64 * KIB, 4 * MIB, 320e9),
+        Device("A100", 80, 108, 163 * KIB, 40 * MIB, 2039e9),
+        Device("RTX 3090", 86, 82, 99 * KIB, 6 * MIB, 936e9),
+        Device("RTX 4090", 89, 128, 99 * KIB, 72 * MIB, 1008e9),
+        Device("H100", 90, 132, 227 * KIB, 50 * MIB, 3352e9),
+        Device("B200", 100, 148, 227 * KIB, 126 * MIB, 8000e9),
+        Device("RTX 5090", 120, 170, 99 * KIB, 96 * MIB, 1792e9),
+    )
+}
+H100 = KNOWN_GPUS[90]
+
+# Emulation stands in for an A100 with so few SMs that small problems take the paths of large ones.
+CPU = Device("CPU", 80, 2, 163 * KIB, 40 * MIB, 2039e9, torch.device("cpu"))
+
+
+@functools.cache
+def device_at(index: int) -> Device:
+    """The device that `Tensor.get_device()` calls `index`: a GPU, or the CPU for -1."""
+    if index < 0:
+        return CPU
+    from warpsmith.runtime import driver
+
+    facts: Any = torch.cuda.get_device_properties(index)
+    return Device(
+        name=facts.name,
+        arch=10 * facts.major + facts.minor,
+        sms=facts.multi_processor_count,
+        shared_bytes=facts.shared_memory_per_block_optin,
+        l2_bytes=facts.L2_cache_size,
+        bandwidth=2 * facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 8,
+        place=torch.device("cuda", index),
+        cuda_major=driver.cuda_version()[0],
+    )
+
+
+def _installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def package_fault() -> str | None:
+    """What keeps the kernels from being compiled and launched in this Python, or None."""
+    needs = {"triton": "triton", "cuda.bindings": "cuda-bindings"}
+    if not (missing := [package for module, package in needs.items() if not _installed(module)]):
+        return None
+    if sys.platform != "linux":
+        return "the kernels need Linux or WSL2"
+    return f"the kernels need packages that are missing: pip install {' '.join(missing)}"
+
+
+@functools.cache
+def gpu_fault(index: int) -> str | None:
+    """Why no kernel of ours can run on GPU `index`, or None."""
+    if fault := package_fault():
+        return fault
+    if torch.version.hip:
+        return "the kernels need an NVIDIA GPU"
+    if (gpu := device_at(index)).arch < OLDEST_ARCH:
+        return f"{gpu.name} is sm_{gpu.arch}, and the kernels need sm_{OLDEST_ARCH} or later"
+    return None
+
+
+def default_device() -> Device:
+    """The current GPU if the kernels can run on it, else the CPU."""
+    if torch.cuda.is_available() and gpu_fault(torch.cuda.current_device()) is None:
+        return device_at(torch.cuda.current_device())
+    return CPU

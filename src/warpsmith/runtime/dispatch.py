@@ -1,0 +1,119 @@
+"""What every op asks before it launches: where may this call run, and may it skip `torch.library`?"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+from warpsmith.runtime.device import gpu_fault
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class FallbackWarning(UserWarning):
+    """A valid call went to PyTorch, because no Warpsmith kernel takes it."""
+
+
+class _Mode(threading.local):
+    def __init__(self) -> None:
+        self.emulating = False
+        self.strict = False  # no call may go to PyTorch
+
+
+mode = _Mode()
+_warned: set[str] = set()
+
+
+@contextlib.contextmanager
+def emulate() -> Iterator[None]:
+    """In this block and this thread, CPU tensors go through the GPU kernels' own source.
+
+    It is for testing and learning, and thousands of times slower than a GPU. A call that no kernel
+    takes raises NotImplementedError here, where it would otherwise go to PyTorch.
+    """
+    before, mode.emulating = mode.emulating, True
+    try:
+        with strict():
+            yield
+    finally:
+        mode.emulating = before
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """For tests and benchmarks, which must never take PyTorch's work for ours."""
+    before, mode.strict = mode.strict, True
+    try:
+        yield
+    finally:
+        mode.strict = before
+
+
+def is_direct(operands: Sequence[Any]) -> bool:
+    """Whether these are plain tensors or None, with no autograd, tracer or mode that must see the call."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return False
+    recording = torch.is_grad_enabled()
+    for tensor in operands:
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad) or tensor.is_neg()
+        ):
+            return False
+    return True
+
+
+def _run_while_tracing(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_run_while_tracing
+def _context_fault(gpu: int | None) -> str | None:
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "the kernels do not run under torch.func transforms or forward-mode differentiation"
+    return None if gpu is None else gpu_fault(gpu)
+
+
+def operand_fault(operands: Sequence[torch.Tensor | None]) -> str | None:
+    """Why no kernel of any op can take these tensors, or None. The first one decides the device."""
+    for tensor in operands:
+        if tensor is not None and (tensor.layout != torch.strided or tensor.is_nested):
+            return "the kernels take dense tensors, not sparse or nested ones"
+    first: Any = operands[0]
+    if not (first.is_cuda or first.is_cpu):
+        return f"the kernels do not run on {first.device.type} tensors"
+    return _context_fault(first.device.index if first.is_cuda else None)
+
+
+@_run_while_tracing
+def announce_fallback(op: str, reason: str, forbidden: bool) -> None:
+    """Warns, once for each reason, that a call goes to PyTorch; or raises if it must not."""
+    if forbidden:
+        raise NotImplementedError(f"no {op} kernel takes this call: {reason}")
+    if (message := f"warpsmith.{op} runs PyTorch's op instead: {reason}") not in _warned:
+        warnings.warn(message, FallbackWarning, stacklevel=4)
+        _warned.add(message)
+
+
+def autocast(operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands as autocast hands them to a matrix product. The first one decides the device."""
+    kind = "cuda" if operands[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return operands
+    dtype = torch.get_autocast_dtype(kind)
+    return [
+        x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x
+        for x in operands
+    ]
+
+
+def float32_precision() -> str:
+    """PyTorch's setting for float32 matrix products on a GPU, by whichever of its APIs it was made."""
+    return "tf32" if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32" else "ieee"

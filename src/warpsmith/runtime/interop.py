@@ -1,0 +1,110 @@
+"""Lets ops take NumPy and DLPack arrays, and answer in kind."""
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from warpsmith.runtime.device import default_device
+from warpsmith.runtime.dispatch import mode
+
+
+def to_tensors(names: Sequence[str], arrays: Sequence[Any]) -> Sequence[Any]:
+    """Tensors for `arrays`, all but the first two of which may be None.
+
+    DLPack arrays are shared. NumPy arrays are copied to the others' device, or to the GPU if there is one.
+    """
+    for array in arrays:
+        if array is not None and not isinstance(array, torch.Tensor):
+            break
+    else:
+        if arrays[0] is not None and arrays[1] is not None:
+            return arrays
+    named = enumerate(zip(names, arrays, strict=True))
+    tensors = {i: _view(name, array) for i, (name, array) in named if array is not None or i < 2}
+    from_numpy = [i for i in tensors if isinstance(arrays[i], np.ndarray | np.generic)]
+    places = [tensor.device for i, tensor in tensors.items() if i not in from_numpy]
+    place = places[0] if places else torch.device("cpu") if mode.emulating else default_device().place
+    tensors |= {i: tensors[i].to(place) for i in from_numpy}
+    return [tensors.get(i) for i in range(len(arrays))]
+
+
+def answer_like(result: torch.Tensor, inputs: list[Any], out: Any) -> Any:
+    """`result` in `out` if given, else as a tensor if any input is one, else as the inputs' kind."""
+    if isinstance(out, torch.Tensor):
+        return out
+    if isinstance(out, np.ndarray):
+        out[...] = _to_numpy(result)
+        return out
+    given = [array for array in (inputs if out is None else [out]) if array is not None]
+    if any(isinstance(array, torch.Tensor) for array in given):
+        return result
+    shared = [array for array in given if not isinstance(array, np.ndarray | np.generic)]
+    if not shared:
+        return _to_numpy(result)
+    if hasattr(shared[0], "__array_namespace__"):
+        library = shared[0].__array_namespace__()
+    else:
+        library = sys.modules[type(shared[0]).__module__.partition(".")[0]]
+    # Importing through DLPack also makes the other library's stream wait for ours.
+    answer = library.from_dlpack(result) if hasattr(library, "from_dlpack") else result
+    return answer if out is None else out
+
+
+def copies_made(given: Mapping[str, Any], tensors: Sequence[torch.Tensor | None]) -> tuple[str, ...]:
+    """In words, which of the arrays `given` were copied on their way to becoming `tensors`."""
+    copies = []
+    for (name, array), tensor in zip(given.items(), tensors, strict=False):
+        if tensor is not None and isinstance(array, np.ndarray) and tensor.data_ptr() != array.ctypes.data:
+            copies.append(f"{name}, from NumPy to a tensor on {tensor.device}")
+        elif tensor is not None and isinstance(array, torch.Tensor) and tensor.dtype != array.dtype:
+            copies.append(f"{name}, to {tensor.dtype} for autocast")
+    return tuple(copies)
+
+
+def to_dtype(dtype: Any) -> torch.dtype:
+    """A PyTorch dtype from itself or from NumPy's."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    try:
+        found = getattr(torch, np.dtype(dtype).name, None)
+    except TypeError:
+        found = None
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"{dtype!r} is not a dtype that PyTorch has")
+    return found
+
+
+def _view(name: str, array: Any) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
+    if isinstance(array, np.ndarray | np.generic):
+        if name == "out" and not array.flags.writeable:
+            raise ValueError("out is a read-only array")
+        return _from_numpy(np.asarray(array))
+    if hasattr(array, "__dlpack__"):
+        return from_dlpack(array)
+    raise TypeError(f"{name} must be a tensor, a NumPy array or a DLPack array, got {type(array).__name__}")
+
+
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    dtype = to_dtype(array.dtype)
+    if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")  # no tensor can view these
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only is fine for an input
+        return torch.from_numpy(array.view(np.int16) if dtype == torch.bfloat16 else array).view(dtype)
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype != torch.bfloat16:
+        return tensor.cpu().numpy()
+    try:
+        return tensor.cpu().view(torch.int16).numpy().view("bfloat16")
+    except TypeError:
+        raise TypeError(
+            "NumPy has no bfloat16 until ml_dtypes is imported: choose another out_dtype"
+        ) from None

@@ -1,0 +1,144 @@
+"""The one launcher: all device code reaches the GPU through here.
+
+All that is known when a plan is made is packed once into a template. A call copies the template into
+its thread's frame, writes the addresses and scalars over it, and hands the frame to the driver, which
+copies it in turn. So calls share nothing that they write.
+"""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver as cu
+
+from warpsmith.runtime import driver
+from warpsmith.runtime.arguments import Leaf, Pointer, Signature, Tiled, parameter_codes, split
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.program import Launch, Program, Runner
+
+# A frame is a row of cells, each large enough and aligned for a tensor map. Cell 0 is the driver's
+# CUlaunchConfig, and each parameter has one of the rest.
+_CELL = driver.TENSOR_MAP_BYTES
+_CELLS = 128
+_CONFIG = "7I4xQQI76x"  # grid, block, shared bytes; stream; attributes and their count
+_STREAM_WORD = 4
+
+_MAY_START_EARLY = cu.CUlaunchAttribute()
+_MAY_START_EARLY.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_MAY_START_EARLY.value.programmaticStreamSerializationAllowed = 1
+
+
+class _Frame:
+    def __init__(self) -> None:
+        self.storage = ctypes.create_string_buffer(_CELL * (_CELLS + 1))
+        skip = -ctypes.addressof(self.storage) % _CELL
+        cells = [ctypes.addressof(self.storage) + skip + _CELL * i for i in range(_CELLS)]
+        self.bytes = memoryview(self.storage).cast("B")[skip : skip + _CELL * _CELLS]
+        self.words = self.bytes.cast("Q")
+        self.floats = self.bytes.cast("f")
+        self.config = cu.CUlaunchConfig(_ptr=cells[0])
+        self.table = (ctypes.c_void_p * (_CELLS - 1))(*cells[1:])
+        self.parameters = ctypes.addressof(self.table)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.frame = _Frame()
+
+
+_thread = _PerThread()
+
+
+class _Loaded:
+    """A program on a GPU, with the layout of its frame."""
+
+    def __init__(self, program: Program, signature: Signature, device: Device) -> None:
+        self.binary = binary = program.compile(signature, device)
+        if binary.shared_bytes > device.shared_bytes:
+            raise ValueError(
+                f"{binary.name} needs {binary.shared_bytes} bytes of shared memory with this config, "
+                f"and {device.name} has {device.shared_bytes}: use smaller tiles or fewer stages"
+            )
+        with driver.inside(driver.primary_context(device.place.index)):
+            self.function = driver.load(binary)
+        self.boxes = [(tuple(box), swizzle) for box, swizzle in binary.boxes]
+        cells = [f"{code}{_CELL - struct.calcsize(code)}x" for code in parameter_codes(signature)]
+        self.layout = struct.Struct("<" + _CONFIG + "".join(cells) + f"{_CELL * program.hidden_pointers}x")
+
+
+_load = functools.cache(_Loaded)
+
+
+class _Step(NamedTuple):
+    """One launch with everything but addresses, scalars and the stream laid out."""
+
+    function: Any
+    template: bytes
+    size: int
+    addresses: list[tuple[int, int]]  # (word of the frame, slot)
+    scalars: list[tuple[int, int]]
+
+
+def _lay_out(launch: Launch, device: Device) -> _Step:
+    leaves: list[Leaf] = []
+    loaded = _load(launch.program, split(launch.arguments, leaves), device)
+    binary, boxes = loaded.binary, iter(loaded.boxes)
+    fields: list[Any] = []
+    addresses, scalars = [], []
+    for leaf in leaves:
+        offset = _CELL * (len(fields) + 1)
+        if isinstance(leaf, int):
+            fields.append(leaf)
+        elif isinstance(leaf, Tiled):
+            addresses.append((offset // 8, leaf.slot))
+            encoded = driver.tensor_map(
+                leaf.dtype, leaf.shape, leaf.strides, *next(boxes), leaf.round_to_tf32
+            )
+            fields += (encoded, *leaf.shape, *leaf.strides)
+        elif isinstance(leaf, Pointer):
+            addresses.append((offset // 8, leaf.slot))
+            fields.append(0)
+        else:
+            scalars.append((offset // 4, leaf.slot))
+            fields.append(0)
+    geometry = (*launch.grid, binary.threads, 1, 1, binary.shared_bytes)
+    template = loaded.layout.pack(*geometry, 0, _MAY_START_EARLY.getPtr(), launch.starts_early, *fields)
+    return _Step(loaded.function, template, len(template), addresses, scalars)
+
+
+def make_runner(launches: list[Launch], scratch: list[int], device: Device) -> Runner:
+    """Runs the launches on `device`, on PyTorch's current stream there."""
+    steps = [_lay_out(launch, device) for launch in launches]
+    place, index = device.place, device.place.index
+    context = driver.primary_context(index)
+    current_stream, current_context = torch._C._cuda_getCurrentRawStream, cu.cuCtxGetCurrent
+
+    def run(operands: Sequence[Any]) -> None:
+        if int(current_context()[1] or 0) == context:
+            launch(operands)
+        else:  # another GPU is current, or this thread is new
+            with driver.inside(context):
+                launch(operands)
+
+    def launch(operands: Sequence[Any]) -> None:
+        if (
+            scratch
+        ):  # freed on return, which is safe: the allocator hands it only to later work on this stream
+            operands = [*operands, *[torch.empty(size, dtype=torch.uint8, device=place) for size in scratch]]
+        frame = _thread.frame
+        words = frame.words
+        for function, template, size, addresses, scalars in steps:
+            frame.bytes[:size] = template
+            words[_STREAM_WORD] = current_stream(index)
+            for word, slot in addresses:
+                words[word] = operands[slot].data_ptr()
+            for word, slot in scalars:
+                frame.floats[word] = operands[slot]
+            if (result := cu.cuLaunchKernelEx(frame.config, function, frame.parameters, 0))[0]:
+                driver.checked(result)
+
+    return run

@@ -1,0 +1,58 @@
+"""A Plan is compiled code with its launches laid out. Calling one only fills in addresses and scalars."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.runtime.arguments import split
+from warpsmith.runtime.binary import Binary
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.program import Launch, Runner
+
+
+class Plan:
+    """A kernel adds launches and scratch buffers; `load` then turns them into something to call.
+
+    A plan holds only the sizes of its buffers. Each call allocates its own on its own stream, so
+    threads, streams and CUDA graphs can share the plan.
+    """
+
+    def __init__(self, device: Device, operands: int) -> None:
+        self.device = device
+        self.operands = operands
+        self.launches: list[Launch] = []
+        self.scratch: list[int] = []
+        self.copies: list[str] = []  # each operand that it copies, in words for `explain`
+
+    def allocate(self, size: int) -> int:
+        """The slot of a new buffer of `size` bytes."""
+        self.scratch.append(size)
+        return self.operands + len(self.scratch) - 1
+
+    def binaries(self) -> list[Binary]:
+        """Compiles every launch, which needs no GPU."""
+        return [step.program.compile(split(step.arguments, []), self.device) for step in self.launches]
+
+    def load(self) -> Runner:
+        if self.device.emulated:
+            return self._emulate
+        from warpsmith.runtime.launcher import make_runner  # late, since it needs cuda-bindings
+
+        return make_runner(self.launches, self.scratch, self.device)
+
+    def _emulate(self, operands: Sequence[Any]) -> None:
+        values = [*operands, *(torch.empty(size, dtype=torch.uint8, device="cpu") for size in self.scratch)]
+        for step in self.launches:
+            step.program.emulate(step.grid, step.arguments, values)
+
+
+class LibraryPlan(Plan):
+    """A peer's plan, which calls another library and compiles nothing of ours."""
+
+    def __init__(self, device: Device, runner: Runner) -> None:
+        super().__init__(device, 0)
+        self._runner = runner
+
+    def load(self) -> Runner:
+        return self._runner

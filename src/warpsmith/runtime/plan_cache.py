@@ -1,0 +1,73 @@
+"""The bounded cache of loaded plans, and the key that lets a repeated call go straight to its plan."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from warpsmith.runtime.arguments import ALIGNMENT
+from warpsmith.runtime.dispatch import PLAIN_TYPES, float32_precision, mode
+
+T = TypeVar("T")
+
+
+class PlanCache(dict[Hashable, T]):
+    """Forgets the oldest entry first, so that a hit is a bare lookup. Loaded code stays loaded."""
+
+    def __init__(self, capacity: int = 8192) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self._lock = threading.Lock()
+
+    def keep(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            while len(self) >= self.capacity:
+                del self[next(iter(self))]
+            self[key] = value
+        return value
+
+
+def call_key(tensors: tuple[Any, ...], modes: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A key of all that decides what an op does with these arguments; None if more than they decides it.
+
+    A small kernel runs in less time than Python takes to check its arguments. So an op checks a call
+    once, files the plan under this key, and does nothing else for the next call that has the same one.
+    """
+    if (
+        is_dynamo_compiling()
+        or _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    key = [modes, mode.emulating]
+    try:
+        for x in tensors:
+            if x is None:
+                key.append(None)
+            elif type(x) not in PLAIN_TYPES or (x.requires_grad and is_grad_enabled()) or x.is_neg():
+                return None
+            else:
+                key += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT)
+        if tensors[0].dtype is torch.float32:
+            key.append(float32_precision())
+        hash(modes)
+    except (
+        AttributeError,
+        RuntimeError,
+        TypeError,
+    ):  # a missing, sparse or nested tensor; an unhashable mode
+        return None
+    return tuple(key)

@@ -1,0 +1,58 @@
+"""Device code in source form, which a plan compiles for a GPU or emulates on the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from warpsmith.runtime.arguments import Signature
+from warpsmith.runtime.binary import Binary
+from warpsmith.runtime.device import Device
+
+Grid = tuple[int, int, int]
+
+# A loaded plan. It takes the op's operands in the op's order, each a tensor, a float or None.
+Runner = Callable[[Sequence[Any]], None]
+
+
+class Program(Protocol):
+    """Hashable: equal programs with equal signatures share one loaded function."""
+
+    @property
+    def hidden_pointers(self) -> int:
+        """How many null pointers its compiler expects after the arguments."""
+
+    def __hash__(self) -> int: ...
+
+    def compile(self, signature: Signature, device: Device) -> Binary: ...
+
+    def emulate(self, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any]) -> None: ...
+
+
+class Launch(NamedTuple):
+    program: Program
+    grid: Grid
+    arguments: tuple[Any, ...]  # see runtime.arguments
+    starts_early: bool = False  # it calls `wait_for_previous_kernel` before it touches global memory
+
+
+class TritonProgram(NamedTuple):
+    """A Triton or Gluon kernel with its compiler options."""
+
+    function: Any
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None  # a thread's limit at launch
+
+    @property
+    def hidden_pointers(self) -> int:
+        return 2  # scratch for the kernel and for Triton's profiler
+
+    def compile(self, signature: Signature, device: Device) -> Binary:
+        from warpsmith.runtime.triton_compiler import compile_triton
+
+        options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+        return compile_triton(self.function, signature, options, device)
+
+    def emulate(self, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any]) -> None:
+        from warpsmith.runtime.cpu.interpreter import interpret
+
+        interpret(self.function, grid, arguments, values)

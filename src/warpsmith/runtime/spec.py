@@ -1,0 +1,103 @@
+"""An op is described once, in its Spec. Tests, the checker and the benchmarks all read that."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import torch
+
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Choice
+
+# A Case is a frozen dataclass of plain values, from which inputs are made and which results record.
+Case = TypeVar("Case")
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def bound(self) -> Callable[[], Any]:
+        """The call with none of this class's own time in it."""
+        return functools.partial(self.function, *self.args, **self.kwargs)
+
+    def using(self, kernel: str | None) -> "Call":
+        return self if kernel is None else self._replace(kwargs={**self.kwargs, "kernel": kernel})
+
+
+class Expected(NamedTuple):
+    """The float64 answer for `result[where]`, and how far each element may be from it."""
+
+    where: tuple[Any, ...]
+    value: torch.Tensor
+    bound: torch.Tensor
+
+
+class Cost(NamedTuple):
+    flops: int
+    bytes: int  # with each input read once and each output written once
+
+
+class Route(NamedTuple):
+    """Where a call goes: to a kernel, or, with no `choice`, to PyTorch for `reason`."""
+
+    reason: str
+    choice: Choice | None = None
+    problem: Any = None
+    device: Device | None = None
+    copies: tuple[str, ...] = ()  # those made before any kernel sees the operands
+
+
+@dataclass(frozen=True)
+class Suite(Generic[Case]):
+    cases: Sequence[Case]
+    peer: str
+    kernel: str | None = None  # None is whatever an ordinary call runs
+    # "call" is the host's time for one call, repeated. "new-shape" is that for each case in turn, once.
+    timing: Literal["device", "call", "new-shape"] = "device"
+
+
+class Spec(ABC, Generic[Case]):
+    name: str
+    summary: str
+    functions: tuple[Callable[..., Any], ...]  # the public ways to call it
+    suites: Mapping[str, Suite[Case]]
+    default_shapes: Sequence[tuple[int, ...]]
+    default_dtypes: Sequence[str]
+
+    @abstractmethod
+    def case(self, shape: tuple[int, ...], dtype: str) -> Case:
+        """From `--shape` and `--dtype`. Raises ValueError if they do not fit this op."""
+
+    @abstractmethod
+    def shrink(self, case: Case) -> Case:
+        """A case like this one that a CPU can emulate in a moment."""
+
+    @abstractmethod
+    def make(self, case: Case, place: torch.device, seed: int = 0) -> Call:
+        """A call with random inputs."""
+
+    @abstractmethod
+    def peer(self, case: Case, device: Device) -> str:
+        """The name of the kernel to beat."""
+
+    @abstractmethod
+    def native(self, call: Call) -> Callable[[], Any]:
+        """The call that a PyTorch user would write, for comparing host time."""
+
+    @abstractmethod
+    def expected(self, call: Call) -> Iterator[Expected]:
+        """The reference, in pieces that fit in memory."""
+
+    @abstractmethod
+    def cost(self, call: Call) -> Cost: ...
+
+    @abstractmethod
+    def route(self, call: Call, device: Device | None = None) -> Route:
+        """Where `call` goes, or would go on `device`. It launches no kernel of ours."""

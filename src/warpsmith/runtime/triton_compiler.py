@@ -1,0 +1,128 @@
+"""Compiles Triton and Gluon to a Binary, by the same path with a GPU or without.
+
+It runs Triton's stages itself, where `triton.compile` would need a second cache folder and would
+throw away what ptxas says about registers, spills and wgmma.
+"""
+
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars, ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language import NVMMASharedLayout
+
+from warpsmith.runtime import cache
+from warpsmith.runtime.arguments import Const, Parameter, Signature
+from warpsmith.runtime.binary import Binary
+from warpsmith.runtime.device import Device
+
+# The interpreter rewrites `triton.language` while it runs, so it and the compiler take turns.
+language_lock = threading.RLock()
+
+TYPES = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+}
+
+_REVISION = 1  # raise it when a change here or in Binary alters what the cache should hold
+
+
+def compile_triton(function: Any, signature: Signature, options: dict[str, Any], device: Device) -> Binary:
+    ptxas = _ptxas_for(device)
+    options = options | {"enable_fp_fusion": True, "ptx_version": ptx_get_version(ptxas.version)}
+    with language_lock:
+        source = function.cache_key  # covers the helpers that it calls and the constants that it reads
+    compiler = (_REVISION, triton.__version__, ptxas.version, get_cache_invalidating_env_vars())
+    identity = repr((source, signature, sorted(options.items()), device.arch, compiler))
+
+    def build() -> bytes:
+        with language_lock:
+            ptx, facts = _lower(_source(function, signature), options, device.arch)
+        if facts["global_scratch_size"]:
+            raise NotImplementedError(f"{facts['name']} needs Triton's global scratch memory")
+        cubin, log = _assemble(ptx, ptxas, device.arch)
+        boxes = [(box["block_size"], box["swizzle"]) for box in facts["tensordesc_meta"] or ()]
+        threads = 32 * facts["num_warps"]
+        return Binary(facts["name"], threads, facts["shared"], boxes, ptx, log, cubin).to_bytes()
+
+    return Binary.from_bytes(cache.fetch(identity, build))
+
+
+def _ptxas_for(device: Device) -> Any:
+    """Triton ships two assemblers, and a driver loads no code from a later major version of CUDA."""
+    for ptxas in (get_ptxas(device.arch), knobs.nvidia.ptxas):
+        if device.cuda_major is None or int(ptxas.version.split(".")[0]) <= device.cuda_major:
+            return ptxas
+    raise RuntimeError(
+        f"Triton {triton.__version__} assembles for CUDA {ptxas.version}, but the driver loads only "
+        f"CUDA {device.cuda_major}: update the driver, or set TRITON_PTXAS_PATH to an older ptxas"
+    )
+
+
+def _source(function: Any, signature: Signature) -> ASTSource:
+    constants: dict[tuple[int, ...], Any] = {}
+    hints: dict[tuple[int, ...], Any] = {}
+
+    def spell(node: Any, path: tuple[int, ...]) -> Any:
+        if isinstance(node, Const):
+            constants[path] = node.value
+            return "constexpr"
+        if not isinstance(node, Parameter):
+            return tuple.__new__(type(node), [spell(member, (*path, i)) for i, member in enumerate(node)])
+        if node.multiple_of > 1:
+            hints[path] = [["tt.divisibility", node.multiple_of]]
+        dtype = TYPES[node.dtype]
+        if node.kind == "tiled":
+            layout = NVMMASharedLayout.get_default_for(list(node.block), dtype)
+            return f"tensordesc<{dtype.mangle()}{list(node.block)},{layout!r}>"
+        name = f"i{dtype.primitive_bitwidth}" if dtype.is_int() else dtype.name
+        return f"*{name}" if node.kind == "pointer" else name
+
+    types = dict(zip(function.arg_names, spell(signature, ()), strict=True))
+    return (GluonASTSource if function.is_gluon() else ASTSource)(function, types, constants, hints)
+
+
+def _lower(source: ASTSource, settings: dict[str, Any], arch: int) -> tuple[str, dict[str, Any]]:
+    """The PTX of `source`, and what the stages found out about it."""
+    target = GPUTarget("cuda", arch, 32)
+    backend = make_backend(target)
+    options = backend.parse_options(settings)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    del stages["cubin"]
+
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    hooks = backend.get_codegen_implementation(options)
+    code = source.make_ir(target, options, hooks, backend.get_module_map(), context)
+    facts = {"target": target, **vars(options)}
+    for stage in stages.values():
+        code = stage(code, facts)
+    return code, facts
+
+
+def _assemble(ptx: str, ptxas: Any, arch: int) -> tuple[bytes, str]:
+    flags = ["-v", "-lineinfo", f"--gpu-name=sm_{arch}{'a' if arch >= 90 else ''}"]
+    if int(ptxas.version.split(".")[0]) >= 13:
+        flags.append("--regAllocOptLevel=2")  # as Triton does, to avoid a fault in that release's allocator
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        result = subprocess.run([ptxas.path, *flags, source, "-o", cubin], capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"ptxas failed for sm_{arch}:\n{result.stderr}")
+        return cubin.read_bytes(), result.stderr
