@@ -58,9 +58,6 @@ def release_previous(ring: Ring, step: gl.tensor, pred: gl.tensor) -> None:
 
 
 @gluon.jit
-def release_last(ring: Ring, step: gl.tensor) -> None:
-    """Hands back the slot of the step before `step`, ahead of any arithmetic that follows."""
-    release_previous(ring, step, True)
-    # ptxas would move an epilogue's arithmetic above the release, and starve the ring for as long as that
-    # takes. It moves nothing across a wait, which is a loop. This one passes at once.
+def hold_order(ring: Ring) -> None:
+    """Keeps ptxas from moving work across this point. It is a wait, so a loop, that passes at once."""
     mbarrier.wait(ring.idle.index(0), 1)

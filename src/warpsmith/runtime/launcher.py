@@ -125,9 +125,7 @@ def make_runner(launches: list[Launch], scratch: list[int], device: Device) -> R
                 launch(operands)
 
     def launch(operands: Sequence[Any]) -> None:
-        if (
-            scratch
-        ):  # freed on return, which is safe: the allocator hands it only to later work on this stream
+        if scratch:  # safe to free on return: the allocator hands it only to later work on this stream
             operands = [*operands, *[torch.empty(size, dtype=torch.uint8, device=place) for size in scratch]]
         frame = _thread.frame
         words = frame.words

@@ -84,10 +84,10 @@ class HopperConfig(NamedTuple):
     def fault(self, itemsize: int, device: Device) -> str | None:
         if self.consumers not in ("single", "cooperative", "pingpong"):
             return "consumers must be single, cooperative or pingpong"
-        if self.rows not in (64, 128) or self.tall not in (64, 128, 256):
-            return "each warpgroup needs 64 or 128 rows or columns of the tile"
         if self.wide > 256 or any(part not in (16, 32, 64, 128, 256) for part in self.parts):
             return "a tile's side must be at most 256, and a power of two from 16 or the sum of two"
+        if self.rows not in (64, 128) or self.tall not in (64, 128, 256):
+            return "each warpgroup needs 64 or 128 rows or columns of the tile"
         if self.rows * self.wide > (64 * 192 if self.consumers == "single" else 64 * 256):
             return "the accumulators do not fit in a warpgroup's registers"
         if self.tile_k not in (16, 32, 64, 128, 256):

@@ -33,6 +33,7 @@ TILES = (
     (16, 64, 512, "single"),
 )
 MOST_STAGES = 8
+_CROWDED_ELEMENTS = 64 * 192
 
 _LAUNCH = 5.3
 _STEP = 0.01  # the barriers
@@ -41,10 +42,8 @@ _SHARED_L2 = 4.3  # for each MB that a step loads, when every SM is loading
 _OWN_TMA = 1.5  # for each MB that a step loads, however few are
 _LATENCY = 1.1  # of a load from memory, which the stages share among them
 _MISSING_ROW = 3.1  # TMA's extra cost for a row beyond the matrix, in real rows
-_OFF_LINE, _OFF_SECTOR = (
-    1.6,
-    3.7,
-)  # the cost of a row that starts off a 128-byte line, or off a 32-byte sector
+_OFF_LINE = 1.6  # the cost of a row that starts off a 128-byte line
+_OFF_SECTOR = 3.7  # or off a 32-byte sector
 _MEMORY_EFFICIENCY = 0.92
 _STORE = 20.4  # for each MB of a tile
 _HEAVY_EPILOGUE = 2.5  # how much longer a store takes with an activation, with c, or without TMA
@@ -63,6 +62,7 @@ class Workload(NamedTuple):
     a_pitch: int  # the alignment of rows in bytes, negative if they run along M or N rather than K
     b_pitch: int
     heavy_epilogue: bool
+    crowded: bool  # the epilogue needs so many registers that the largest accumulators would spill
 
 
 def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> HopperConfig:
@@ -76,17 +76,12 @@ def workload_of(problem: GemmProblem) -> Workload:
     def pitch(matrix: Matrix) -> int:
         if not matrix.tma_reads(problem.tf32):  # it will be copied
             return 128
-        return (
-            math.gcd(matrix.row * itemsize, 128)
-            if matrix.row_major
-            else -math.gcd(matrix.col * itemsize, 128)
-        )
+        if matrix.row_major:
+            return math.gcd(matrix.row * itemsize, 128)
+        return -math.gcd(matrix.col * itemsize, 128)
 
-    m, n, depth = (
-        ceil_div(problem.m or 1, 16) * 16,
-        ceil_div(problem.n or 1, 16) * 16,
-        ceil_div(problem.k * itemsize, 128) * 128,
-    )
+    m, n = ceil_div(problem.m or 1, 16) * 16, ceil_div(problem.n or 1, 16) * 16
+    depth = ceil_div(problem.k * itemsize, 128) * 128
     heavy = not problem.out.tma_writes() or problem.c is not None or problem.activation not in (None, "relu")
     return Workload(
         problem.batch or 1,
@@ -98,6 +93,7 @@ def workload_of(problem: GemmProblem) -> Workload:
         pitch(problem.a),
         pitch(problem.b.transposed()),
         heavy,
+        problem.c is not None or problem.saves,
     )
 
 
@@ -105,12 +101,13 @@ def candidates(workload: Workload, device: Device, settings: Settings) -> list[H
     """Each tile, whole and with K split to fill the GPU, with `settings` forced on it, valid or not."""
     found = []
     for tile_m, tile_n, step_bytes, consumers in TILES:
-        config = HopperConfig(tile_m, tile_n, step_bytes // workload.itemsize, 1, consumers)._replace(
-            **settings
-        )
+        config = HopperConfig(tile_m, tile_n, step_bytes // workload.itemsize, 1, consumers)
+        config = config._replace(**settings)
         if "stages" not in settings:
             stages = config.spare_bytes(device) // config.ring_bytes(workload.itemsize)
             config = config._replace(stages=max(2, min(MOST_STAGES, stages)))
+        if workload.crowded and config.rows * config.wide > _CROWDED_ELEMENTS and not settings:
+            continue
         tiles = workload.batch * ceil_div(workload.m, config.tile_m) * ceil_div(workload.n, config.tile_n)
         if config.consumers != "pingpong" or tiles > device.sms or settings:  # else one consumer would idle
             found.append(config)
@@ -126,16 +123,17 @@ def candidates(workload: Workload, device: Device, settings: Settings) -> list[H
 def _best(workload: Workload, device: Device, settings: tuple[tuple[str, int | str], ...]) -> HopperConfig:
     configs = candidates(workload, device, dict(settings))
     if settings:
-        faults = [config.fault(workload.itemsize, device) for config in configs]
-        configs = [config for config, fault in zip(configs, faults, strict=True) if fault is None]
-        if not configs:
-            raise ValueError(f"kernel 'hopper' cannot use {dict(settings)}: {max(faults, key=faults.count)}")
+        valid = [config for config in configs if config.fault(workload.itemsize, device) is None]
+        if not valid:  # the first candidate is the largest tile, and the likeliest to have been meant
+            fault = configs[0].fault(workload.itemsize, device)
+            raise ValueError(f"kernel 'hopper' cannot use {dict(settings)}: {fault}")
+        configs = valid
     return min(configs, key=lambda config: estimate(workload, config, device))
 
 
 def estimate(workload: Workload, config: HopperConfig, device: Device) -> float:
     """Microseconds from a cold L2."""
-    batch, m, n, depth, itemsize, out_itemsize, a_pitch, b_pitch, heavy_epilogue = workload
+    batch, m, n, depth, itemsize, out_itemsize, a_pitch, b_pitch, heavy_epilogue, _ = workload
     tile_m, tile_n, step_bytes = config.tile_m, config.tile_n, config.tile_k * itemsize
     steps = ceil_div(ceil_div(depth, step_bytes), config.split_k)
     units = batch * ceil_div(m, tile_m) * ceil_div(n, tile_n) * config.split_k
@@ -147,26 +145,21 @@ def estimate(workload: Workload, config: HopperConfig, device: Device) -> float:
     asked = tile_m * a_cost + tile_n * b_cost + _MISSING_ROW * (max(0, tile_m - m) + max(0, tile_n - n))
     multiply = _STEP + _MMA * tile_m * tile_n * step_bytes / 2
     multiply += _SHARED_L2 * real * step_bytes / 1e6 * min(1, units / device.sms)
-    products = (
-        waves * steps * _slower(multiply, _LATENCY / config.stages + _OWN_TMA * asked * step_bytes / 1e6)
-    )
+    load = _LATENCY / config.stages + _OWN_TMA * asked * step_bytes / 1e6
+    products = waves * steps * _slower(multiply, load)
 
     if config.split_k > 1:
-        store, summing = (
-            _STORE * tile_m * tile_n * 4 / 1e6,
-            _SUM_LAUNCH + _SUM * config.split_k * batch * m * n * 4 / 1e6,
-        )
+        store = _STORE * tile_m * tile_n * 4 / 1e6
+        summing = _SUM_LAUNCH + _SUM * config.split_k * batch * m * n * 4 / 1e6
     else:
-        store, summing = (
-            _STORE * tile_m * tile_n * out_itemsize / 1e6 * (_HEAVY_EPILOGUE if heavy_epilogue else 1),
-            0,
-        )
-    # In ping-pong one warpgroup stores a whole tile, half as fast as two, but behind the other's products.
-    busy = (
-        max(products, 2 * (waves - 1) * store)
-        if config.consumers == "pingpong"
-        else products + (waves - 1) * store
-    )
+        store = _STORE * tile_m * tile_n * out_itemsize / 1e6 * (_HEAVY_EPILOGUE if heavy_epilogue else 1)
+        summing = 0
+    if (
+        config.consumers == "pingpong"
+    ):  # one warpgroup stores, half as fast as two, while the other multiplies
+        busy = max(products, 2 * (waves - 1) * store)
+    else:
+        busy = products + (waves - 1) * store
     memory = batch * ((m + n) * depth + m * n * out_itemsize) / (device.bandwidth * _MEMORY_EFFICIENCY) * 1e6
     return _LAUNCH + _slower(busy, memory) + store + summing
 

@@ -24,7 +24,7 @@ from warpsmith.ops.gemm.epilogue import Epilogue
 from warpsmith.ops.gemm.hopper_store import Sink, allocate_staging, bias_for, store, strips_of
 from warpsmith.ops.gemm.schedule import Schedule, locate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
-from warpsmith.primitives.ring import barriers, claim, make_ring, receive, release_last, release_previous
+from warpsmith.primitives.ring import barriers, claim, hold_order, make_ring, receive, release_previous
 from warpsmith.primitives.tiles import Tiles, allocate_tiles, as_matrix, load_tile
 
 LOADER_REGISTERS = gl.constexpr(40)
@@ -121,7 +121,8 @@ def multiply(
         if PINGPONG:
             mbarrier.arrive(turns.index(1 - RANK))
         totals = settle(totals, 0)
-        release_last(ring, step)
+        release_previous(ring, step, True)
+        hold_order(ring)  # or the epilogue's arithmetic would come first, and starve the ring meanwhile
 
         strips = ()
         for i in gl.static_range(len(wide)):

@@ -13,16 +13,12 @@ from warpsmith.runtime.kernel import Settings
 Tile = tuple[int, int, int, int, int]  # tile_m, tile_n, tile_k, stages, warps
 
 # Each ladder runs from its largest tile to its smallest. On tensor cores, tile_k is for 16-bit operands.
-_PIPELINED = (
-    (128, 256, 64, 3, 8),
-    (128, 128, 64, 3, 8),
-    (64, 128, 64, 3, 4),
-    (64, 64, 64, 3, 4),
-    (32, 32, 64, 3, 4),
-)
+_SMALL = ((64, 128, 64, 3, 4), (64, 64, 64, 3, 4), (32, 32, 64, 3, 4))
+_WGMMA = ((128, 256, 64, 3, 8), (128, 128, 64, 3, 8), *_SMALL)
+_MMA = ((128, 256, 32, 4, 8), (128, 128, 32, 4, 8), *_SMALL)  # its operands pass through registers
 # Loads of single elements cannot be asynchronous. Small tiles let other blocks hide their latency.
 _SCALAR = ((64, 64, 32, 2, 4), (32, 32, 64, 2, 4))
-_CUDA_CORES = ((128, 128, 16, 2, 8), (64, 64, 16, 2, 4), (32, 32, 16, 2, 4))
+_CUDA_CORES = ((128, 64, 16, 2, 8), (64, 64, 16, 2, 8), (32, 32, 16, 2, 4))
 
 _FEW = 16  # rows or columns: the least that a tile can have
 _SHORT_K = 32
@@ -36,7 +32,7 @@ def ladder(problem: GemmProblem, device: Device) -> list[PortableConfig]:
         return [PortableConfig(*tile) for tile in _cuda_core_tiles(problem)]
     return [
         PortableConfig(m, n, k * 2 // itemsize, stages, warps)
-        for m, n, k, stages, warps in _tensor_core_tiles(problem)
+        for m, n, k, stages, warps in _tensor_core_tiles(problem, device)
         if stages * (m + n) * k * 2 <= device.shared_bytes
     ]
 
@@ -49,14 +45,15 @@ def _cuda_core_tiles(problem: GemmProblem) -> Sequence[Tile]:
     return _CUDA_CORES if _is_plain(problem) else _CUDA_CORES[1:]
 
 
-def _tensor_core_tiles(problem: GemmProblem) -> Sequence[Tile]:
+def _tensor_core_tiles(problem: GemmProblem, device: Device) -> Sequence[Tile]:
     if problem.m <= _FEW:
         return [(_FEW, 64, 128 if problem.k > _SHORT_K else 32, 2, 4)]
     if problem.n <= _FEW:
         return [(32, _FEW, 128, 2, 4) if problem.k > _SHORT_K else (64, _FEW, 32, 2, 4)]
     if not _loads_vectors(problem) or problem.k <= 4 * _SHORT_K:
         return _SCALAR
-    return _PIPELINED if _is_plain(problem) else _PIPELINED[1:]
+    tiles = _WGMMA if device.arch == 90 else _MMA
+    return tiles if _is_plain(problem) else tiles[1:]
 
 
 def _is_plain(problem: GemmProblem) -> bool:

@@ -55,9 +55,8 @@ class Matrix(NamedTuple):
         """Whether TMA and wgmma can take it as it lies, as an operand with K along its columns."""
         if self.row_major:
             return self.aligned and (self.rows == 1 or self.row >= self.cols)
-        return (
-            self.aligned and not tf32 and (self.cols == 1 or self.col >= self.rows)
-        )  # wgmma transposes no tf32
+        # wgmma transposes no tf32.
+        return self.aligned and not tf32 and (self.cols == 1 or self.col >= self.rows)
 
     def tma_writes(self) -> bool:
         whole_vectors = self.cols * self.dtype.itemsize % ALIGNMENT == 0

@@ -1,0 +1,91 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import Target
+
+import warpsmith as ws
+from warpsmith.runtime.dispatch import strict
+
+ROOT = Path(__file__).parent.parent
+
+# Child processes inherit these. The cache is addressed by content, so runs can share it.
+os.environ.setdefault("WARPSMITH_CACHE_DIR", str(ROOT / ".pytest_cache" / "kernels"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-config", action="store_true", help="compile every config for every architecture"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _no_fallback(request):
+    if "fallback_allowed" in request.fixturenames:
+        yield
+    else:
+        with strict():
+            yield
+
+
+@pytest.fixture
+def fallback_allowed(monkeypatch):
+    monkeypatch.setattr("warpsmith.runtime.dispatch._warned", set())
+
+
+def _enter(place, kernel):
+    torch.manual_seed(0)
+    if kernel == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    if place == "cuda":
+        yield Target(place, kernel)
+    else:
+        with ws.emulate():
+            yield Target(place, kernel)
+
+
+def _on_gpu(kernel):
+    return pytest.param(("cuda", kernel), id=f"gpu-{kernel or 'default'}", marks=pytest.mark.gpu)
+
+
+_EMULATED = pytest.param(("cpu", None), id="emulated")
+
+
+@pytest.fixture(params=[_EMULATED, _on_gpu("portable"), _on_gpu("hopper")])
+def target(request):
+    """Each kernel, on each device that can run it."""
+    yield from _enter(*request.param)
+
+
+@pytest.fixture(params=[_EMULATED, _on_gpu(None)])
+def device(request):
+    """An ordinary call, on each device."""
+    yield from _enter(*request.param)
+
+
+@pytest.fixture(params=[_on_gpu("portable"), _on_gpu("hopper")])
+def gpu(request):
+    """Each kernel, on the GPU."""
+    yield from _enter(*request.param)
+
+
+@pytest.fixture(params=[_on_gpu("hopper")])
+def hopper(request):
+    yield from _enter(*request.param)

@@ -1,0 +1,121 @@
+"""Choosing and planning are pure, so they are tested for every GPU with none at hand."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import BF16, FP32, Target, plan_of, route_of
+
+from warpsmith.runtime.arguments import split
+from warpsmith.runtime.device import H100, KNOWN_GPUS
+
+META = Target("meta")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "arch", "kernel", "because"),
+    [
+        ((4096, 4096, 4096), BF16, 90, "hopper", "TMA and wgmma"),
+        ((8192, 50257, 768), BF16, 90, "hopper", "TMA and wgmma"),
+        ((4095, 4097, 4093), BF16, 90, "hopper", "TMA and wgmma"),
+        ((4096, 4096, 4096), BF16, 80, "portable", "sm_80"),
+        ((4096, 4096, 4096), BF16, 120, "portable", "sm_120"),
+        ((1, 4096, 4095), BF16, 90, "portable", "repay a copy"),
+        ((128, 128, 128), BF16, 90, "portable", "K is too short"),
+        ((64, 64, 0), FP32, 90, "portable", "refuses"),
+    ],
+)
+def test_the_kernel_and_its_reason(shape, dtype, arch, kernel, because):
+    choice = route_of(*META.factors(*shape, "nt", dtype), KNOWN_GPUS[arch]).choice
+    assert choice.kernel.name == kernel
+    assert because in choice.reason
+
+
+def test_tiles_follow_the_shape():
+    def config(*shape, **options):
+        return route_of(*META.factors(*shape, "nt"), **options).choice.config
+
+    assert config(8192, 8192, 8192)[:2] == (128, 256)
+    assert config(3, 8192, 8192).tile_m == 16
+    assert config(128, 128, 65536).split_k > 8
+    assert config(8192, 3072, 768, activation="gelu").consumers == "pingpong"
+
+
+def test_a_batch_that_shares_b_is_one_tall_matrix():
+    problem = route_of(META.randn(4, 5, 100, 64), META.randn(64, 32)).problem
+    assert problem[:4] == (1, 2000, 32, 64)
+
+
+def test_only_what_tma_cannot_read_is_copied():
+    assert plan_of(*META.factors(4096, 4096, 4096, "tn")).scratch == []
+    assert plan_of(*META.factors(8192, 50257, 768, "nt")).scratch == []
+    assert [note[0] for note in plan_of(*META.factors(4096, 4096, 4093, "nn")).copies] == ["a"]
+    assert [
+        note[0] for note in plan_of(*META.factors(512, 512, 512, "nn", FP32), precision="tf32").copies
+    ] == ["b"]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("width", [768, 4096])
+def test_sequence_lengths_share_a_handful_of_compiles(arch, width):
+    plans = [
+        plan_of(META.randn(length, width), META.randn(width, width).T, KNOWN_GPUS[arch])
+        for length in range(100, 151)
+    ]
+    assert (
+        len({(launch.program, split(launch.arguments, [])) for one in plans for launch in one.launches}) <= 5
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "fault"),
+    [
+        ("tile_m=128,tile_n=256,tile_k=64,stages=5", "shared memory"),
+        ("tile_m=256,tile_n=256", "registers|64 or 128"),
+        ("tile_m=16,tile_n=16", "64 or 128"),
+        ("tile_m=64,tile_n=224", "sum of two"),
+        ("stages=1", "stages must be from 2"),
+        ("consumers=many", "single, cooperative or pingpong"),
+        ("tile_k=48", "tile_k must be"),
+    ],
+)
+def test_impossible_hopper_settings(settings, fault):
+    with pytest.raises(ValueError, match=fault):
+        route_of(*META.factors(512, 512, 512), kernel=f"hopper:{settings}")
+
+
+def test_settings_are_kept_and_the_rest_is_chosen():
+    config = route_of(*META.factors(512, 512, 512), kernel="hopper:tile_m=128,stages=4").choice.config
+    assert (config.tile_m, config.stages) == (128, 4)
+    assert config.fault(2, H100) is None
+
+
+SIZES = st.integers(1, 300) | st.integers(1, 70000)
+
+
+@settings(max_examples=300)
+@given(
+    SIZES,
+    SIZES,
+    SIZES,
+    st.sampled_from(["nn", "nt", "tn"]),
+    st.sampled_from([BF16, FP32]),
+    st.sampled_from(list(KNOWN_GPUS)),
+    st.booleans(),
+)
+def test_every_choice_is_valid_and_fits_its_gpu(m, n, k, layout, dtype, arch, tf32):
+    gpu, precision = KNOWN_GPUS[arch], "tf32" if tf32 else "ieee"
+    a, b = META.factors(m, n, k, layout, dtype)
+    kernel, config, _ = route_of(a, b, gpu, precision=precision).choice
+    assert (config.fault(dtype.itemsize, gpu) if kernel.name == "hopper" else config.fault()) is None
+    assert (
+        config.stages * (config.tile_m + config.tile_n) * config.tile_k * dtype.itemsize <= gpu.shared_bytes
+    )
+    assert all(0 < launch.grid[0] < 2**31 for launch in plan_of(a, b, gpu, precision=precision).launches)
+
+
+def test_a_huge_batch_stays_on_the_grids_first_axis():
+    (launch,) = plan_of(
+        META.randn(70000, 8, 8, dtype=torch.half), META.randn(70000, 8, 8, dtype=torch.half)
+    ).launches
+    assert launch.grid == (70000, 1, 1)

@@ -1,0 +1,111 @@
+"""What the kernels compile to, read with no GPU."""
+
+import struct
+
+import pytest
+from support import BF16, FP16, FP32, Target, route_of
+
+from warpsmith.ops.gemm.hopper_choice import TILES
+from warpsmith.runtime.arguments import parameter_codes, split
+from warpsmith.runtime.device import H100, KNOWN_GPUS
+
+pytestmark = pytest.mark.compiles
+
+META = Target("meta")
+TENSOR_CORES = {75: "FFMA", 80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
+
+
+def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
+    """Each launch's binary by name, once it has passed what every kernel must."""
+    _, (kernel, config, _), problem, _, _ = route_of(a, b, gpu, **options)
+    binaries = {}
+    for one in [*(kernel.configs(problem, gpu) if every_config else []), config]:
+        plan = kernel.plan(problem._replace(saves=saves), one, gpu)
+        for launch, binary in zip(plan.launches, plan.binaries(), strict=True):
+            packed = [struct.calcsize(code) for code in parameter_codes(split(launch.arguments, []))]
+            assert binary.parameter_bytes == packed + [8] * launch.program.hidden_pointers
+            assert binary.shared_bytes <= gpu.shared_bytes, one
+            assert binary.spilled_bytes == 0, one
+            assert not binary.serialises_wgmma, one
+            assert ("griddepcontrol.wait" in binary.ptx) == launch.starts_early
+            binaries[binary.name] = binary
+    return binaries
+
+
+@pytest.mark.parametrize(("tile_m", "tile_n", "step_bytes", "consumers"), TILES)
+def test_every_hopper_tile(tile_m, tile_n, step_bytes, consumers):
+    kernel = (
+        f"hopper:tile_m={tile_m},tile_n={tile_n},tile_k={step_bytes // 2},consumers={consumers},split_k=1"
+    )
+    binary = compile_call(*META.factors(4096, 4096, 4096, "nt"), kernel=kernel)["gemm_hopper"]
+    for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"):
+        assert instruction in binary.sass
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "dtype", "options", "launches"),
+    [
+        ((4096, 4096, 4096), "tn", FP16, {}, ["hopper"]),
+        ((4096, 4096, 4096), "nn", FP32, {"precision": "tf32"}, ["pack", "hopper"]),
+        ((4095, 4097, 4093), "nt", BF16, {}, ["pack", "hopper"]),
+        ((8192, 50257, 768), "nt", BF16, {"bias": True}, ["hopper"]),
+        ((8192, 3072, 768), "nt", BF16, {"bias": True, "activation": "gelu_tanh", "saves": True}, ["hopper"]),
+        ((8192, 8192, 8192), "nt", BF16, {"bias": True, "activation": "gelu", "c": True}, ["hopper"]),
+        ((4096, 4097, 4096), "nt", BF16, {"bias": True, "activation": "silu", "c": True}, ["hopper"]),
+        ((256, 256, 65536), "nt", BF16, {"bias": True, "activation": "relu"}, ["hopper", "sum_slices"]),
+        ((5, 8192, 4096), "nt", BF16, {"bias": True, "c": True, "out_dtype": FP32}, ["hopper"]),
+        ((1, 4096, 4095), "nt", BF16, {}, ["portable", "sum_slices"]),
+    ],
+)
+def test_ordinary_calls_on_an_h100(shape, layout, dtype, options, launches):
+    options = dict(options)
+    if "bias" in options:
+        options["bias"] = META.randn(shape[1])
+    if "c" in options:
+        options |= {"c": META.randn(*shape[:2]), "beta": 1}
+    assert list(compile_call(*META.factors(*shape, layout, dtype), **options)) == [
+        f"gemm_{x}" for x in launches
+    ]
+
+
+def test_batches_with_several_axes():
+    q = META.randn(4, 1024, 8, 256).transpose(1, 2)
+    assert "UTMALDG.4D" in compile_call(q, q.mT)["gemm_hopper"].sass
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize("dtype", [FP16, BF16, FP32], ids=str)
+def test_portable_on_every_architecture(arch, dtype, request):
+    every_config = arch == 90 or request.config.getoption("--every-config")
+    a, b = META.factors(4096, 4096, 4096, "nt", dtype)
+    binary = compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, kernel="portable")[
+        "gemm_portable"
+    ]
+    assert binary.matrix_instruction.startswith("FFMA" if dtype == FP32 else TENSOR_CORES[arch])
+    assert ("LDGSTS.E.BYPASS.128" if arch >= 80 else "LDG.E.128") in binary.sass
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((2048, 2048, 2048), BF16),
+        ((2048, 2048, 2048), FP32),
+        ((1023, 1025, 77), FP16),
+        ((8, 512, 4096), FP16),
+        ((512, 8, 4096), FP16),
+    ],
+    ids=str,
+)
+def test_portable_with_an_epilogue(arch, shape, dtype, request):
+    a, b = META.factors(*shape, "nn", dtype)
+    options = {
+        "bias": META.randn(shape[1]),
+        "activation": "gelu_tanh",
+        "precision": "tf32",
+        "kernel": "portable",
+    }
+    every_config = request.config.getoption("--every-config")
+    assert compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, **options)[
+        "gemm_portable"
+    ].matrix_instruction

@@ -1,0 +1,138 @@
+"""The disk cache, under the conditions that shared machines put it in."""
+
+import errno
+import importlib
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+from support import BF16, FP16, Target, plan_of
+
+from warpsmith.runtime import cache, triton_compiler
+from warpsmith.runtime.arguments import Pointer, split
+from warpsmith.runtime.device import H100, KNOWN_GPUS
+from warpsmith.runtime.program import TritonProgram
+
+META = Target("meta")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPSMITH_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "code"
+
+
+def never():
+    raise AssertionError("this should have been a hit")
+
+
+def test_a_hit_builds_nothing():
+    assert cache.fetch("name", lambda: b"code") == b"code"
+    assert cache.fetch("name", never) == b"code"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:32], lambda x: x[:-1] + b"?"]
+)
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    cache.fetch("name", lambda: b"code")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.fetch("name", lambda: b"again") == b"again"
+    assert cache.fetch("name", never) == b"again"
+
+
+# It loads the module alone, since sixteen imports of PyTorch would spread the processes apart.
+WORKER = f"""
+import os, runpy, sys
+cache = runpy.run_path({cache.__file__!r})
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def start(code):
+    pipe = subprocess.PIPE
+    process = subprocess.Popen([sys.executable, "-W", "error", "-c", WORKER + code], stdin=pipe, stdout=pipe)
+    process.stdout.readline()
+    return process
+
+
+def test_sixteen_processes_on_a_cold_cache(folder):
+    code = "for i in range(50): assert cache['fetch'](str(i), lambda: b'%d' % i * 99999) == b'%d' % i * 99999"
+    processes = [start(code) for _ in range(16)]
+    for process in processes:
+        process.stdin.close()
+    assert [process.wait() for process in processes] == [0] * 16
+    assert len(list(folder.iterdir())) == 50
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "cache['fetch']('name', lambda: os.kill(os.getpid(), 9))",
+        "os.replace = os.rename = lambda *_: os.kill(os.getpid(), 9); cache['fetch']('name', lambda: b'old')",
+    ],
+    ids=["compiling", "writing"],
+)
+def test_a_killed_process_leaves_nothing_in_the_way(code):
+    process = start(code)
+    process.stdin.close()
+    assert process.wait() == -9
+    assert cache.fetch("name", lambda: b"code") == b"code"
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])
+def test_an_unwritable_folder_warns_once(monkeypatch, folder, number):
+    def refuse(path, content):
+        path.touch()
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    with pytest.warns(RuntimeWarning, match=os.strerror(number)) as caught:
+        assert [cache.fetch(name, name.encode) for name in "abc"] == [b"a", b"b", b"c"]
+    assert len(caught) == 1
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.compiles
+def test_compiling_needs_no_home(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("WARPSMITH_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert plan_of(*META.factors(32, 32, 32)).binaries()[0].cubin
+    assert [warning.category for warning in caught] == [RuntimeWarning]
+
+
+@pytest.mark.compiles
+def test_what_decides_the_code_decides_the_entry(folder, monkeypatch):
+    def entries(layout="nn", dtype=BF16, gpu=H100, m=32):
+        plan_of(*META.factors(m, 32, 32, layout, dtype), gpu).binaries()
+        return len(list(folder.iterdir()))
+
+    assert [entries(), entries(), entries(m=31)] == [1, 1, 1]
+    assert [entries(dtype=FP16), entries(layout="nt"), entries(gpu=KNOWN_GPUS[80])] == [2, 3, 4]
+    monkeypatch.setattr(triton_compiler.triton, "__version__", "another")
+    assert entries() == 5
+
+
+@pytest.mark.compiles
+def test_a_changed_helper_is_a_miss(tmp_path, monkeypatch):
+    source = (
+        "import triton, triton.language as tl\n"
+        "@triton.jit\ndef helper():\n    return {}\n"
+        "@triton.jit\ndef kernel(out):\n    tl.store(out, helper())\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    cubins = set()
+    for name, value in (("first", 1), ("second", 2)):
+        (tmp_path / f"{name}.py").write_text(source.format(value))
+        importlib.invalidate_caches()
+        program = TritonProgram(importlib.import_module(name).kernel)
+        cubins.add(program.compile(split((Pointer(0, FP16),), []), H100).cubin)
+    assert len(cubins) == 2

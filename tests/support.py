@@ -1,0 +1,64 @@
+"""What the tests share."""
+
+import subprocess
+import sys
+from typing import NamedTuple
+
+import torch
+from typer.testing import CliRunner
+
+import warpsmith as ws
+from warpsmith.cli import app
+from warpsmith.lab.check import check, compare
+from warpsmith.runtime import registry
+from warpsmith.runtime.device import H100
+from warpsmith.runtime.spec import Call
+
+GEMM = registry.find_spec("gemm")
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+class Target(NamedTuple):
+    place: str
+    kernel: str | None = None
+
+    def randn(self, *shape, dtype=BF16, **options):
+        return torch.randn(shape, dtype=dtype, device=self.place, **options)
+
+    def factors(self, m, n, k, layout="nn", dtype=BF16):
+        a = self.randn(m, k, dtype=dtype) if layout[0] == "n" else self.randn(k, m, dtype=dtype).T
+        b = self.randn(k, n, dtype=dtype) if layout[1] == "n" else self.randn(n, k, dtype=dtype).T
+        return a, b
+
+    def using(self, settings):
+        return self._replace(kernel=f"{self.kernel or 'portable'}:{settings}")
+
+    def gemm(self, a, b, **options):
+        return ws.gemm(a, b, kernel=self.kernel, **options)
+
+    def check(self, a, b, **options):
+        """Runs on poisoned, guarded memory, and holds every element to the spec's bound."""
+        assert check(GEMM, Call(ws.gemm, (a, b), options).using(self.kernel)).fault is None
+
+
+def assert_product(result, a, b, **options):
+    assert compare(result.detach(), GEMM.expected(Call(ws.gemm, (a, b), options))).fault is None
+
+
+def route_of(a, b, gpu=H100, **options):
+    return GEMM.route(Call(ws.gemm, (a, b), options), gpu)
+
+
+def plan_of(a, b, gpu=H100, **options):
+    _, choice, problem, _, _ = route_of(a, b, gpu, **options)
+    return choice.kernel.plan(problem, choice.config, gpu)
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def run_python(code, env=None):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env)
+    assert result.returncode == 0, result.stderr
+    return result

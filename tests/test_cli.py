@@ -1,0 +1,77 @@
+"""The commands, as a user types them."""
+
+import json
+
+import pytest
+import torch
+from support import command
+
+from warpsmith.ops.gemm.portable import Portable
+from warpsmith.runtime import registry
+
+ON_GPU = torch.cuda.is_available()
+everywhere = pytest.mark.gpu if ON_GPU else lambda test: test  # with a GPU, these join the GPU tests
+
+
+@everywhere
+@pytest.mark.heavy
+def test_bench_checks_reports_and_saves(tmp_path):
+    path = tmp_path / "results.json"
+    kernels = ("--kernel", "portable", "--kernel", "hopper:tile_m=128")
+    result = command(
+        "bench", "gemm", "--shape", "256x128x192", "--dtype", "float16", *kernels, "--json", path
+    )
+    assert result.exit_code == 0, result.output
+    portable, hopper, peer = json.loads(path.read_text())["records"]
+    assert (portable["passed"], portable["problem"]["n"], hopper["config"]["tile_m"]) == (True, 128, 128)
+    assert (portable["median_us"] is not None) == ON_GPU
+    assert ("No GPU was timed" in result.output) != ON_GPU
+    assert peer["kernel"] == ("cublas" if ON_GPU else "cblas")
+    assert ON_GPU or hopper["code"]["instruction"].startswith("HGMMA")
+
+
+@everywhere
+@pytest.mark.heavy
+def test_a_wrong_kernel_fails_the_run_and_is_not_timed(monkeypatch, tmp_path):
+    plan = Portable.plan
+    monkeypatch.setattr(Portable, "plan", lambda self, p, *rest: plan(self, p._replace(k=p.k - 1), *rest))
+    result = command("bench", "--shape", "24x56x41", "--kernel", "portable", "--json", tmp_path / "r.json")
+    assert result.exit_code == 1
+    assert "portable failed on 24x56x41" in result.output
+    assert json.loads((tmp_path / "r.json").read_text())["records"][0]["median_us"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench gemmm", "no op 'gemmm'"),
+        ("bench --kernel fast", "no kernel 'fast'"),
+        ("bench --kernel portable:tile=3", "no setting 'tile'"),
+        ("bench --kernel portable:tile_m=3", "power of two"),
+        ("bench --shape 4x4", "MxNxK"),
+        ("bench --shape 4x0x4", "positive sizes"),
+        ("bench --shape big", "got 'big'"),
+        ("bench --dtype int4", "not 'int4'"),
+        ("bench --suite none", "no suite 'none'"),
+        ("bench --suite gemm-llm --shape 8", "its own shapes"),
+        ("bench --json no/such/folder.json", "no folder"),
+        ("bench --runs 0", "--runs"),
+        ("list gemmm", "no op 'gemmm'"),
+    ],
+)
+def test_a_mistake_is_named_with_status_2(arguments, message):
+    result = command(*arguments.split())
+    assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+def test_list_shows_every_kernel_and_suite():
+    output = command("list").output
+    for op in registry.op_names():
+        assert all(name in output for name in [*registry.kernel_names(op), *registry.find_spec(op).suites])
+
+
+@everywhere
+def test_doctor():
+    result = command("doctor")
+    assert result.exit_code == 0
+    assert f"passed on {torch.cuda.get_device_name() if ON_GPU else 'CPU'}" in result.output

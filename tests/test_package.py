@@ -1,0 +1,36 @@
+"""What importing the package does, and does not do."""
+
+import os
+
+from support import run_python
+
+WITHOUT_GPU_PACKAGES = "import sys; sys.modules.update(triton=None, cuda=None)\n"
+
+
+def test_importing_loads_no_compiler_opens_no_context_and_writes_nothing(tmp_path):
+    code = """
+import sys, torch
+before = set(sys.modules)
+import warpsmith
+added = {name.split(".")[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names)
+assert added == {"warpsmith"}, added
+assert not torch.cuda.is_initialized()
+"""
+    run_python(code, os.environ | {"WARPSMITH_CACHE_DIR": str(tmp_path), "HOME": str(tmp_path)})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_the_gpu_packages_ops_run_on_the_cpu_and_the_rest_says_why():
+    code = """
+import torch, warpsmith as ws
+from warpsmith.cli import app
+a = torch.ones(4, 4)
+assert ws.gemm(a, a, activation="relu").sum() == 64
+try:
+    ws.gemm(a, a, kernel="portable")
+except NotImplementedError as error:
+    print(error)
+for arguments in (["list"], ["doctor"], ["bench", "--shape", "8"]):
+    assert not app(arguments, standalone_mode=False)
+"""
+    assert "pip install triton cuda-bindings" in run_python(WITHOUT_GPU_PACKAGES + code).stdout
