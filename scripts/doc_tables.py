@@ -1,0 +1,63 @@
+"""The tables that update_docs.py puts in the docs."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import geometric_mean
+
+from warpsmith.lab import results
+
+RESULTS = Path(__file__).parent.parent / "results" / "h100"
+
+
+def table(header: str, rows: Iterable[Iterable[object]]) -> str:
+    """`header` is the column names joined by |. One that ends in a colon is aligned to the right."""
+    names = header.split("|")
+    lines = [[name.rstrip(":") for name in names], ["--:" if name.endswith(":") else "---" for name in names]]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in [*lines, *rows])
+
+
+def ours(suite: str) -> list[results.Record]:
+    _, records = results.load(RESULTS / f"{suite}.json")
+    return [record for record in records if record.kernel != record.peer and record.ratio]
+
+
+def environment(suite: str) -> str:
+    facts, _ = results.load(RESULTS / f"{suite}.json")
+    return "{gpu}, PyTorch {torch}, Triton {triton}, CUDA {cuda}.".format(**facts)
+
+
+def summary(*suites: str) -> str:
+    def row(suite: str) -> list[object]:
+        ratios = [record.ratio for record in ours(suite)]
+        figures = (f"{value:.2f}" for value in (geometric_mean(ratios), min(ratios), max(ratios)))
+        return [f"`{suite}`", len(ratios), ours(suite)[0].peer, *figures]
+
+    return table("suite|problems:|peer|geometric mean:|worst:|best:", map(row, suites))
+
+
+def problems(*suites: str) -> str:
+    return _problems(record for suite in suites for record in ours(suite))
+
+
+def losses(below: str, *suites: str) -> str:
+    return _problems(record for suite in suites for record in ours(suite) if record.ratio < float(below))
+
+
+def headline(*places: str) -> str:
+    """Each place is SUITE:INDEX."""
+    return _problems(ours(suite)[int(index)] for suite, index in (place.split(":") for place in places))
+
+
+def _problems(records: Iterable[results.Record]) -> str:
+    rows = (
+        [
+            one.label,
+            f"{one.median_us:.1f}",
+            f"{one.tflops:.0f}" if one.tflops else "",
+            one.peer,
+            f"{one.peer_us:.1f}",
+            f"{one.ratio:.2f}",
+        ]
+        for one in records
+    )
+    return table("problem|µs:|TFLOPS:|peer|its µs:|ratio:", rows)
