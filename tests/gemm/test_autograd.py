@@ -139,3 +139,20 @@ def test_out_and_autograd(device):
     ws.gemm(a.detach(), a.detach(), out=b)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_gradient_that_is_zero_by_its_type_alone(device):
+    a, b = device.randn(8, 8, requires_grad=True), device.randn(8, 8)
+    torch.sgn(ws.gemm(a, b)).sum().backward()  # which hands back a tensor with no memory
+    assert not a.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients(device):
+    a, b = device.factors(3, 4, 5, dtype=FP32)
+    ours = torch.autograd.functional.jacobian(ws.gemm, (a, b), vectorize=True)
+    torch.testing.assert_close(ours, torch.autograd.functional.jacobian(torch.mm, (a, b)))
+    result = ws.gemm(a.requires_grad_(), b)
+    grads = device.randn(2, 3, 4, dtype=FP32)
+    (mapped,) = torch.vmap(lambda grad: torch.autograd.grad(result, a, grad, retain_graph=True))(grads)
+    assert_near(mapped, grads.double() @ b.double().T, FP32)

@@ -53,3 +53,24 @@ def test_gemm(context, needs_grad, changes, error, message):
 def test_linear_names_the_shapes_as_given(weight):
     with pytest.raises(ValueError, match=r"needs a weight of shape \(N, K\), got \(4, 8\) and"):
         ws.linear(A, weight)
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, ws.emulate], ids=["pytorch", "kernel"])
+@pytest.mark.parametrize("run", [ws.gemm, lambda *args, out: ws.explain(ws.gemm, *args, out=out)])
+def test_an_out_that_cannot_be_written_is_refused_everywhere(context, run):
+    square = torch.ones(8, 8)
+    outs = {
+        "shares memory with a": square,
+        "its elements overlap": torch.ones(8).expand(8, 8),
+        "requires a gradient": torch.ones(8, 8, requires_grad=True),
+    }
+    for message, out in outs.items():
+        with context(), pytest.raises(ValueError, match=message):
+            run(square, square.clone(), out=out)
+
+
+def test_linear_names_its_own_arguments():
+    with pytest.raises(TypeError, match="x and weight must have one dtype"):
+        ws.linear(A, A.half())
+    with pytest.raises(ValueError, match="weight is on meta, but x is on cpu"):
+        ws.linear(A, A.to("meta"))

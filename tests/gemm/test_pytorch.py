@@ -176,3 +176,28 @@ def test_a_call_that_no_kernel_takes_raises_when_a_kernel_was_asked_for(fallback
         ws.gemm(a, b)
         with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
             ws.gemm(torch.autograd.forward_ad.make_dual(a, a), b)
+
+
+def test_integers_stay_exact(fallback_allowed):
+    a = torch.full((2, 64), 100, dtype=torch.int8)
+    assert ws.gemm(a, a.T, out_dtype=torch.int32).unique().tolist() == [640000]
+    assert ws.gemm(torch.tensor([[2**40 + 1]]), torch.tensor([[1]]), alpha=3).item() == 3 * 2**40 + 3
+
+
+@pytest.mark.parametrize("shape", [(1, 6), (4, 1), (2, 4, 6)], ids=str)
+def test_linear_takes_any_bias_that_broadcasts(device, shape):
+    x, weight, bias = (device.randn(*one, dtype=FP32) for one in [(2, 4, 8), (6, 8), shape])
+    for _ in range(2):  # the second call finds its plan cached
+        assert_product(ws.linear(x, weight, bias), x, weight.T, c=bias, beta=1)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_nested_tensors_go_to_pytorch(fallback_allowed, layout):
+    rows, weight, bias = [torch.randn(3, 8), torch.randn(5, 8)], torch.randn(6, 8), torch.randn(6)
+    result = ws.linear(torch.nested.nested_tensor(rows, layout=layout), weight, bias, activation="relu")
+    torch.testing.assert_close(list(result.unbind()), [(x @ weight.T + bias).relu() for x in rows])
+
+
+def test_explain_an_empty_product(device):
+    assert ws.explain(ws.gemm, *device.factors(0, 8, 8)).scratch_bytes == 0

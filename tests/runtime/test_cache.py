@@ -122,17 +122,21 @@ def test_what_decides_the_code_decides_the_entry(folder, monkeypatch):
 
 
 @pytest.mark.compiles
-def test_a_changed_helper_is_a_miss(tmp_path, monkeypatch):
+@pytest.mark.parametrize("change", [("+ 1", "+ 2"), ("(3)", "(4)"), ("x: int; y: int", "y: int; x: int")])
+def test_a_changed_helper_constant_or_tuple_is_a_miss(tmp_path, monkeypatch, change):
     source = (
-        "import triton, triton.language as tl\n"
-        "@triton.jit\ndef helper():\n    return {}\n"
-        "@triton.jit\ndef kernel(out):\n    tl.store(out, helper())\n"
+        "import typing, triton, triton.language as tl\n"
+        "STEP = tl.constexpr(3)\n"
+        "class Pair(typing.NamedTuple):\n    x: int; y: int\n"
+        "@triton.jit\ndef helper(i):\n    return Pair(i + 1, i * STEP).x + STEP\n"
+        "@triton.jit\ndef kernel(out):\n    tl.store(out, helper(tl.program_id(0)))\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     cubins = set()
-    for name, value in (("first", 1), ("second", 2)):
-        (tmp_path / f"{name}.py").write_text(source.format(value))
+    for name, text in (("first", source), ("second", source.replace(*change))):
+        (tmp_path / f"{name}.py").write_text(text)
         importlib.invalidate_caches()
         program = TritonProgram(importlib.import_module(name).kernel)
+        del sys.modules[name]
         cubins.add(program.compile(split((Pointer(0, FP16),), []), H100).cubin)
     assert len(cubins) == 2

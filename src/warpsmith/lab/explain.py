@@ -46,6 +46,6 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     reason, choice, problem, device, copies = spec.route(Call(function, args, kwargs))
     if choice is None or device is None:
         return Explanation(None, reason)
-    plan = choice.kernel.plan(problem, choice.config, device)
+    plan = choice.plan(problem, device)
     config = choice.config._asdict()
     return Explanation(choice.kernel.name, reason, config, (*copies, *plan.copies), sum(plan.scratch))

@@ -32,7 +32,7 @@ class Measurement:
     device: str
 
     def __str__(self) -> str:
-        rates = "" if self.tflops is None else f", {self.tflops:.3g} TFLOPS, {self.gbps:.0f} GB/s"
+        rates = "" if self.tflops is None else f", {self.tflops:.2f} TFLOPS, {self.gbps:.1f} GB/s"
         return f"{self.seconds * 1e6:.1f} us ± {self.noise:.1%}{rates} ({self.runs} runs on {self.device})"
 
 

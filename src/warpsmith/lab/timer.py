@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from warpsmith.runtime.device import device_at
+
 Name = TypeVar("Name")
 Work = Callable[[], Any]
 
@@ -37,7 +39,7 @@ def time_on_gpu(
 ) -> dict[Name, Timing]:
     """The GPU's time for each contender from a cold L2, with no host time in it."""
     with torch.cuda.device(place):
-        ballast = torch.zeros(torch.cuda.get_device_properties(place).L2_cache_size, device=place)  # 4 x L2
+        ballast = torch.zeros(device_at(torch.cuda.current_device()).l2_bytes, device=place)  # 4 x L2
         host_seconds = {name: _warm_up(work, warmup) for name, work in contenders.items()}
         samples: dict[Name, list[float]] = {name: [] for name in contenders}
         for name, count in _turns(list(contenders), runs):

@@ -61,11 +61,18 @@ def is_direct(operands: Sequence[Any]) -> bool:
         return False
     recording = torch.is_grad_enabled()
     for tensor in operands:
-        if tensor is not None and (
-            type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad) or tensor.is_neg()
-        ):
+        if tensor is not None and (not _is_plain(tensor) or (recording and tensor.requires_grad)):
             return False
     return True
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether its values are what its memory holds. Autograd makes batched, negated and all-zero tensors."""
+    return (
+        type(tensor) in PLAIN_TYPES
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_neg() or tensor._is_zerotensor())
+    )
 
 
 def _run_while_tracing(function: F) -> F:

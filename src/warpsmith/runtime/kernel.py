@@ -8,6 +8,7 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.plan import Plan
 
 # A Problem is a frozen, hashable description of one call: shapes, strides, dtypes, alignment and modes.
+# Its `is_empty` says that there is nothing to write, so that no kernel need provide for that.
 Problem = TypeVar("Problem")
 
 # A config is a NamedTuple of integers and strings.
@@ -46,6 +47,9 @@ class Choice(NamedTuple):
     kernel: Kernel[Any, Any]
     config: Any
     reason: str
+
+    def plan(self, problem: Any, device: Device) -> Plan:
+        return Plan(device, 0) if problem.is_empty else self.kernel.plan(problem, self.config, device)
 
 
 def selector(name: str, config: Settings) -> str:

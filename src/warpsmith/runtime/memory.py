@@ -31,6 +31,11 @@ def may_overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     return max(first.start, second.start) < min(first.stop, second.stop)
 
 
+def is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    facts = ("data_ptr", "size", "stride", "element_size")
+    return all(getattr(one, fact)() == getattr(other, fact)() for fact in facts)
+
+
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """False when each stride steps over all that the smaller ones reach."""
     reach = 0

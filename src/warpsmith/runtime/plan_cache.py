@@ -59,11 +59,13 @@ def call_key(tensors: tuple[Any, ...], modes: tuple[Any, ...]) -> tuple[Any, ...
                 key.append(None)
             elif type(x) not in PLAIN_TYPES or (x.requires_grad and is_grad_enabled()) or x.is_neg():
                 return None
-            else:
-                key += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT)
+            elif address := x.data_ptr():
+                key += (x.shape, x.stride(), x.dtype, x.device, address % ALIGNMENT)
+            else:  # it is empty, or it is one of autograd's zeros, which have no memory
+                return None
         if tensors[0].dtype is torch.float32:
             key.append(float32_precision())
         hash(modes)
-    except (AttributeError, RuntimeError, TypeError):  # a missing or sparse tensor, or an unhashable mode
+    except (AttributeError, RuntimeError, TypeError):  # a missing, sparse or batched tensor, or an unhashable mode
         return None
     return tuple(key)

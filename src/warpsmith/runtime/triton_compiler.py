@@ -4,10 +4,12 @@ It runs Triton's stages itself, where `triton.compile` would need a second cache
 throw away what ptxas says about registers, spills and wgmma.
 """
 
+import re
 import subprocess
 import tempfile
 import threading
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -43,8 +45,7 @@ _REVISION = 1  # raise it when a change here or in Binary alters what the cache 
 def compile_triton(function: Any, signature: Signature, options: dict[str, Any], device: Device) -> Binary:
     ptxas = _ptxas_for(device)
     options = options | {"enable_fp_fusion": True, "ptx_version": ptx_get_version(ptxas.version)}
-    with language_lock:
-        source = function.cache_key  # covers the helpers that it calls and the constants that it reads
+    source = _sources(function)
     compiler = (_REVISION, triton.__version__, ptxas.version, get_cache_invalidating_env_vars())
     identity = repr((source, signature, sorted(options.items()), device.arch, compiler))
 
@@ -59,6 +60,28 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
         return Binary(facts["name"], threads, facts["shared"], boxes, ptx, log, cubin).to_bytes()
 
     return Binary.from_bytes(cache.fetch(identity, build))
+
+
+def _sources(kernel: Any) -> list[str]:
+    """All that a kernel's code depends on: its text, and the helpers, constants and tuples that it names.
+
+    Triton's `cache_key` leaves out the tuples, and depends on which helper happened to be hashed first.
+    """
+    functions, found = [kernel], []
+    for function in functions:  # which grows
+        found.append(function.src)
+        words = dict.fromkeys(re.findall(r"\w+", function.src))
+        scopes = [function.fn.__globals__]
+        scopes += [vars(x) for x in map(scopes[0].get, words) if isinstance(x, ModuleType)]
+        for scope in (scope for scope in scopes if not scope["__name__"].startswith("triton.")):
+            for word, value in ((word, scope.get(word)) for word in words):
+                if isinstance(value, triton.JITFunction) and all(value is not x for x in functions):
+                    functions.append(value)
+                elif isinstance(value, tl.constexpr):
+                    found.append(f"{word} = {value.value!r}")
+                elif isinstance(value, type) and issubclass(value, tuple):
+                    found.append(f"{word}{getattr(value, '_fields', '')}")
+    return found
 
 
 def _ptxas_for(device: Device) -> Any:

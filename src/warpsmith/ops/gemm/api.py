@@ -8,7 +8,15 @@ import torch
 
 from warpsmith.ops.gemm import library
 from warpsmith.ops.gemm.eager import plans
-from warpsmith.ops.gemm.request import OPERANDS, Request, in_pytorch, unsupported, validate, validate_modes
+from warpsmith.ops.gemm.request import (
+    OPERANDS,
+    Request,
+    check_out,
+    in_pytorch,
+    unsupported,
+    validate,
+    validate_modes,
+)
 from warpsmith.runtime import interop
 from warpsmith.runtime.dispatch import announce_fallback, autocast, mode
 from warpsmith.runtime.plan_cache import call_key
@@ -76,7 +84,7 @@ def linear(
     Args:
         x: Shape (..., K).
         weight: Shape (N, K) or (K,).
-        bias: Shape (N,).
+        bias: Shape (N,), or any that broadcasts to the result's.
         activation: As for `gemm`.
         precision: As for `gemm`.
         kernel: As for `gemm`.
@@ -86,7 +94,8 @@ def linear(
         result = prepared.allocate(x)
         prepared.runner((x, weight, bias, None, result, None, 1.0, 0.0))  # it reads only their addresses
         return result
-    result = _solve(linear_request(x, weight, bias, activation, precision, kernel), key)
+    request = linear_request(x, weight, bias, activation, precision, kernel)
+    result = _solve(request, key if request.c is None else None)
     return result if isinstance(x, torch.Tensor) else interop.answer_like(result, [x, weight, bias], None)
 
 
@@ -116,7 +125,11 @@ def make_request(
         operands = autocast(operands)
     if out_dtype is not None:
         out_dtype = interop.to_dtype(out_dtype)
-    return Request._make((*operands, alpha, beta, activation, out_dtype, precision, kernel))
+    request = Request._make((*operands, alpha, beta, activation, out_dtype, precision, kernel))
+    if out is not None:
+        validate(request)
+        check_out(request)
+    return request
 
 
 def linear_request(
@@ -127,6 +140,13 @@ def linear_request(
     if not x.is_nested and (weight.dim() not in (1, 2) or x.dim() == 0 or x.shape[-1] != weight.shape[-1]):
         shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
         raise ValueError(f"x of shape (..., K) needs a weight of shape (N, K), got {shapes}")
+    if x.dtype != weight.dtype:
+        raise TypeError(f"x and weight must have one dtype, got {x.dtype} and {weight.dtype}")
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is not None and operand.device != x.device:
+            raise ValueError(f"{name} is on {operand.device}, but x is on {x.device}")
+    if bias is not None and bias.dim() > 1:
+        return Request(x, weight.t(), None, bias, None, 1.0, 1.0, activation, None, precision, kernel)
     return Request(x, weight.t(), bias, None, None, 1.0, 0.0, activation, None, precision, kernel)
 
 

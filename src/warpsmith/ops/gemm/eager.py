@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.ops.gemm.choose import choose
-from warpsmith.ops.gemm.problem import SLOTS, GemmProblem, TensorFacts, describe
-from warpsmith.ops.gemm.request import OPERANDS, Request, validate
+from warpsmith.ops.gemm.problem import GemmProblem, TensorFacts, describe
+from warpsmith.ops.gemm.request import Request, validate
 from warpsmith.runtime.arguments import ALIGNMENT
 from warpsmith.runtime.device import Device, device_at
 from warpsmith.runtime.dispatch import float32_precision
-from warpsmith.runtime.memory import dense_strides, may_overlap, may_overlap_itself
-from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.memory import dense_strides
 from warpsmith.runtime.plan_cache import PlanCache
 from warpsmith.runtime.program import Runner
 
@@ -41,7 +40,6 @@ def run(request: Request, saves: bool = False, shortcut: Hashable = None) -> tup
     if out is None:
         out = prepared.allocate(a)
     else:
-        _check_overlap(request)
         torch.autograd.graph.increment_version(out)
     saved = prepared.allocate(a) if saves else None
     prepared.runner((a, b, bias, c, out, saved, alpha, beta))
@@ -68,30 +66,12 @@ def _key(request: Request) -> tuple[Any, ...]:
 def _describe(key: tuple[Any, ...], saves: bool) -> tuple[GemmProblem, Device, tuple[int, ...]]:
     request = Request._make([*(facts and TensorFacts(*facts) for facts in key[:5]), 1.0, 1.0, *key[5:]])
     shape = validate(request)
-    if request.out is not None and may_overlap_itself(request.out.shape, request.out.strides):
-        raise ValueError(f"out has shape {shape} and strides {request.out.strides}, so its elements overlap")
     place = request.a.device
     return describe(request, shape, saves), device_at(place.index if place.type == "cuda" else -1), shape
 
 
 def _prepare(key: tuple[Any, ...], saves: bool) -> Prepared:
     problem, device, shape = _describe(key, saves)
-    kernel, config, _ = choose(problem, device, key[-1])
-    plan = Plan(device, SLOTS) if 0 in shape else kernel.plan(problem, config, device)
+    plan = choose(problem, device, key[-1]).plan(problem, device)
     dtype = None if problem.out.dtype == problem.a.dtype else problem.out.dtype
     return Prepared(plan.load(), shape, dense_strides(shape), dtype)
-
-
-def _check_overlap(request: Request) -> None:
-    """Blocks write `out` while others still read. Only `c` may be it: one thread reads each element first."""
-    out = request.out
-    for name, operand in zip(OPERANDS[:4], request[:4], strict=True):
-        if operand is not None and may_overlap(operand, out) and not (name == "c" and _is_same(operand, out)):
-            raise ValueError(f"out shares memory with {name}: pass a separate tensor, or leave out unset")
-
-
-def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return all(
-        getattr(one, fact)() == getattr(other, fact)()
-        for fact in ("data_ptr", "size", "stride", "element_size")
-    )

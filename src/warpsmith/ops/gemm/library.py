@@ -23,10 +23,7 @@ def call(request: Request, shortcut: Hashable = None) -> torch.Tensor:
         return eager.run(request, shortcut=shortcut)[0]
     a, b, bias, c, out = request[:5]
     differentiated = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in request[:5])
-    if out is not None:
-        validate(request)  # the operator never sees `out`
-        if differentiated:
-            raise ValueError("out= cannot be used when an operand requires a gradient")
+    if out is not None:  # which the operator never sees
         request = request._replace(out_dtype=out.dtype)
     saves = differentiated and request.activation not in (None, "relu")  # ReLU's output shows its slope
     result, _ = torch.ops.warpsmith.gemm.default(a, b, bias, c, *request[5:], saves)

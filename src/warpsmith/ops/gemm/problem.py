@@ -80,6 +80,10 @@ class GemmProblem(NamedTuple):
     tf32: bool
     saves: bool  # also writes SAVED, laid out like `out`
 
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self[:3]
+
 
 def describe(request: Request, shape: tuple[int, ...], saves: bool = False) -> GemmProblem:
     """The problem of a valid request whose operands are TensorFacts, and whose result has `shape`."""

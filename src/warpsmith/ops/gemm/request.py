@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from warpsmith.runtime.dispatch import operand_fault
+from warpsmith.runtime.dispatch import is_direct, operand_fault
+from warpsmith.runtime.memory import is_same, may_overlap, may_overlap_itself
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 PRECISIONS = ("ieee", "tf32")
@@ -109,25 +110,51 @@ def unsupported(request: Request) -> str | None:
     return operand_fault(request[:5])
 
 
+def check_out(request: Request) -> None:
+    """Raises ValueError if `out` cannot be written, be it by a kernel or by PyTorch."""
+    out = request.out
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in request[:5]):
+        raise ValueError("out= cannot be used when an operand requires a gradient")
+    if not is_direct(request[:5]) or out.is_meta:  # there are no addresses to compare
+        return
+    if may_overlap_itself(out.shape, out.stride()):
+        layout = f"shape {tuple(out.shape)} and strides {out.stride()}"
+        raise ValueError(f"out has {layout}, so its elements overlap")
+    # Blocks write `out` while others still read. Only `c` may be it: one thread reads each element first.
+    for name, operand in zip(OPERANDS[:4], request[:4], strict=True):
+        if operand is not None and may_overlap(operand, out) and not (name == "c" and is_same(operand, out)):
+            raise ValueError(f"out shares memory with {name}: pass a separate tensor, or leave out unset")
+
+
 def in_pytorch(request: Request) -> torch.Tensor:
     """The same result from PyTorch's ops, rounded once as the kernels round it."""
     a, b, bias, c, out = request[:5]
     dtype = request.result_dtype
+    working = torch.promote_types(a.dtype, dtype)
     if a.is_floating_point() and (
         bias is not None or c is not None or request.activation or dtype != a.dtype
     ):
-        working = torch.promote_types(torch.promote_types(a.dtype, dtype), torch.float32)
-        a, b = a.to(working), b.to(working)
+        working = torch.promote_types(working, torch.float32)
+    a, b = a.to(working), b.to(working)
+    alpha, beta = _exactly(request.alpha, working), _exactly(request.beta, working)
     kind = a.device.type
     cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)  # which the operands have been through
     with torch.autocast(kind, enabled=False) if cast else contextlib.nullcontext():
-        result = torch.matmul(a, b)
-    if request.alpha != 1:
-        result = result * request.alpha
+        if a.is_nested and b.dim() == 2:  # which only `linear` can multiply
+            result, bias = functional.linear(a, b.T, None if bias is None else bias.to(working)), None
+        else:
+            result = torch.matmul(a, b)
+    if alpha != 1:
+        result = result * alpha
     if c is not None:
-        result = result + (c if request.beta == 1 else c.to(result.dtype) * request.beta)
+        result = result + (c if beta == 1 else c.to(result.dtype) * beta)
     if bias is not None:
         result = result + (bias if b.dim() > 1 else bias.reshape(()))
     if request.activation:
         result = ACTIVATIONS[request.activation](result)
     return result.to(dtype) if out is None else out.copy_(result)
+
+
+def _exactly(scale: float, dtype: torch.dtype) -> float:
+    """A float would take a tensor of integers through float32."""
+    return scale if dtype.is_floating_point or dtype.is_complex or scale % 1 else int(scale)

@@ -22,6 +22,7 @@ from warpsmith.runtime.program import Launch, TritonProgram
 @triton.jit
 def gemm_sum_slices(
     partials: tl.tensor,
+    width: tl.tensor,
     pitch: tl.tensor,
     slices: tl.tensor,
     out: Strided,
@@ -36,7 +37,7 @@ def gemm_sum_slices(
     batch = index // tiles_n // tiles_m
     rows = index // tiles_n % tiles_m * TILE_M + tl.arange(0, TILE_M)[:, None]
     cols = index % tiles_n * TILE_N + tl.arange(0, TILE_N)[None, :]
-    inside = (rows < epilogue.m) & (cols < pitch)
+    inside = (rows < epilogue.m) & (cols < width)
     slab = epilogue.m * pitch
     partials += batch * slices * slab + rows * pitch + cols
     wait_for_previous_kernel(STARTS_EARLY)
@@ -62,6 +63,7 @@ def sum_slices(plan: Plan, problem: GemmProblem, slices: int, slot: int, pitch: 
     early = plan.device.has_dependent_launch
     arguments = (
         Pointer(slot, torch.float32, aligned=True),
+        Int(problem.n + -problem.n % 4, multiple_of=4),  # whole vectors, all of which were written
         Int(pitch, multiple_of=4, wide=True),
         slices,
         strided(problem.out, OUT),
