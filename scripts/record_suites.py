@@ -11,9 +11,7 @@ from warpsmith.runtime import registry
 
 
 def main(folder: str, *chosen: str) -> int:
-    suites = chosen or dict.fromkeys(
-        name for op in registry.op_names() for name in registry.find_spec(op).suites
-    )
+    suites = chosen or dict.fromkeys(name for op in registry.op_names() for name in registry.find_spec(op).suites)
     commands = [["bench", "--suite", name, "--json", str(Path(folder, f"{name}.json"))] for name in suites]
     return max(app(command, standalone_mode=False) or 0 for command in commands)
 

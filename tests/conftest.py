@@ -24,9 +24,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--every-config", action="store_true", help="compile every config for every architecture"
-    )
+    parser.addoption("--every-config", action="store_true", help="compile every config for every architecture")
 
 
 def pytest_collection_modifyitems(items):

@@ -18,9 +18,7 @@ everywhere = pytest.mark.gpu if ON_GPU else lambda test: test  # with a GPU, the
 def test_bench_checks_reports_and_saves(tmp_path):
     path = tmp_path / "results.json"
     kernels = ("--kernel", "portable", "--kernel", "hopper:tile_m=128")
-    result = command(
-        "bench", "gemm", "--shape", "256x128x192", "--dtype", "float16", *kernels, "--json", path
-    )
+    result = command("bench", "gemm", "--shape", "256x128x192", "--dtype", "float16", *kernels, "--json", path)
     assert result.exit_code == 0, result.output
     portable, hopper, peer = json.loads(path.read_text())["records"]
     assert (portable["passed"], portable["problem"]["n"], hopper["config"]["tile_m"]) == (True, 128, 128)

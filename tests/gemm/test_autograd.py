@@ -72,9 +72,7 @@ def test_a_wider_result(device):
 def test_second_derivatives(device, activation):
     def penalty_gradients(function, a, b):
         a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
-        (slope,) = torch.autograd.grad(
-            function(a, b, activation=activation).square().sum(), a, create_graph=True
-        )
+        (slope,) = torch.autograd.grad(function(a, b, activation=activation).square().sum(), a, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), (a, b))
 
     a, b = device.factors(6, 5, 4, dtype=FP32)
@@ -108,9 +106,7 @@ def test_an_incoming_gradient_is_not_changed(device, activation):
 
 
 def test_autocast_with_float32_parameters(device):
-    x, weight, bias = (
-        device.randn(*shape, dtype=FP32, requires_grad=True) for shape in [(24, 32), (40, 32), (40,)]
-    )
+    x, weight, bias = (device.randn(*shape, dtype=FP32, requires_grad=True) for shape in [(24, 32), (40, 32), (40,)])
     with torch.no_grad():
         ws.linear(x, weight, bias)  # the float32 plan must not serve the call below
     with torch.autocast(device.place, BF16):

@@ -50,21 +50,16 @@ def test_only_what_tma_cannot_read_is_copied():
     assert plan_of(*META.factors(4096, 4096, 4096, "tn")).scratch == []
     assert plan_of(*META.factors(8192, 50257, 768, "nt")).scratch == []
     assert [note[0] for note in plan_of(*META.factors(4096, 4096, 4093, "nn")).copies] == ["a"]
-    assert [
-        note[0] for note in plan_of(*META.factors(512, 512, 512, "nn", FP32), precision="tf32").copies
-    ] == ["b"]
+    assert [note[0] for note in plan_of(*META.factors(512, 512, 512, "nn", FP32), precision="tf32").copies] == ["b"]
 
 
 @pytest.mark.parametrize("arch", [80, 90])
 @pytest.mark.parametrize("width", [768, 4096])
 def test_sequence_lengths_share_a_handful_of_compiles(arch, width):
     plans = [
-        plan_of(META.randn(length, width), META.randn(width, width).T, KNOWN_GPUS[arch])
-        for length in range(100, 151)
+        plan_of(META.randn(length, width), META.randn(width, width).T, KNOWN_GPUS[arch]) for length in range(100, 151)
     ]
-    assert (
-        len({(launch.program, split(launch.arguments, [])) for one in plans for launch in one.launches}) <= 5
-    )
+    assert len({(launch.program, split(launch.arguments, [])) for one in plans for launch in one.launches}) <= 5
 
 
 @pytest.mark.parametrize(
@@ -108,14 +103,10 @@ def test_every_choice_is_valid_and_fits_its_gpu(m, n, k, layout, dtype, arch, tf
     a, b = META.factors(m, n, k, layout, dtype)
     kernel, config, _ = route_of(a, b, gpu, precision=precision).choice
     assert (config.fault(dtype.itemsize, gpu) if kernel.name == "hopper" else config.fault()) is None
-    assert (
-        config.stages * (config.tile_m + config.tile_n) * config.tile_k * dtype.itemsize <= gpu.shared_bytes
-    )
+    assert config.stages * (config.tile_m + config.tile_n) * config.tile_k * dtype.itemsize <= gpu.shared_bytes
     assert all(0 < launch.grid[0] < 2**31 for launch in plan_of(a, b, gpu, precision=precision).launches)
 
 
 def test_a_huge_batch_stays_on_the_grids_first_axis():
-    (launch,) = plan_of(
-        META.randn(70000, 8, 8, dtype=torch.half), META.randn(70000, 8, 8, dtype=torch.half)
-    ).launches
+    (launch,) = plan_of(META.randn(70000, 8, 8, dtype=torch.half), META.randn(70000, 8, 8, dtype=torch.half)).launches
     assert launch.grid == (70000, 1, 1)

@@ -34,9 +34,7 @@ def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
 
 @pytest.mark.parametrize(("tile_m", "tile_n", "step_bytes", "consumers"), TILES)
 def test_every_hopper_tile(tile_m, tile_n, step_bytes, consumers):
-    kernel = (
-        f"hopper:tile_m={tile_m},tile_n={tile_n},tile_k={step_bytes // 2},consumers={consumers},split_k=1"
-    )
+    kernel = f"hopper:tile_m={tile_m},tile_n={tile_n},tile_k={step_bytes // 2},consumers={consumers},split_k=1"
     binary = compile_call(*META.factors(4096, 4096, 4096, "nt"), kernel=kernel)["gemm_hopper"]
     for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"):
         assert instruction in binary.sass
@@ -63,9 +61,7 @@ def test_ordinary_calls_on_an_h100(shape, layout, dtype, options, launches):
         options["bias"] = META.randn(shape[1])
     if "c" in options:
         options |= {"c": META.randn(*shape[:2]), "beta": 1}
-    assert list(compile_call(*META.factors(*shape, layout, dtype), **options)) == [
-        f"gemm_{x}" for x in launches
-    ]
+    assert list(compile_call(*META.factors(*shape, layout, dtype), **options)) == [f"gemm_{x}" for x in launches]
 
 
 def test_batches_with_several_axes():
@@ -78,9 +74,7 @@ def test_batches_with_several_axes():
 def test_portable_on_every_architecture(arch, dtype, request):
     every_config = arch == 90 or request.config.getoption("--every-config")
     a, b = META.factors(4096, 4096, 4096, "nt", dtype)
-    binary = compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, kernel="portable")[
-        "gemm_portable"
-    ]
+    binary = compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, kernel="portable")["gemm_portable"]
     assert binary.matrix_instruction.startswith("FFMA" if dtype == FP32 else TENSOR_CORES[arch])
     assert ("LDGSTS.E.BYPASS.128" if arch >= 80 else "LDG.E.128") in binary.sass
 

@@ -71,9 +71,7 @@ def test_transposed_inputs_out_and_autocast_under_compile(device):
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_calls_that_go_to_pytorch_compile_whole(fallback_allowed, place, dtype):
     a, b = Target(place).factors(5, 6, 7, dtype=dtype)
-    function = torch.compile(
-        lambda a, b: ws.gemm(a, b, activation="relu"), fullgraph=True, backend="aot_eager"
-    )
+    function = torch.compile(lambda a, b: ws.gemm(a, b, activation="relu"), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(function(a, b), (a @ b).relu())
 
 

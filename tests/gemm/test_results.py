@@ -29,9 +29,7 @@ def test_ieee_float32(device, layout):
     device.check(*device.factors(136, 152, 168, layout, FP32), precision="ieee")
 
 
-@pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 200, 304), (200, 1, 304), (72, 80, 1), (7, 264, 520)], ids=str
-)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 200, 304), (200, 1, 304), (72, 80, 1), (7, 264, 520)], ids=str)
 @pytest.mark.parametrize("layout", ["nt", "tn"])
 def test_thin_shapes(target, shape, layout):
     target.check(*target.factors(*shape, layout))
@@ -166,9 +164,7 @@ def test_every_hopper_tile_over_several_waves(hopper, tile_m, tile_n, step_bytes
     settings = f"tile_m={tile_m},tile_n={tile_n},tile_k={tile_k},consumers={consumers}"
     hopper = hopper.using(f"{settings},split_k={3 if variant == 'split' else 1}")
     m, n, k = 20 * tile_m + 8, 20 * tile_n + 8 + (variant == "unaligned"), 7 * tile_k + 8
-    a, b = hopper.factors(
-        m, n, k, "tn" if variant == "transposed" else "nt", FP32 if variant == "tf32" else BF16
-    )
+    a, b = hopper.factors(m, n, k, "tn" if variant == "transposed" else "nt", FP32 if variant == "tf32" else BF16)
     hopper.check(a, b, bias=hopper.randn(n) if variant != "plain" else None, precision="tf32")
 
 

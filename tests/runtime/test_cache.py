@@ -34,9 +34,7 @@ def test_a_hit_builds_nothing():
     assert cache.fetch("name", never) == b"code"
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:32], lambda x: x[:-1] + b"?"]
-)
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:32], lambda x: x[:-1] + b"?"])
 def test_a_damaged_entry_is_rebuilt(folder, damage):
     cache.fetch("name", lambda: b"code")
     (entry,) = folder.iterdir()

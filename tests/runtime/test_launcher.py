@@ -34,9 +34,7 @@ def gpu_stand_in(monkeypatch):
     seen = SimpleNamespace(launches=[], contexts=[OURS], status=0)
 
     def launch(config, function, parameters, extra):
-        cells = [
-            ctypes.string_at(address, 128) for address in (ctypes.c_void_p * 12).from_address(parameters)
-        ]
+        cells = [ctypes.string_at(address, 128) for address in (ctypes.c_void_p * 12).from_address(parameters)]
         geometry = (config.gridDimX, config.gridDimY, config.blockDimX, config.sharedMemBytes)
         seen.launches.append((geometry, int(config.hStream), config.numAttrs, seen.contexts[-1], cells))
         return (seen.status,)

@@ -17,11 +17,12 @@ Kernels = Annotated[
     typer.Option("--kernel", metavar="NAME", help="A kernel, or NAME:key=value,... Repeatable."),
 ]
 Dtypes = Annotated[
-    list[str] | None, typer.Option("--dtype", metavar="DTYPE", help="bf16, fp16, fp32 or tf32. Repeatable.")
+    list[str] | None,
+    typer.Option("--dtype", metavar="DTYPE", help="bf16, fp16 or fp32; for gemm also tf32 or fp8. Repeatable."),
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="SHAPE", help="For gemm MxNxK, or one size for all three. Repeatable."),
+    typer.Option("--shape", metavar="SHAPE", help="MxNxK, ROWSxCOLS, or for attention BxHxLxD. Repeatable."),
 ]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results here.")]
 

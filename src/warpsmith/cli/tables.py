@@ -8,69 +8,136 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from warpsmith.lab.results import Record
+from warpsmith.lab.results import Record, gains
+from warpsmith.runtime.cpu.traffic import Traffic, total
 from warpsmith.runtime.device import Device
 
 _FLOPS_A_BYTE = 100  # below about this, memory limits a kernel, so GB/s is the rate to look at
+_LEFT = ("problem", "kernel", "instruction", "check", "line", "access")
+_KEY = {
+    "gain": "speed over the rung above",
+    "requests": "a warp's accesses to global memory",
+    "sectors": "32-byte sectors a request; 4 serve 32 floats in a row",
+    "conflicts": "extra turns that shared memory took for bank conflicts",
+    "error": "the worst element's distance from float64, as a share of what is allowed",
+}
+
+Row = dict[str, str | Text]
 
 
 def new_table(*columns: str, right: Sequence[str] = ()) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:
         table.add_column(name, justify="right" if name in right else "left", overflow="fold")
     return table
 
 
-def print_results(console: Console, records: Sequence[Record], device: Device) -> None:
-    cells = _compiled if device.emulated else _timed
-    columns = (
-        ("registers", "shared", "instruction") if device.emulated else ("time", "rate", "ratio", "noise")
-    )
-    table = new_table("problem", "kernel", *columns, "error", "check", right=(*columns, "error"))
-    notes: dict[str, None] = {}
-    for label, group in itertools.groupby(records, key=lambda record: record.label):
-        for i, record in enumerate(group):
-            error = "" if record.error is None else f"{record.error:.2f}"
-            table.add_row("" if i else label, record.kernel, *cells(record), error, _verdict(record))
-            if record.note and not record.passed:
-                what = f"failed on {label}" if record.passed is False else "did not run"
-                notes[f"{record.kernel} {what}: {record.note}"] = None
-    console.print(table, *notes, sep="\n")
-    console.print("\nerror: the worst element's distance from float64, as a share of what is allowed.")
+def print_results(console: Console, records: Sequence[Record], device: Device, by_line: bool = False) -> None:
+    """One table; or, for ladders and for several ops, one for each problem."""
+    groups = [list(group) for _, group in itertools.groupby(records, key=lambda one: (one.op, one.label))]
+    tables = [_rows(group, device) for group in groups]
+    if any(one.kernel.startswith("lesson/") or one.op != records[0].op for one in records):
+        for group, rows in zip(groups, tables, strict=True):
+            console.print(f"{group[0].op} {group[0].label}\n", _table(rows), *_notes(group), "", sep="\n")
+    else:
+        labelled = [
+            {"problem": "" if i else group[0].label} | row
+            for group, rows in zip(groups, tables, strict=True)
+            for i, row in enumerate(rows)
+        ]
+        console.print(_table(labelled), *_notes(records), "", sep="\n")
+    for record in records:
+        if by_line and record.traffic:
+            console.print(f"{_name(record)}, {record.note}\n", _table(_lines(record)), "", sep="\n")
+
+    shown = {column for rows in tables for row in rows for column, cell in row.items() if cell}
+    console.print(*(f"{column}: {meaning}." for column, meaning in _KEY.items() if column in shown), sep="\n")
     if device.emulated:
-        console.print(
-            "No GPU was timed. The checks ran at a small size on the CPU; the code is compiled for an H100."
-        )
-        console.print("`warpsmith doctor` says what a GPU run needs.")
+        console.print("No GPU was timed. Checks and counts are of a small size; the code is compiled for an H100.")
+        console.print("`--kernel NAME` shows a lesson's counts by line. `warpsmith doctor` says what a GPU run needs.")
     else:
         peers = " or ".join(dict.fromkeys(record.peer for record in records))
         console.print(f"ratio: the time of {peers} over the kernel's on {device.name}, so above 1 is faster.")
 
 
-def _timed(record: Record) -> tuple[str, ...]:
-    if record.median_us is None:
-        return ("",) * 4
+def _table(rows: Sequence[Row]) -> Table:
+    """Without the columns that are empty."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    table = new_table(*columns, right=[name for name in columns if name not in _LEFT])
+    for row in rows:
+        table.add_row(*(row[name] for name in columns))
+    return table
+
+
+def _rows(records: Sequence[Record], device: Device) -> list[Row]:
+    return [
+        {"kernel": _name(record)}
+        | (_emulated(record) if device.emulated else _timed(record, gain))
+        | {"error": _figure(record.error, "{:.2f}"), "check": _verdict(record)}
+        for record, gain in zip(records, gains(records), strict=True)
+    ]
+
+
+def _notes(records: Sequence[Record]) -> list[str]:
+    """Why kernels failed or did not run, with each reason given once."""
+    kernels: dict[str, dict[str, None]] = {}
+    for record in records:
+        if record.note and not record.passed:
+            what = f"failed on {record.label}" if record.passed is False else "did not run"
+            kernels.setdefault(f"{what}: {record.note}", {})[_name(record)] = None
+    return [f"{', '.join(names)} {note}" for note, names in kernels.items()]
+
+
+def _timed(record: Record, gain: float | None) -> Row:
     if record.tflops is None or record.gbps is None:
-        rate = "host time"
+        rate = "host time" if record.median_us else ""
     elif record.tflops * 1e3 < _FLOPS_A_BYTE * record.gbps:
         rate = f"{record.gbps:.0f} GB/s"
     else:
         rate = f"{record.tflops:.1f} TFLOPS"
-    return (
-        f"{record.median_us:.1f} us",
-        rate,
-        f"{record.ratio:.2f}" if record.ratio else "",
-        f"{record.noise:.1%}",
-    )
+    return {
+        "time": _figure(record.median_us, "{:.1f} us"),
+        "rate": rate,
+        "gain": _figure(gain, "{:.2f}x"),
+        "ratio": _figure(record.ratio, "{:.2f}"),
+        "noise": _figure(record.noise, "{:.1%}"),
+    }
 
 
-def _compiled(record: Record) -> tuple[str, ...]:
-    if (code := record.code) is None:
-        return ("",) * 3
-    return str(code["registers"]), f"{code['shared_bytes'] / 1024:.0f} KiB", code["instruction"] or "none"
+def _emulated(record: Record) -> Row:
+    code, lines = record.code or {}, [Traffic(**line) for line in record.traffic or ()]
+    return _counts(total(lines, "global"), total(lines, "shared")) | {
+        "registers": _figure(code.get("registers"), "{}"),
+        "shared": f"{code['shared_bytes'] / 1024:.0f} KiB" if code.get("shared_bytes") else "",
+        "instruction": (code.get("instruction") or "").partition(".")[0],
+    }
+
+
+def _lines(record: Record) -> list[Row]:
+    rows: list[Row] = []
+    for one in (Traffic(**line) for line in record.traffic or ()):
+        counts = _counts(total([one], "global"), total([one], "shared")) | {"requests": f"{one.requests:,}"}
+        rows.append({"line": one.line, "access": one.kind, **counts})
+    return rows
+
+
+def _counts(in_global: Traffic, in_shared: Traffic) -> Row:
+    return {
+        "requests": f"{in_global.requests:,}" if in_global.requests else "",
+        "sectors": f"{in_global.transactions / in_global.requests:.1f}" if in_global.requests else "",
+        "conflicts": f"{in_shared.transactions - in_shared.fewest:,}" if in_shared.requests else "",
+    }
+
+
+def _name(record: Record) -> str:
+    return f"{record.kernel}:{record.settings}" if record.settings else record.kernel
+
+
+def _figure(value: float | None, pattern: str) -> str:
+    return "" if value is None else pattern.format(value)
 
 
 def _verdict(record: Record) -> Text:
     if record.passed is None:
-        return Text("not run", style="dim")
+        return Text("" if record.median_us else "not run", style="dim")
     return Text("passed", style="green") if record.passed else Text("FAILED", style="bold red")

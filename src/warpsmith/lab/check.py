@@ -7,6 +7,7 @@ import torch
 
 from warpsmith.lab.guards import GuardedMemory
 from warpsmith.runtime.dispatch import strict
+from warpsmith.runtime.program import KernelFault
 from warpsmith.runtime.spec import Call, Expected, Spec
 
 
@@ -24,8 +25,11 @@ def check(spec: Spec[Any], call: Call) -> Verdict:
     named = {f"argument {i}": value for i, value in enumerate(call.args)} | dict(call.kwargs)
     inputs = {name: x for name, x in named.items() if isinstance(x, torch.Tensor) and name != "out"}
     originals = {name: x.detach().clone() for name, x in inputs.items()}
-    with GuardedMemory() as memory, strict():
-        result = call.run()
+    try:
+        with GuardedMemory() as memory, strict():
+            result = call.run()
+    except KernelFault as fault:
+        return Verdict(torch.inf, str(fault))
     for name, original in originals.items():
         if not same_bits(inputs[name].detach(), original):
             return Verdict(torch.inf, f"changed its input: {name}")
@@ -60,6 +64,4 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _coordinates(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Each element's index along each dimension, as views that take no memory."""
-    return (
-        torch.meshgrid([torch.arange(size) for size in tensor.shape], indexing="ij") if tensor.dim() else ()
-    )
+    return torch.meshgrid([torch.arange(size) for size in tensor.shape], indexing="ij") if tensor.dim() else ()

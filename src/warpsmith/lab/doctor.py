@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 from warpsmith._version import __version__
-from warpsmith.lab.bench import own_kernels
 from warpsmith.lab.check import check
 from warpsmith.lab.results import package_version
 from warpsmith.runtime import cache, registry
+from warpsmith.runtime.cpu import toolchain
+from warpsmith.runtime.cuda import nvrtc
 from warpsmith.runtime.device import KNOWN_GPUS, default_device, device_at, gpu_fault
 
 # Each package's oldest supported release.
@@ -35,11 +36,12 @@ def examine() -> Iterator[Finding]:
     for name, oldest in _PACKAGES.items():
         version = package_version(name)
         fine = version is not None and tuple(map(int, version.split(".")[:2])) >= oldest
-        advice = (
-            f"pip install '{name}>={oldest[0]}.{oldest[1]}'" if sys.platform == "linux" else "needs Linux"
-        )
+        advice = f"pip install '{name}>={oldest[0]}.{oldest[1]}'" if sys.platform == "linux" else "needs Linux"
         yield Finding(name, version or "missing", "" if fine else advice)
     yield from _gpus()
+    fault = nvrtc.fault(default_device())
+    yield Finding("NVRTC", nvrtc.version(default_device()) or "missing", f"for the lessons, {fault}" if fault else "")
+    yield Finding("emulator", "missing" if toolchain.fault() else "g++", toolchain.fault() or "")
     advice = "" if cache.is_writable() else "set WARPSMITH_CACHE_DIR to a folder that can be written"
     yield Finding("cache", str(cache.directory()), advice)
     yield from _self_test()
@@ -50,13 +52,9 @@ def _gpus() -> Iterator[Finding]:
         if not shutil.which("nvidia-smi"):
             advice = "ops run on the CPU; the kernels need an NVIDIA GPU (sm_75 or later) and its driver"
         elif not torch.version.cuda:
-            advice = (
-                "there is an NVIDIA driver, so install a CUDA build of PyTorch: see pytorch.org/get-started"
-            )
+            advice = "there is an NVIDIA driver, so install a CUDA build of PyTorch: see pytorch.org/get-started"
         else:
-            advice = (
-                f"check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda} or later"
-            )
+            advice = f"check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda} or later"
         yield Finding("GPU", "none", advice)
         return
     for index in range(torch.cuda.device_count()):
@@ -70,8 +68,8 @@ def _gpus() -> Iterator[Finding]:
 
 def _self_test() -> Iterator[Finding]:
     device, spec = default_device(), registry.find_spec("gemm")
-    call = spec.make(spec.case((144,), "fp16"), device.place)
-    for kernel in own_kernels("gemm"):
+    for kernel in registry.library_names("gemm"):
+        call = spec.make(spec.case((144,), "fp32" if kernel == "simt" else "fp16"), device.place)
         topic = f"gemm {kernel}"
         try:
             fault = check(spec, call.using(kernel)).fault
@@ -80,6 +78,4 @@ def _self_test() -> Iterator[Finding]:
             continue
         except RuntimeError as error:
             fault = str(error)
-        yield Finding(
-            topic, f"{'FAILED' if fault else 'passed'} on {device.name}", fault or "", failed=bool(fault)
-        )
+        yield Finding(topic, f"{'FAILED' if fault else 'passed'} on {device.name}", fault or "", failed=bool(fault))

@@ -37,7 +37,7 @@ class Measurement:
 
 
 def measure(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Measurement:
-    """Times `function(*args, **kwargs)`, which may be any function and is called some forty times.
+    """Times `function(*args, **kwargs)`, which may be any function and is called up to some forty times.
 
     If an argument or the result is in GPU memory, this is the GPU's time from a cold L2 cache, with no
     host time in it. Otherwise it is the time on the wall.

@@ -40,11 +40,24 @@ class Record:
     tflops: float | None = None
     gbps: float | None = None
     code: dict[str, Any] | None = None  # with no GPU, what it compiles to for an H100
+    settings: str | None = None  # those that were asked for, after the kernel's name and a colon
+    traffic: list[dict[str, Any]] | None = None  # with no GPU, the emulator's counts for each line
 
     @property
     def ratio(self) -> float | None:
         """The peer's time over this kernel's: above 1 is faster."""
         return self.peer_us / self.median_us if self.peer_us and self.median_us else None
+
+
+def gains(records: Sequence[Record]) -> list[float | None]:
+    """For the records of one problem, each lesson's speed over that of the last lesson that was timed."""
+    found: list[float | None] = []
+    last = None
+    for record in records:
+        time = record.median_us if record.kernel.startswith("lesson/") else None
+        found.append(last / time if last and time else None)
+        last = time or last
+    return found
 
 
 def package_version(name: str) -> str | None:
@@ -77,7 +90,5 @@ def load(path: Path) -> tuple[dict[str, Any], list[Record]]:
     """The environment and the records."""
     content = json.loads(path.read_text(encoding="utf-8"))
     if content.get("format") != FORMAT:
-        raise ValueError(
-            f"{path} has results format {content.get('format')!r}, and this release reads {FORMAT}"
-        )
+        raise ValueError(f"{path} has results format {content.get('format')!r}, and this release reads {FORMAT}")
     return content["environment"], [Record(**record) for record in content["records"]]

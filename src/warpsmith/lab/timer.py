@@ -14,6 +14,8 @@ Work = Callable[[], Any]
 
 WARMUP = 3
 RUNS = 36
+BUDGET_SECONDS = 0.5  # a contender that would take longer gets fewer runs
+_FEWEST_RUNS = 3
 
 _RUNS_A_TURN = 6
 _CALLS_A_RUN = 100  # for host time; too few to fill the driver's queue
@@ -28,24 +30,29 @@ class Timing(NamedTuple):
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":
-        low, median, high = (
-            statistics.quantiles(samples, method="inclusive") if samples[1:] else [samples[0]] * 3
-        )
+        low, median, high = statistics.quantiles(samples, method="inclusive") if samples[1:] else [samples[0]] * 3
         return cls(median, (high - low) / 2 / median if median else 0.0, len(samples))
 
 
+class _Trial(NamedTuple):
+    """The seconds of one warm call: to queue it, and until it is done."""
+
+    host: float
+    whole: float
+
+
 def time_on_gpu(
-    contenders: Mapping[Name, Work], place: torch.device, warmup: int = WARMUP, runs: int = RUNS
+    contenders: Mapping[Name, Work], place: torch.device, warmup: int | None = None, runs: int | None = None
 ) -> dict[Name, Timing]:
     """The GPU's time for each contender from a cold L2, with no host time in it."""
     with torch.cuda.device(place):
         ballast = torch.zeros(device_at(torch.cuda.current_device()).l2_bytes, device=place)  # 4 x L2
-        host_seconds = {name: _warm_up(work, warmup) for name, work in contenders.items()}
+        trials = {name: _warm_up(work, warmup) for name, work in contenders.items()}
         samples: dict[Name, list[float]] = {name: [] for name in contenders}
-        for name, count in _turns(list(contenders), runs):
+        for name, count in _turns({name: runs or _affordable(one.whole) for name, one in trials.items()}):
             events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
             # The GPU spins while the host queues the whole turn, so it never waits for a launch.
-            head_start = count * (_HOST_SECONDS_A_RUN + min(2 * host_seconds[name], 0.01))
+            head_start = count * (_HOST_SECONDS_A_RUN + min(2 * trials[name].host, 0.01))
             torch.cuda._sleep(int(head_start * _CYCLES_A_SECOND))
             for start, stop in events:
                 ballast.sum()  # a read: a write would leave dirty lines for the timed kernel to evict
@@ -58,13 +65,15 @@ def time_on_gpu(
 
 
 def time_on_host(
-    contenders: Mapping[Name, Work], warmup: int = WARMUP, runs: int = RUNS, calls: int = _CALLS_A_RUN
+    contenders: Mapping[Name, Work],
+    warmup: int | None = None,
+    runs: int | None = None,
+    calls: int = _CALLS_A_RUN,
 ) -> dict[Name, Timing]:
     """The host's time for one call, which for work on a GPU is the time to queue it."""
-    for work in contenders.values():
-        _warm_up(work, warmup)
+    trials = {name: _warm_up(work, warmup) for name, work in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
-    for name, count in _turns(list(contenders), runs):
+    for name, count in _turns({name: runs or _affordable(calls * one.host) for name, one in trials.items()}):
         samples[name] += [_host_seconds(contenders[name], calls) for _ in range(count)]
     return {name: Timing.of(times) for name, times in samples.items()}
 
@@ -73,27 +82,46 @@ def time_first_calls(contenders: Mapping[Name, Sequence[Work]]) -> dict[Name, Ti
     """The host's time for calls that are each made once, so that no cache of shapes can help."""
     queues = {name: iter(calls) for name, calls in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
-    for name, count in _turns(list(contenders), min(map(len, contenders.values())), _CALLS_A_RUN):
+    for name, count in _turns({name: len(calls) for name, calls in contenders.items()}, _CALLS_A_RUN):
         samples[name] += [_host_seconds(next(queues[name]), 1, idle=i == 0) for i in range(count)]
     return {name: Timing.of(times) for name, times in samples.items()}
 
 
-def _turns(names: list[Name], runs: int, length: int = _RUNS_A_TURN) -> Iterator[tuple[Name, int]]:
+def _turns(runs: Mapping[Name, int], length: int = _RUNS_A_TURN) -> Iterator[tuple[Name, int]]:
     """Rounds in alternate order, since a large GEMM is limited by power and who runs second runs hotter."""
-    for done in range(0, runs, length):
-        for name in names[:: -1 if done // length % 2 else 1]:
-            yield name, min(length, runs - done)
+    for done in range(0, max(runs.values(), default=0), length):
+        for name in list(runs)[:: -1 if done // length % 2 else 1]:
+            if runs[name] > done:
+                yield name, min(length, runs[name] - done)
 
 
-def _warm_up(work: Work, count: int) -> float:
-    """Returns the host's time for a warm call. The first call, which may compile, is not among `count`."""
+def _affordable(seconds: float) -> int:
+    return max(_FEWEST_RUNS, min(RUNS, int(BUDGET_SECONDS / max(seconds, 1e-9))))
+
+
+def _warm_up(work: Work, count: int | None) -> _Trial:
+    """The first call, which may compile, is not among `count`."""
     work()
-    return min([_host_seconds(work, 1) for _ in range(count)], default=1e-3)
+    trials = []
+    for _ in range(WARMUP if count is None else count):
+        _synchronize()
+        start = time.perf_counter()
+        host = _host_seconds(work, 1, idle=False)
+        _synchronize()
+        trials.append(_Trial(host, time.perf_counter() - start))
+        if count is None and _affordable(trials[-1].whole) < RUNS:
+            break
+    return min(trials, default=_Trial(1e-3, 1e-3))
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def _host_seconds(work: Work, calls: int, idle: bool = True) -> float:
-    if idle and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if idle:
+        _synchronize()
     start = time.perf_counter()
     for _ in range(calls):
         work()

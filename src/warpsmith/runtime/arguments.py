@@ -1,7 +1,7 @@
 """How a plan describes a kernel's arguments before their values exist.
 
 A plan is called with a row of values: the op's operands, then the plan's scratch buffers. `Pointer`,
-`Tiled` and `Scalar` name a slot in that row. Integers are fixed when the plan is made, but are no part
+`Tiled`, `TensorMap` and `Scalar` name a slot in that row. Integers are fixed when the plan is made, but are no part
 of the compiled code unless wrapped in `Const`. Tuples, named or not, group arguments and reach the
 kernel as tuples.
 """
@@ -34,6 +34,16 @@ class Tiled(NamedTuple):
     round_to_tf32: bool = False
 
 
+class TensorMap(NamedTuple):
+    """A bare TMA descriptor, as CUDA C++ takes it. Rows of its `box` are 128 bytes long, and swizzled."""
+
+    slot: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
 class Scalar(NamedTuple):
     """A float32 that may differ from call to call."""
 
@@ -57,14 +67,14 @@ class Const(NamedTuple):
 class Parameter(NamedTuple):
     """What a compiler needs to know of an argument."""
 
-    kind: str  # "pointer", "tiled", "scalar" or "int"
+    kind: str  # "pointer", "tiled", "map", "scalar" or "int"
     dtype: torch.dtype
     multiple_of: int = 1
     block: tuple[int, ...] = ()
 
 
 Signature = tuple[Any, ...]  # Parameters and Consts, nested as the arguments are
-Leaf = Pointer | Tiled | Scalar | int
+Leaf = Pointer | Tiled | TensorMap | Scalar | int
 
 _INT32, _INT64 = Parameter("int", torch.int32), Parameter("int", torch.int64)
 _SCALAR = Parameter("scalar", torch.float32)
@@ -96,6 +106,9 @@ def split(arguments: tuple[Any, ...], leaves: list[Leaf]) -> Signature:
         elif kind is Scalar:
             leaves.append(argument)
             signature.append(_SCALAR)
+        elif kind is TensorMap:
+            leaves.append(argument)
+            signature.append(Parameter("map", argument.dtype))
         else:
             signature.append(split(argument, leaves))
     return tuple.__new__(type(arguments), signature)
@@ -111,4 +124,4 @@ def parameter_codes(node: Any) -> list[str]:
         return ["128s"] + ["i"] * len(node.block) + ["q"] * len(node.block)
     if node.kind == "int":
         return ["q" if node.dtype == torch.int64 else "i"]
-    return ["Q" if node.kind == "pointer" else "f"]
+    return [{"pointer": "Q", "scalar": "f", "map": "128s"}[node.kind]]

@@ -11,11 +11,15 @@ from functools import cached_property
 _MATRIX_OPCODES = ("UTCHMMA", "HGMMA", "QGMMA", "IGMMA", "HMMA", "IMMA", "FFMA2", "FFMA")
 
 
+class CompileError(RuntimeError):
+    """The compiler rejected a kernel's source. The message has its words, with the file and line."""
+
+
 @dataclass(frozen=True, eq=False)
 class Binary:
     name: str
-    threads: int
-    shared_bytes: int  # dynamic shared memory, which the launch must ask for
+    threads: int  # 0 for CUDA C++, where the launch says
+    shared_bytes: int  # dynamic shared memory that every launch must ask for
     boxes: list[tuple[list[int], int]]  # for each Tiled argument, what one TMA copy moves and its swizzle
     ptx: str
     log: str  # from ptxas -v
@@ -35,6 +39,10 @@ class Binary:
     def registers(self) -> int:
         """A thread's registers at launch. Warp-specialised kernels then move them among their warps."""
         return int(re.findall(r"Used (\d+) registers", self.log)[0])
+
+    @cached_property
+    def static_shared_bytes(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes smem", self.log)[:1]))
 
     @property
     def spilled_bytes(self) -> int:

@@ -116,8 +116,7 @@ def autocast(operands: Sequence[Any]) -> Sequence[Any]:
         return operands
     dtype = torch.get_autocast_dtype(kind)
     return [
-        x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x
-        for x in operands
+        x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
     ]
 
 

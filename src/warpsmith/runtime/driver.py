@@ -13,6 +13,7 @@ from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.memory import extent
 
 TENSOR_MAP_BYTES = 128
+SWIZZLE_128 = 3
 
 _Type = cu.CUtensorMapDataType
 _TYPE_BY_SIZE = {
@@ -62,12 +63,16 @@ def inside(context: int) -> Iterator[None]:
         checked(cu.cuCtxPopCurrent())
 
 
-def load(binary: Binary) -> Any:
-    """Loads `binary` into the current context for good, since a CUDA graph may come to hold it."""
+def load(binary: Binary, shared_bytes: int) -> Any:
+    """Loads `binary` into the current context for good, since a CUDA graph may come to hold it.
+
+    Its blocks may then use up to `shared_bytes` of shared memory in all.
+    """
     module = checked(cu.cuModuleLoadData(binary.cubin))
     function = checked(cu.cuModuleGetFunction(module, binary.name.encode()))
+    static = checked(cu.cuFuncGetAttribute(cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
     limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(cu.cuFuncSetAttribute(function, limit, binary.shared_bytes))
+    checked(cu.cuFuncSetAttribute(function, limit, shared_bytes - static))
     return function
 
 

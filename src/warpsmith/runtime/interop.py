@@ -13,8 +13,8 @@ from warpsmith.runtime.device import default_device
 from warpsmith.runtime.dispatch import mode
 
 
-def to_tensors(names: Sequence[str], arrays: Sequence[Any]) -> Sequence[Any]:
-    """Tensors for `arrays`, all but the first two of which may be None.
+def to_tensors(names: Sequence[str], arrays: Sequence[Any], required: int = 2) -> Sequence[Any]:
+    """Tensors for `arrays`. Those after the `required` ones may be None.
 
     DLPack arrays are shared. NumPy arrays are copied to the others' device, or to the GPU if there is one.
     """
@@ -22,10 +22,10 @@ def to_tensors(names: Sequence[str], arrays: Sequence[Any]) -> Sequence[Any]:
         if array is not None and not isinstance(array, torch.Tensor):
             break
     else:
-        if arrays[0] is not None and arrays[1] is not None:
+        if all(array is not None for array in arrays[:required]):
             return arrays
     named = enumerate(zip(names, arrays, strict=True))
-    tensors = {i: _view(name, array) for i, (name, array) in named if array is not None or i < 2}
+    tensors = {i: _view(name, array) for i, (name, array) in named if array is not None or i < required}
     from_numpy = [i for i in tensors if isinstance(arrays[i], np.ndarray | np.generic)]
     places = [tensor.device for i, tensor in tensors.items() if i not in from_numpy]
     place = places[0] if places else torch.device("cpu") if mode.emulating else default_device().place
@@ -105,6 +105,4 @@ def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     try:
         return tensor.cpu().view(torch.int16).numpy().view("bfloat16")
     except TypeError:
-        raise TypeError(
-            "NumPy has no bfloat16 until ml_dtypes is imported: choose another out_dtype"
-        ) from None
+        raise TypeError("NumPy has no bfloat16 until ml_dtypes is imported: choose another out_dtype") from None

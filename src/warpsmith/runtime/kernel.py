@@ -31,6 +31,10 @@ class Kernel(ABC, Generic[Problem, Config]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         """Why it cannot solve `problem` on `device`, or None."""
 
+    def suits(self, dtype: str) -> bool:
+        """Whether a benchmark of a case with this dtype should list it without being asked."""
+        return dtype != "fp8"
+
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         """The configs worth trying."""
         return [self.configure(problem, device, {})]

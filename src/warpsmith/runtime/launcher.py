@@ -16,9 +16,9 @@ import torch
 from cuda.bindings import driver as cu
 
 from warpsmith.runtime import driver
-from warpsmith.runtime.arguments import Leaf, Pointer, Signature, Tiled, parameter_codes, split
+from warpsmith.runtime.arguments import Leaf, Pointer, Signature, TensorMap, Tiled, parameter_codes, split
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.program import Launch, Program, Runner
+from warpsmith.runtime.program import Launch, Program, Runner, check_fit
 
 # A frame is a row of cells, each large enough and aligned for a tensor map. Cell 0 is the driver's
 # CUlaunchConfig, and each parameter has one of the rest.
@@ -58,13 +58,8 @@ class _Loaded:
 
     def __init__(self, program: Program, signature: Signature, device: Device) -> None:
         self.binary = binary = program.compile(signature, device)
-        if binary.shared_bytes > device.shared_bytes:
-            raise ValueError(
-                f"{binary.name} needs {binary.shared_bytes} bytes of shared memory with this config, "
-                f"and {device.name} has {device.shared_bytes}: use smaller tiles or fewer stages"
-            )
         with driver.inside(driver.primary_context(device.place.index)):
-            self.function = driver.load(binary)
+            self.function = driver.load(binary, device.shared_bytes)
         self.boxes = [(tuple(box), swizzle) for box, swizzle in binary.boxes]
         cells = [f"{code}{_CELL - struct.calcsize(code)}x" for code in parameter_codes(signature)]
         self.layout = struct.Struct("<" + _CONFIG + "".join(cells) + f"{_CELL * program.hidden_pointers}x")
@@ -87,6 +82,7 @@ def _lay_out(launch: Launch, device: Device) -> _Step:
     leaves: list[Leaf] = []
     loaded = _load(launch.program, split(launch.arguments, leaves), device)
     binary, boxes = loaded.binary, iter(loaded.boxes)
+    check_fit(launch, binary, device)
     fields: list[Any] = []
     addresses, scalars = [], []
     for leaf in leaves:
@@ -95,17 +91,22 @@ def _lay_out(launch: Launch, device: Device) -> _Step:
             fields.append(leaf)
         elif isinstance(leaf, Tiled):
             addresses.append((offset // 8, leaf.slot))
-            encoded = driver.tensor_map(
-                leaf.dtype, leaf.shape, leaf.strides, *next(boxes), leaf.round_to_tf32
-            )
+            encoded = driver.tensor_map(leaf.dtype, leaf.shape, leaf.strides, *next(boxes), leaf.round_to_tf32)
             fields += (encoded, *leaf.shape, *leaf.strides)
         elif isinstance(leaf, Pointer):
             addresses.append((offset // 8, leaf.slot))
             fields.append(0)
+        elif isinstance(leaf, TensorMap):
+            addresses.append((offset // 8, leaf.slot))
+            fields.append(driver.tensor_map(*leaf[1:], driver.SWIZZLE_128, False))
         else:
             scalars.append((offset // 4, leaf.slot))
             fields.append(0)
-    geometry = (*launch.grid, binary.threads, 1, 1, binary.shared_bytes)
+    geometry = (
+        *launch.grid,
+        *(launch.block or (binary.threads, 1, 1)),
+        launch.shared_bytes + binary.shared_bytes,
+    )
     template = loaded.layout.pack(*geometry, 0, _MAY_START_EARLY.getPtr(), launch.starts_early, *fields)
     return _Step(loaded.function, template, len(template), addresses, scalars)
 

@@ -14,9 +14,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from a tensor's first to its last."""
-    return (
-        0 if 0 in shape else 1 + sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
-    )
+    return 0 if 0 in shape else 1 + sum([(size - 1) * step for size, step in zip(shape, strides, strict=True)])
 
 
 def span(tensor: torch.Tensor) -> range:

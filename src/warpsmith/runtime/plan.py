@@ -44,7 +44,7 @@ class Plan:
     def _emulate(self, operands: Sequence[Any]) -> None:
         values = [*operands, *(torch.empty(size, dtype=torch.uint8, device="cpu") for size in self.scratch)]
         for step in self.launches:
-            step.program.emulate(step.grid, step.arguments, values)
+            step.program.emulate(step, values)
 
 
 class LibraryPlan(Plan):

@@ -10,7 +10,12 @@ from warpsmith.runtime.device import Device
 Grid = tuple[int, int, int]
 
 # A loaded plan. It takes the op's operands in the op's order, each a tensor, a float or None.
-Runner = Callable[[Sequence[Any]], None]
+# It writes its result to one of them and returns None. Only a peer that cannot do that returns its own.
+Runner = Callable[[Sequence[Any]], Any]
+
+
+class KernelFault(RuntimeError):
+    """An emulated kernel did what would be a race, a stray access or a hang on a GPU."""
 
 
 class Program(Protocol):
@@ -24,7 +29,7 @@ class Program(Protocol):
 
     def compile(self, signature: Signature, device: Device) -> Binary: ...
 
-    def emulate(self, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any]) -> None: ...
+    def emulate(self, launch: "Launch", values: Sequence[Any]) -> None: ...
 
 
 class Launch(NamedTuple):
@@ -32,6 +37,21 @@ class Launch(NamedTuple):
     grid: Grid
     arguments: tuple[Any, ...]  # see runtime.arguments
     starts_early: bool = False  # it calls `wait_for_previous_kernel` before it touches global memory
+    block: Grid | None = None  # None if the compiler decides
+    shared_bytes: int = 0  # of dynamic shared memory, beyond what the compiler asks for
+
+
+def shared_bytes(launch: Launch, binary: Binary) -> int:
+    """All the shared memory of one block."""
+    return launch.shared_bytes + binary.shared_bytes + binary.static_shared_bytes
+
+
+def check_fit(launch: Launch, binary: Binary, device: Device) -> None:
+    if (needed := shared_bytes(launch, binary)) > device.shared_bytes:
+        raise ValueError(
+            f"{binary.name} needs {needed} bytes of shared memory with this config, "
+            f"and {device.name} has {device.shared_bytes}: use smaller tiles or fewer stages"
+        )
 
 
 class TritonProgram(NamedTuple):
@@ -52,7 +72,7 @@ class TritonProgram(NamedTuple):
         options = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
         return compile_triton(self.function, signature, options, device)
 
-    def emulate(self, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any]) -> None:
+    def emulate(self, launch: Launch, values: Sequence[Any]) -> None:
         from warpsmith.runtime.cpu.interpreter import interpret
 
-        interpret(self.function, grid, arguments, values)
+        interpret(self.function, launch.grid, launch.arguments, values)

@@ -1,7 +1,9 @@
 """Finds ops and kernels by name, and imports each only when it is asked for."""
 
 import functools
+import importlib
 import pkgutil
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from warpsmith.runtime.device import Device, package_fault
@@ -10,18 +12,32 @@ from warpsmith.runtime.kernel import Choice, Kernel, parse_settings
 if TYPE_CHECKING:
     from warpsmith.runtime.spec import Spec
 
-_SPECS = {"gemm": "warpsmith.ops.gemm.spec:GemmSpec"}
-
-# In the order that listings show them.
-_KERNELS = {
-    "gemm": {
-        "portable": "warpsmith.ops.gemm.portable:Portable",
-        "hopper": "warpsmith.ops.gemm.hopper:Hopper",
-        "cublas": "warpsmith.ops.gemm.peers:Cublas",
-        "cublaslt": "warpsmith.ops.gemm.peers:CublasLt",
-        "cblas": "warpsmith.ops.gemm.peers:Cblas",
-    },
+_SPECS = {
+    "gemm": "warpsmith.ops.gemm.spec:GemmSpec",
+    "add": "warpsmith.ops.elementwise.spec:AddSpec",
+    "gelu": "warpsmith.ops.elementwise.spec:GeluSpec",
+    "relu": "warpsmith.ops.elementwise.spec:ReluSpec",
+    "sigmoid": "warpsmith.ops.elementwise.spec:SigmoidSpec",
+    "transpose": "warpsmith.ops.elementwise.spec:TransposeSpec",
+    "softmax": "warpsmith.ops.rows.spec:SoftmaxSpec",
+    "layer_norm": "warpsmith.ops.rows.spec:LayerNormSpec",
+    "rms_norm": "warpsmith.ops.rows.spec:RmsNormSpec",
+    "attention": "warpsmith.ops.attention.spec:AttentionSpec",
 }
+
+# In the order that listings show them, after the lessons.
+_KERNELS = {op: {"torch": "warpsmith.ops.common.peers:Torch"} for op in _SPECS}
+_KERNELS["gemm"] = {
+    "portable": "warpsmith.ops.gemm.portable:Portable",
+    "simt": "warpsmith.ops.gemm.simt:Simt",
+    "hopper": "warpsmith.ops.gemm.hopper:Hopper",
+    "cublas": "warpsmith.ops.gemm.peers:Cublas",
+    "cublaslt": "warpsmith.ops.gemm.peers:CublasLt",
+    "cblas": "warpsmith.ops.gemm.peers:Cblas",
+}
+_KERNELS["attention"]["flash2"] = "warpsmith.ops.attention.peers:Flash2"
+
+_LESSONS = "warpsmith.lessons.catalogue"
 
 
 def op_names() -> list[str]:
@@ -29,7 +45,17 @@ def op_names() -> list[str]:
 
 
 def kernel_names(op: str) -> list[str]:
-    return list(_KERNELS[op])
+    return [*lesson_names(op), *_KERNELS[op]]
+
+
+def lesson_names(op: str, courses: Collection[str] | None = None) -> list[str]:
+    """From the first rung to the last."""
+    return importlib.import_module(_LESSONS).names(op, courses)
+
+
+def library_names(op: str) -> list[str]:
+    """The kernels that an ordinary call chooses among."""
+    return [name for name in _KERNELS[op] if not is_peer(op, name)]
 
 
 def is_peer(op: str, name: str) -> bool:
@@ -53,7 +79,10 @@ def spec_of(function: object) -> "Spec[Any] | None":
 @functools.cache
 def find_kernel(op: str, name: str) -> Kernel[Any, Any]:
     if name not in _KERNELS[op]:
-        raise ValueError(f"{op} has no kernel {name!r}; its kernels are {', '.join(_KERNELS[op])}")
+        if name not in lesson_names(op):
+            known = ", ".join([*_KERNELS[op], *lesson_names(op)])
+            raise ValueError(f"{op} has no kernel {name!r}; its kernels are {known}")
+        return importlib.import_module(_LESSONS).find(op, name)
     try:
         kernel: Kernel[Any, Any] = pkgutil.resolve_name(_KERNELS[op][name])()
     except ModuleNotFoundError as error:

@@ -2,16 +2,19 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
 from warpsmith.runtime.device import Device
+from warpsmith.runtime.form import Form
 from warpsmith.runtime.kernel import Choice
+from warpsmith.runtime.plan import Plan
 
 # A Case is a frozen dataclass of plain values, from which inputs are made and which results record.
+# It has a `dtype`.
 Case = TypeVar("Case")
 
 
@@ -59,6 +62,7 @@ class Suite(Generic[Case]):
     cases: Sequence[Case]
     peer: str
     kernel: str | None = None  # None is whatever an ordinary call runs
+    courses: tuple[str, ...] = ()  # their lessons run too
     # "call" is the host's time for one call, repeated. "new-shape" is that for each case in turn, once.
     timing: Literal["device", "call", "new-shape"] = "device"
 
@@ -70,6 +74,7 @@ class Spec(ABC, Generic[Case]):
     suites: Mapping[str, Suite[Case]]
     default_shapes: Sequence[tuple[int, ...]]
     default_dtypes: Sequence[str]
+    dtypes: Mapping[str, torch.dtype]  # of the inputs, by the names that a case and `--dtype` give them
 
     @abstractmethod
     def case(self, shape: tuple[int, ...], dtype: str) -> Case:
@@ -101,3 +106,10 @@ class Spec(ABC, Generic[Case]):
     @abstractmethod
     def route(self, call: Call, device: Device | None = None) -> Route:
         """Where `call` goes, or would go on `device`. It launches no kernel of ours."""
+
+    @abstractmethod
+    def form(self, problem: Any, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
+        """`problem` as a CUDA kernel takes it, if it has the `wanted` parameters, and a plan to add that kernel to.
+
+        The plan holds any copies that must come first. Raises NotImplementedError if there is no such form.
+        """

@@ -17,9 +17,7 @@ class GemmCase:
     activation: str | None = None
 
     def __str__(self) -> str:
-        product = " @ ".join(
-            name + ".T" * (flag == "t") for name, flag in zip("AB", self.layout, strict=True)
-        )
+        product = " @ ".join(name + ".T" * (flag == "t") for name, flag in zip("AB", self.layout, strict=True))
         extras = " + bias" * self.bias + (f", {self.activation}" if self.activation else "")
         return f"{self.m}x{self.n}x{self.k} {self.dtype} {product}{extras}"
 
@@ -31,9 +29,7 @@ def _cubes(*sizes: int, dtype: str = "bf16", layout: str = "nt") -> list[GemmCas
 def _random_shapes(multiple: int) -> list[GemmCase]:
     """Sides from 1 to 16384, drawn uniformly for half the shapes and log-uniformly for the rest."""
     draw = random.Random(0).random
-    sides = [
-        [1 + int(16384 * draw()) if i < 20 else round(16384 ** draw()) for _ in "mnk"] for i in range(40)
-    ]
+    sides = [[1 + int(16384 * draw()) if i < 20 else round(16384 ** draw()) for _ in "mnk"] for i in range(40)]
     return [
         GemmCase(m, n + -n % multiple, k + -k % multiple, layout=("nt", "nn")[i % 2])
         for i, (m, n, k) in enumerate(sides)
@@ -77,6 +73,18 @@ SUITES: dict[str, Suite[GemmCase]] = {
         ],
         "cublaslt",
     ),
+    "gemm-fp32": Suite(_cubes(2048, 4096, dtype="fp32", layout="nn"), "cublas"),
+    "gemm-fp32-shapes": Suite(
+        [
+            *(GemmCase(4096, 4096, 4096, "fp32", layout) for layout in ("nt", "tn")),
+            *_cubes(512, 1024, 3000, dtype="fp32", layout="nn"),
+            GemmCase(4095, 4097, 4093, "fp32"),
+            GemmCase(8192, 3072, 768, "fp32", bias=True),
+            GemmCase(256, 4096, 4096, "fp32"),
+            GemmCase(16, 4096, 4096, "fp32"),
+        ],
+        "cublas",
+    ),
     "gemm-tf32": Suite(_cubes(4096, 8192, dtype="tf32"), "cublas"),
     "gemm-portable": Suite(_cubes(2048, 4096), "cublas", kernel="portable"),
     "gemm-random": Suite(_random_shapes(1), "cublas"),
@@ -85,5 +93,20 @@ SUITES: dict[str, Suite[GemmCase]] = {
     "gemm-call": Suite(_cubes(128, layout="nn"), "torch", timing="call"),
     "gemm-new-shape": Suite(
         [GemmCase(m, 256, 256, layout="nn") for m in range(129, 1129)], "torch", timing="new-shape"
+    ),
+    "lessons-fp32": Suite(_cubes(4096, dtype="fp32", layout="nn"), "cublas", courses=("gemm_cuda_cores",)),
+    "lessons-mma": Suite(_cubes(4096, dtype="fp16", layout="nn"), "cublas", courses=("gemm_tensor_cores",)),
+    "lessons-hopper": Suite(_cubes(4096, 8192, dtype="fp16", layout="nn"), "cublas", courses=("gemm_hopper",)),
+    # Where ping-pong and stream-K are meant to gain: a short K, and a few more tiles than an H100 has SMs.
+    "lessons-hopper-shapes": Suite(
+        [GemmCase(8192, 8192, 512, "fp16", "nn"), GemmCase(2304, 2048, 8192, "fp16", "nn")],
+        "cublas",
+        courses=("gemm_hopper",),
+    ),
+    "lessons-fp8": Suite(_cubes(4096, 8192, dtype="fp8"), "cublaslt", courses=("gemm_hopper",)),
+    "ampere": Suite(
+        [GemmCase(4096, 4096, 4096, dtype, "nn") for dtype in ("fp32", "fp16")],
+        "cublas",
+        courses=("gemm_cuda_cores", "gemm_tensor_cores"),
     ),
 }

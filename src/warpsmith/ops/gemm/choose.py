@@ -1,5 +1,7 @@
 """Picks the kernel and config for a GEMM. Pure: it runs, times and compiles nothing."""
 
+import torch
+
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
@@ -9,22 +11,35 @@ from warpsmith.runtime.kernel import Choice
 def choose(problem: GemmProblem, device: Device, selector: str | None = None) -> Choice:
     if selector is not None:
         return registry.select("gemm", selector, problem, device)
-    hopper = registry.find_kernel("gemm", "hopper") if device.arch == 90 else None
-    if hopper is None:
-        against = "it is the one kernel for " + ("the CPU" if device.emulated else f"sm_{device.arch}")
-    elif refusal := hopper.refusal(problem, device):
-        against = f"hopper refuses: {refusal}"
+    if device.emulated:
+        return _choice("portable", problem, device, "it is the kernel that emulation chooses")
+    if problem.a.dtype == torch.float32 and not (problem.tf32 and device.arch >= 80):
+        name, against = "simt", _against_simt(problem)
+        reason = "it is the fastest kernel for IEEE float32"
+    elif device.arch == 90:
+        name, against = "hopper", _against_hopper(problem)
+        reason = f"{device.name} has TMA and wgmma, and this tile has the lowest estimated time"
     else:
-        against = _against_hopper(problem)
-    if hopper is None or against:
-        portable = registry.find_kernel("gemm", "portable")
-        return Choice(portable, portable.configure(problem, device, {}), against)
-    reason = f"{device.name} has TMA and wgmma, and this tile has the lowest estimated time"
-    return Choice(hopper, hopper.configure(problem, device, {}), reason)
+        return _choice("portable", problem, device, f"it is the one kernel for this dtype on sm_{device.arch}")
+    if refusal := registry.find_kernel("gemm", name).refusal(problem, device):
+        against = f"{name} refuses: {refusal}"
+    return _choice("portable", problem, device, against) if against else _choice(name, problem, device, reason)
+
+
+def _choice(name: str, problem: GemmProblem, device: Device, reason: str) -> Choice:
+    kernel = registry.find_kernel("gemm", name)
+    return Choice(kernel, kernel.configure(problem, device, {}), reason)
+
+
+def _against_simt(problem: GemmProblem) -> str:
+    """Why the portable kernel would be faster, if it would."""
+    batch, m, n, k = problem[:4]
+    if min(m, n) <= 64 or k < 32 or batch * m * n * k < 200_000_000:
+        return "the product is too small or too thin for tiles of 128 x 128"
+    return ""
 
 
 def _against_hopper(problem: GemmProblem) -> str:
-    """Why the portable kernel would be faster, if it would."""
     batch, m, n, k = problem[:4]
     if k <= 32 or (k <= 128 and (batch * m * n <= 1_500_000 or min(m, n) <= 32)):
         return "K is too short to repay the microsecond that setting up TMA and its ring takes"

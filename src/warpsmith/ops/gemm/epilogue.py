@@ -45,9 +45,7 @@ def load_bias(epilogue: Epilogue, cols: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_c(
-    epilogue: Epilogue, tile: tl.tensor, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
+def add_c(epilogue: Epilogue, tile: tl.tensor, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     if epilogue.c is not None:
         inside = (rows < epilogue.m) & (cols < epilogue.n)
         tile += epilogue.beta * tl.load(addresses(epilogue.c, batch, rows, cols), mask=inside).to(tl.float32)

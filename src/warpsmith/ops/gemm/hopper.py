@@ -11,6 +11,7 @@ from warpsmith.ops.gemm.hopper_store import Sink
 from warpsmith.ops.gemm.operands import strided
 from warpsmith.ops.gemm.pack import pack
 from warpsmith.ops.gemm.problem import ALPHA, OUT, SAVED, SLOTS, A, B, GemmProblem, Matrix
+from warpsmith.ops.gemm.request import FP8
 from warpsmith.ops.gemm.schedule import make_schedule
 from warpsmith.primitives.tiles import Tiles
 from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Const, Scalar, Tiled
@@ -25,6 +26,9 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
     summary = "Gluon for sm_90: TMA, wgmma, warp specialisation, a persistent grid, split-K"
     config_type = HopperConfig
 
+    def suits(self, dtype: str) -> bool:
+        return dtype in ("bf16", "fp16", "tf32")
+
     def refusal(self, problem: GemmProblem, device: Device) -> str | None:
         if device.emulated:
             return "it is written in Gluon, which runs only on a GPU"
@@ -32,6 +36,8 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
             return f"it needs sm_90, and {device.name} is sm_{device.arch}"
         if problem.a.dtype == torch.float32 and not problem.tf32:
             return "tensor cores cannot multiply IEEE float32; precision='tf32' allows them"
+        if problem.a.dtype == FP8:
+            return "it takes no fp8"
         if problem.k == 0:
             return "K is 0, and TMA cannot describe an empty matrix"
         if max(problem.m, problem.n, problem.k, problem.batch) >= WIDE:
@@ -96,9 +102,7 @@ def _readable(plan: Plan, matrix: Matrix, slot: int, tf32: bool) -> tuple[Matrix
             copy, slot = pack(plan, matrix.transposed(), slot, f"{name}, to align its columns to 16 bytes")
             matrix = copy.transposed()
         else:
-            matrix, slot = pack(
-                plan, matrix, slot, f"{name}, to make it contiguous along K and aligned to 16 bytes"
-            )
+            matrix, slot = pack(plan, matrix, slot, f"{name}, to make it contiguous along K and aligned to 16 bytes")
     return matrix, slot
 
 

@@ -51,9 +51,7 @@ def load(tall: Tiles, wide: gl.tuple, pipeline: Pipeline, schedule: Schedule, SW
             landed, depth = ring.full.index(slot), k * schedule.TILE_K
             load_tile(tall, work.batch, top, depth, landed, tall_stages.index(slot))
             for i in gl.static_range(len(wide)):
-                load_tile(
-                    wide[i], work.batch, left + i * wide[0].ROWS, depth, landed, wide_stages[i].index(slot)
-                )
+                load_tile(wide[i], work.batch, left + i * wide[0].ROWS, depth, landed, wide_stages[i].index(slot))
             step += 1
 
 

@@ -134,8 +134,6 @@ def store(
         for j in gl.static_range(OUTPUTS):
             value = activate(strip, epilogue.ACTIVATION) if j == 0 else for_backward(strip)
             if sink.BUFFERS > 0:
-                by_tma(
-                    value, sink[j], work.slab, row, col, staging, (tiles_done * len(strips) + i) * OUTPUTS + j
-                )
+                by_tma(value, sink[j], work.slab, row, col, staging, (tiles_done * len(strips) + i) * OUTPUTS + j)
             else:
                 by_pointers(value, sink[j], work.slab, row, col, epilogue, sink.ROW_MAJOR)

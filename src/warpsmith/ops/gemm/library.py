@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from warpsmith.ops.gemm import eager
-from warpsmith.ops.gemm.request import Request, validate
+from warpsmith.ops.gemm.request import FP8, Request, validate
 from warpsmith.runtime.dispatch import is_direct
 
 _library = torch.library.Library("warpsmith", "FRAGMENT")
@@ -25,6 +25,8 @@ def call(request: Request, shortcut: Hashable = None) -> torch.Tensor:
     differentiated = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in request[:5])
     if out is not None:  # which the operator never sees
         request = request._replace(out_dtype=out.dtype)
+    if differentiated and a.dtype == FP8:
+        raise NotImplementedError("no gemm kernel takes this call: fp8 factors have no backward pass")
     saves = differentiated and request.activation not in (None, "relu")  # ReLU's output shows its slope
     result, _ = torch.ops.warpsmith.gemm.default(a, b, bias, c, *request[5:], saves)
     return result if out is None else out.copy_(result)
@@ -88,9 +90,7 @@ def _factor_grad(ctx: Any, x: torch.Tensor, y: torch.Tensor, shape: Any, column_
         return _factor_grad(ctx, y.mT, x.mT, (*shape[:-2], shape[-1], shape[-2]), False).mT
     if len(shape) == 2 and x.dim() > 2 and x.shape[:-2] == y.shape[:-2]:  # the sum over the batch joins K
         x, y = x.mT.flatten(0, -2).mT, y.flatten(0, -2)
-    summed = (
-        torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) != shape[:-2] if x.dim() + y.dim() > 4 else False
-    )
+    summed = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) != shape[:-2] if x.dim() + y.dim() > 4 else False
     out_dtype = torch.float32 if summed else None
     product = call(Request(x, y, None, None, None, ctx.alpha, 0.0, None, out_dtype, ctx.precision, None))
     return _sum_to(product, shape, x.dtype)

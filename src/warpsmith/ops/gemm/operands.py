@@ -28,8 +28,7 @@ def extent(size: int, *along: Matrix | None) -> Int:
     """
     for multiple in (8, 4):
         if size % multiple == 0 and any(
-            one and one.aligned and one.row_major and one.dtype.itemsize * multiple >= ALIGNMENT
-            for one in along
+            one and one.aligned and one.row_major and one.dtype.itemsize * multiple >= ALIGNMENT for one in along
         ):
             return Int(size, multiple)
     return Int(size)

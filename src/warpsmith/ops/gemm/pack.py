@@ -1,7 +1,7 @@
-"""Copies an operand that TMA cannot read into one that it can.
+"""Copies an operand that a kernel cannot read as it lies into one that it can.
 
 The copy moves each element once, where the product reads it once for every tile along the other operand.
-So it costs a large product little, and buys it the full speed of TMA and wgmma.
+So it costs a large product little, and buys it the full speed of TMA or of vector loads.
 """
 
 import triton
@@ -39,9 +39,13 @@ def gemm_pack(
     tl.store(target, tile, mask=(rows < height) & (cols < pitch))
 
 
-def pack(plan: Plan, matrix: Matrix, slot: int, note: str) -> tuple[Matrix, int]:
-    """Adds the launch that makes a row-major, aligned copy of `matrix`. Returns the copy and its slot."""
+def pack(plan: Plan, matrix: Matrix, slot: int, note: str, dense: bool = False) -> tuple[Matrix, int]:
+    """Adds the launch that makes a row-major copy of `matrix`. Returns the copy and its slot.
+
+    Unless the copy is `dense`, its rows are aligned, and end in zeros up to its pitch.
+    """
     copy = padded(matrix.dtype, matrix.distinct, matrix.rows, matrix.cols)
+    copy = copy._replace(row=copy.cols) if dense else copy
     target = plan.allocate(matrix.distinct * copy.rows * copy.row * copy.dtype.itemsize)
     plan.copies.append(note)
 
@@ -51,20 +55,26 @@ def pack(plan: Plan, matrix: Matrix, slot: int, note: str) -> tuple[Matrix, int]
         walk.append((period, size, stride))
         axes.append((original_period, size, period * copy.rows * copy.row))
         period *= size
+    copy_into(plan, matrix._replace(axes=tuple(walk)), slot, Pointer(target, matrix.dtype, True), copy.row)
+    return copy._replace(axes=tuple(axes)), target
 
+
+def copy_into(plan: Plan, matrix: Matrix, slot: int, target: Pointer, pitch: int) -> None:
+    """Adds the launch that copies `matrix` to rows that are `pitch` apart."""
+    if 0 in (matrix.rows, matrix.cols):
+        return
     tile_cols = 16 if matrix.cols <= 32 else 256 if matrix.row_major and matrix.cols > 512 else 64
     tile_rows = 4096 // tile_cols
-    early = plan.device.has_dependent_launch
+    early, vector = plan.device.has_dependent_launch, ALIGNMENT // target.dtype.itemsize
     arguments = (
-        strided(matrix._replace(axes=tuple(walk)), slot),
-        Pointer(target, matrix.dtype, aligned=True),
+        strided(matrix, slot),
+        target,
         extent(matrix.rows, matrix.transposed()),
         extent(matrix.cols, matrix),
-        Int(copy.row, multiple_of=ALIGNMENT // matrix.dtype.itemsize),
+        Int(pitch, multiple_of=1 if pitch % vector else vector),
         Const(tile_rows),
         Const(tile_cols),
         Const(early),
     )
     blocks = matrix.distinct * ceil_div(matrix.rows, tile_rows) * ceil_div(matrix.cols, tile_cols)
     plan.launches.append(Launch(TritonProgram(gemm_pack), (blocks, 1, 1), arguments, early))
-    return copy._replace(axes=tuple(axes)), target

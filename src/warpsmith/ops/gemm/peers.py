@@ -1,12 +1,14 @@
 """The libraries that our GEMM is measured against, reached through PyTorch with its default settings."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from warpsmith.ops.gemm.problem import GemmProblem
+from warpsmith.ops.gemm.request import FP8
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig
 from warpsmith.runtime.plan import LibraryPlan, Plan
@@ -19,6 +21,8 @@ class _Peer(Kernel[GemmProblem, NoConfig]):
     def refusal(self, problem: GemmProblem, device: Device) -> str | None:
         if device.place.type != self.place:
             return f"it runs only on {'the CPU' if self.place == 'cpu' else 'a GPU'}"
+        if problem.a.dtype == FP8:
+            return self._refuse_fp8(problem)
         if any(x and x.dtype != problem.a.dtype for x in (problem.out, problem.bias, problem.c)):
             return "it needs one dtype throughout"
         if problem.bias and problem.c:
@@ -26,6 +30,9 @@ class _Peer(Kernel[GemmProblem, NoConfig]):
         if problem.batch > 1 and (problem.bias or problem.c):
             return "it adds nothing to a batch"
         return self._refuse_activation(problem)
+
+    def _refuse_fp8(self, problem: GemmProblem) -> str | None:
+        return "it takes no fp8"
 
     def _refuse_activation(self, problem: GemmProblem) -> str | None:
         return "it fuses no activation" if problem.activation else None
@@ -56,7 +63,25 @@ class Cublas(_Peer):
 
 class CublasLt(_Peer):
     name = "cublaslt"
-    summary = "cuBLASLt with a fused bias and activation, through torch._addmm_activation"
+    summary = "cuBLASLt with a fused bias and activation, through torch._addmm_activation; fp8 by torch._scaled_mm"
+
+    def plan(self, problem: GemmProblem, config: NoConfig, device: Device) -> Plan:
+        if problem.a.dtype != FP8:
+            return super().plan(problem, config, device)
+        on_device = functools.lru_cache(8)(lambda scale: torch.tensor(scale, device=device.place))
+
+        def run(operands: Sequence[Any]) -> None:
+            a, b, _, _, out, _, alpha, _ = operands
+            torch._scaled_mm(a, b, on_device(alpha), on_device(1.0), out_dtype=out.dtype, out=out)
+
+        return LibraryPlan(device, run)
+
+    def _refuse_fp8(self, problem: GemmProblem) -> str | None:
+        if problem.batch > 1 or problem.bias or problem.c or problem.activation:
+            return "in fp8 it is the peer for a plain product"
+        if problem.n % 16 or problem.k % 16 or not problem.a.row_major or problem.b.row != 1:
+            return "in fp8 it needs A @ B.T, with N and K multiples of 16"
+        return None
 
     def _refuse_activation(self, problem: GemmProblem) -> str | None:
         if problem.bias and problem.activation in ("relu", "gelu_tanh") and not problem.saves:

@@ -7,6 +7,7 @@ from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.gemm.portable_choice import choose_config, ladder
 from warpsmith.ops.gemm.portable_kernel import gemm_portable
 from warpsmith.ops.gemm.problem import ALPHA, OUT, SAVED, SLOTS, A, B, GemmProblem
+from warpsmith.ops.gemm.request import FP8
 from warpsmith.ops.gemm.schedule import make_schedule
 from warpsmith.runtime.arguments import Const, Scalar
 from warpsmith.runtime.device import Device
@@ -21,7 +22,7 @@ class Portable(Kernel[GemmProblem, PortableConfig]):
     config_type = PortableConfig
 
     def refusal(self, problem: GemmProblem, device: Device) -> str | None:
-        return None
+        return "it takes no fp8" if problem.a.dtype == FP8 else None
 
     def configure(self, problem: GemmProblem, device: Device, settings: Settings) -> PortableConfig:
         return choose_config(problem, device, settings)

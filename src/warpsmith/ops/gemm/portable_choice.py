@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from warpsmith.ops.gemm.config import PortableConfig, ceil_div, raster
-from warpsmith.ops.gemm.problem import GemmProblem, Matrix
-from warpsmith.runtime.arguments import ALIGNMENT
+from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
 
@@ -71,9 +70,7 @@ def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> P
         return device.sms * (1 if config.stages > 2 else 3)
 
     configs = ladder(problem, device)
-    fitting = [
-        one for one in configs if one.tile_m < 2 * problem.m and one.tile_n < 2 * problem.n
-    ] or configs[-1:]
+    fitting = [one for one in configs if one.tile_m < 2 * problem.m and one.tile_n < 2 * problem.n] or configs[-1:]
     config = next((one for one in fitting if tiles(one) >= 0.75 * blocks_wanted(one)), fitting[-1])
     config = config._replace(**settings)
     if fault := config.fault():
@@ -85,8 +82,4 @@ def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> P
 
 
 def _loads_vectors(problem: GemmProblem) -> bool:
-    def whole(matrix: Matrix) -> bool:
-        length = matrix.cols if matrix.row_major else matrix.rows
-        return matrix.aligned and length * matrix.dtype.itemsize % ALIGNMENT == 0
-
-    return whole(problem.a) and whole(problem.b)
+    return problem.a.has_whole_vectors and problem.b.has_whole_vectors

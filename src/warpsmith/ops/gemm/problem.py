@@ -37,6 +37,7 @@ class Matrix(NamedTuple):
     col: int
     axes: tuple[Axis, ...]
     aligned: bool  # its rows or its columns are contiguous, and each of them starts on 16 bytes
+    starts_aligned: bool = True
 
     @property
     def row_major(self) -> bool:
@@ -51,6 +52,18 @@ class Matrix(NamedTuple):
     def nbytes(self) -> int:
         return self.distinct * self.rows * self.cols * self.dtype.itemsize
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is row-major with no gaps, from a multiple of 16 bytes."""
+        packed = (self.cols <= 1 or self.col == 1) and (self.rows <= 1 or self.row == self.cols)
+        return 0 in (self.rows, self.cols) or (packed and self.starts_aligned)
+
+    @property
+    def has_whole_vectors(self) -> bool:
+        """Whether 16-byte accesses cover it exactly."""
+        length = self.cols if self.row_major else self.rows
+        return self.aligned and length * self.dtype.itemsize % ALIGNMENT == 0
+
     def tma_reads(self, tf32: bool) -> bool:
         """Whether TMA and wgmma can take it as it lies, as an operand with K along its columns."""
         if self.row_major:
@@ -59,11 +72,10 @@ class Matrix(NamedTuple):
         return self.aligned and not tf32 and (self.cols == 1 or self.col >= self.rows)
 
     def tma_writes(self) -> bool:
-        whole_vectors = self.cols * self.dtype.itemsize % ALIGNMENT == 0
-        return self.row_major and self.aligned and whole_vectors and len(self.axes) <= 3
+        return self.row_major and self.has_whole_vectors and len(self.axes) <= 3
 
     def transposed(self) -> "Matrix":
-        return Matrix(self.dtype, self.cols, self.rows, self.col, self.row, self.axes, self.aligned)
+        return Matrix(self.dtype, self.cols, self.rows, self.col, self.row, *self[5:])
 
 
 class GemmProblem(NamedTuple):
@@ -155,4 +167,5 @@ def _matrix(facts: TensorFacts, sizes: list[int], rows: int, cols: int, strides:
     axes = _axes(sizes, strides[:-2]) if sizes else ()
     pitch = row if col == 1 else col if row == 1 else 1
     step = math.gcd(pitch, *[stride for _, _, stride in axes]) * facts.dtype.itemsize
-    return Matrix(facts.dtype, rows, cols, row, col, axes, not (facts.misaligned or step % ALIGNMENT))
+    aligned = not (facts.misaligned or step % ALIGNMENT)
+    return Matrix(facts.dtype, rows, cols, row, col, axes, aligned, not facts.misaligned)

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from warpsmith.ops.gemm.request import ACTIVATIONS, Request
+from warpsmith.ops.gemm.request import ACTIVATIONS, FP8, Request
 from warpsmith.runtime.spec import Expected
 
 _FLOAT32 = 2.0**-24  # half the spacing of float32 at 1
 _TF32 = 2.0**-11
+_FP8_SUMS = 2.0**-9  # fp8 tensor cores keep about 14 bits of a sum, and may add 128 products to it
 _STEEPEST = 1.13  # no activation's slope is greater
 _CHUNK_ELEMENTS = 2**24
 
@@ -42,9 +43,7 @@ def expected(request: Request, shape: tuple[int, ...], tf32: bool) -> Iterator[E
             bound = _STEEPEST * bound + 16 * _FLOAT32 * value.abs()  # a few special functions, each to 2 ulp
             value = ACTIVATIONS[request.activation](value)
         result = torch.finfo(request.result_dtype)
-        yield Expected(
-            index, value, bound + result.eps / 2 * (value.abs() + bound) + result.tiny * result.eps
-        )
+        yield Expected(index, value, bound + result.eps / 2 * (value.abs() + bound) + result.tiny * result.eps)
 
 
 def _summation_bound(spread: torch.Tensor, size: torch.Tensor, request: Request, tf32: bool) -> torch.Tensor:
@@ -54,4 +53,6 @@ def _summation_bound(spread: torch.Tensor, size: torch.Tensor, request: Request,
     if tf32 or request.a.dtype != torch.float32:
         roundings += depth / 4  # but tensor cores truncate, and those errors all point toward zero
     bound = roundings * _FLOAT32 * (spread + size)
+    if request.a.dtype == FP8:
+        return bound + _FP8_SUMS * (spread + size)
     return bound + _TF32 * (8 * spread + 4 * size) if tf32 else bound

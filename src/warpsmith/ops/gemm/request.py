@@ -12,6 +12,7 @@ from warpsmith.runtime.dispatch import is_direct, operand_fault
 from warpsmith.runtime.memory import is_same, may_overlap, may_overlap_itself
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = torch.float8_e4m3fn
 PRECISIONS = ("ieee", "tf32")
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": functional.relu,
@@ -102,11 +103,12 @@ def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def unsupported(request: Request) -> str | None:
     """Why no kernel takes this call, valid though it may be, or None."""
-    for operand in request[:5]:
+    fp8 = request.a.dtype == FP8 and request.kernel is not None  # which only a kernel that is asked for takes
+    for operand in request[2:5] if fp8 else request[:5]:
         if operand is not None and operand.dtype not in DTYPES:
             return f"the kernels take float16, bfloat16 and float32, not {operand.dtype}"
-    if request.out_dtype is not None and request.out_dtype not in DTYPES:
-        return f"the kernels give float16, bfloat16 and float32, not {request.out_dtype}"
+    if request.result_dtype not in DTYPES:
+        return f"the kernels give float16, bfloat16 and float32, not {request.result_dtype}: see out_dtype"
     return operand_fault(request[:5])
 
 
@@ -131,9 +133,7 @@ def in_pytorch(request: Request) -> torch.Tensor:
     a, b, bias, c, out = request[:5]
     dtype = request.result_dtype
     working = torch.promote_types(a.dtype, dtype)
-    if a.is_floating_point() and (
-        bias is not None or c is not None or request.activation or dtype != a.dtype
-    ):
+    if a.is_floating_point() and (bias is not None or c is not None or request.activation or dtype != a.dtype):
         working = torch.promote_types(working, torch.float32)
     a, b = a.to(working), b.to(working)
     alpha, beta = _exactly(request.alpha, working), _exactly(request.beta, working)

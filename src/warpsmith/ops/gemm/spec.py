@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -12,12 +12,20 @@ import torch
 from warpsmith.ops.gemm import api, eager, reference
 from warpsmith.ops.gemm.cases import SUITES, GemmCase
 from warpsmith.ops.gemm.choose import choose
-from warpsmith.ops.gemm.request import Request, unsupported, validate
+from warpsmith.ops.gemm.request import FP8, Request, unsupported, validate
 from warpsmith.runtime import interop
 from warpsmith.runtime.device import Device
+from warpsmith.runtime.form import Form
+from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.spec import Call, Cost, Expected, Route, Spec
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
+_DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "fp8": FP8,
+}
 _EMULATED_SIZE = 144  # over one tile and off every tile, yet aligned
 
 
@@ -26,8 +34,9 @@ class GemmSpec(Spec[GemmCase]):
     summary = "activation(alpha * a @ b + beta * c + bias)"
     functions = (api.gemm, api.linear)
     suites = SUITES
-    default_shapes = ((1024, 1024, 1024), (4096, 4096, 4096), (16, 4096, 4096), (8192, 50257, 768))
-    default_dtypes = ("bf16",)
+    default_shapes = ((4096, 4096, 4096),)
+    default_dtypes = ("fp32", "fp16", "fp8")
+    dtypes = _DTYPES
 
     def case(self, shape: tuple[int, ...], dtype: str) -> GemmCase:
         if len(shape) not in (1, 3):
@@ -35,7 +44,7 @@ class GemmSpec(Spec[GemmCase]):
         if dtype not in _DTYPES:
             raise ValueError(f"gemm takes the dtypes {', '.join(_DTYPES)}, not {dtype!r}")
         m, n, k = shape * (3 // len(shape))
-        return GemmCase(m, n, k, dtype)
+        return GemmCase(m, n, k, dtype, "nt" if dtype == "fp8" else "nn")
 
     def shrink(self, case: GemmCase) -> GemmCase:
         m, n, k = (min(size, _EMULATED_SIZE + size % 16) for size in (case.m, case.n, case.k))
@@ -43,7 +52,9 @@ class GemmSpec(Spec[GemmCase]):
 
     def make(self, case: GemmCase, place: torch.device, seed: int = 0) -> Call:
         generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
-        normal = functools.partial(torch.randn, dtype=_DTYPES[case.dtype], device=place, generator=generator)
+        dtype = _DTYPES[case.dtype]
+        drawn = torch.float16 if dtype == FP8 else dtype
+        normal = functools.partial(torch.randn, dtype=drawn, device=place, generator=generator)
         a = normal(case.m, case.k) if case.layout[0] == "n" else normal(case.k, case.m).T
         b = normal(case.k, case.n) if case.layout[1] == "n" else normal(case.n, case.k).T
         options: dict[str, Any] = {}
@@ -54,10 +65,13 @@ class GemmSpec(Spec[GemmCase]):
             b *= case.k**-0.5  # keeps the products where the activation curves
         if a.dtype == torch.float32:
             options["precision"] = "tf32" if case.dtype == "tf32" else "ieee"
+        if dtype == FP8:
+            a, b = (64 * a).to(FP8), (64 * b).to(FP8)
+            options |= {"alpha": 64.0**-2, "out_dtype": torch.float16}
         return Call(api.gemm, (a, b), options)
 
     def peer(self, case: GemmCase, device: Device) -> str:
-        return "cblas" if device.emulated else "cublaslt" if case.activation else "cublas"
+        return "cblas" if device.emulated else "cublaslt" if case.activation or case.dtype == "fp8" else "cublas"
 
     def native(self, call: Call) -> Callable[[], Any]:
         return functools.partial(torch.mm, *call.args)
@@ -83,6 +97,11 @@ class GemmSpec(Spec[GemmCase]):
         choice = choose(problem, device or own_device, request.kernel)
         copies = interop.copies_made(_arguments(call), request[:5])
         return Route(choice.reason, choice, problem, device or own_device, copies)
+
+    def form(self, problem: Any, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
+        from warpsmith.ops.gemm.form import form  # late, since its copies need Triton
+
+        return form(problem, device, wanted)
 
 
 def _arguments(call: Call) -> dict[str, Any]:

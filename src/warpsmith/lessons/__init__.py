@@ -1,0 +1,1 @@
+"""Courses of short CUDA kernels, one idea a file. docs/learn/ goes with them."""

@@ -1,0 +1,110 @@
+"""The rungs of each course, in order. A rung is a Kernel named "lesson/...", for each op that it solves."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from warpsmith.runtime.cuda.kernel import CudaKernel
+from warpsmith.runtime.cuda.source import Source
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Settings
+
+PREFIX = "lesson/"
+
+
+class Rung(NamedTuple):
+    ops: tuple[str, ...]
+    name: str
+    file: str
+    settings: Mapping[str, int] = MappingProxyType({})
+
+
+_GEMM, _ACTIVATIONS = ("gemm",), ("gelu", "relu", "sigmoid")
+
+COURSES = {
+    "gemm_cuda_cores": (
+        Rung(_GEMM, "naive", "01_naive.cu"),
+        Rung(_GEMM, "coalesced", "02_coalesced.cu"),
+        Rung(_GEMM, "shared_16", "03_shared.cu", {"tile": 16}),
+        Rung(_GEMM, "shared_32", "03_shared.cu", {"tile": 32}),
+        Rung(_GEMM, "tile_1d", "04_tile_1d.cu"),
+        Rung(_GEMM, "tile_2d", "05_tile_2d.cu"),
+        Rung(_GEMM, "vector", "06_vector.cu"),
+        Rung(_GEMM, "warp_tiles", "07_warp_tiles.cu"),
+        Rung(_GEMM, "double_buffer", "08_double_buffer.cu"),
+    ),
+    "gemm_tensor_cores": (
+        Rung(_GEMM, "wmma", "01_wmma.cu"),
+        Rung(_GEMM, "wmma_tiles", "02_wmma_tiles.cu"),
+        Rung(_GEMM, "wmma_buffered", "03_wmma_buffered.cu"),
+        Rung(_GEMM, "cp_async", "04_cp_async.cu"),
+        Rung(_GEMM, "mma", "05_mma.cu"),
+        Rung(_GEMM, "pipeline", "06_pipeline.cu"),
+    ),
+    "gemm_hopper": (
+        Rung(_GEMM, "tma_wgmma", "01_tma_wgmma.cu"),
+        Rung(_GEMM, "specialised", "02_specialised.cu"),
+        Rung(_GEMM, "persistent", "03_persistent.cu"),
+        Rung(_GEMM, "pingpong", "04_pingpong.cu"),
+        Rung(_GEMM, "cluster", "05_cluster.cu"),
+        Rung(_GEMM, "stream_k", "06_stream_k.cu"),
+        Rung(_GEMM, "fp8", "07_fp8.cu"),
+    ),
+    "memory": (
+        Rung(("add",), "naive", "01_add_naive.cu"),
+        Rung(("add",), "grid_stride", "02_add_grid_stride.cu"),
+        Rung(("add",), "float4", "03_add_float4.cu"),
+        Rung(_ACTIVATIONS, "scalar", "04_activation_scalar.cu"),
+        Rung(_ACTIVATIONS, "vector", "05_activation_vector.cu"),
+        Rung(("transpose",), "naive", "06_transpose_naive.cu"),
+        Rung(("transpose",), "tiled", "07_transpose_tiled.cu"),
+        Rung(("transpose",), "padded", "08_transpose_padded.cu"),
+    ),
+    "reductions": (
+        Rung(("softmax",), "naive", "01_softmax_naive.cu"),
+        Rung(("softmax",), "shuffles", "02_softmax_shuffles.cu"),
+        Rung(("softmax",), "online", "03_softmax_online.cu"),
+        Rung(("softmax",), "cluster", "04_softmax_cluster.cu"),
+        Rung(("layer_norm",), "two_pass", "05_layer_norm_two_pass.cu"),
+        Rung(("layer_norm",), "welford", "06_layer_norm_welford.cu"),
+        Rung(("rms_norm",), "registers", "07_rms_norm.cu"),
+    ),
+    "attention": (
+        Rung(("attention",), "naive", "01_naive.cu"),
+        Rung(("attention",), "tiled", "02_tiled.cu"),
+        Rung(("attention",), "tensor_cores", "03_tensor_cores.cu"),
+    ),
+}
+
+
+class Lesson(CudaKernel):
+    def __init__(self, op: str, course: str, rung: Rung) -> None:
+        super().__init__(op, PREFIX + rung.name, Source.read(Path(__file__).parent / course / rung.file))
+        self.course, self._settings = course, rung.settings
+
+    def configure(self, problem: Any, device: Device, settings: Settings) -> Any:
+        return super().configure(problem, device, {**self._settings, **settings})
+
+    def refusal(self, problem: Any, device: Device) -> str | None:
+        if self.needs_tf32 and problem.a.dtype.itemsize == 4 and not problem.tf32:
+            return "tensor cores cannot multiply IEEE float32; precision='tf32' allows them"
+        return super().refusal(problem, device)
+
+    def suits(self, dtype: str) -> bool:
+        return super().suits(dtype) and dtype != ("fp32" if self.needs_tf32 else "tf32")
+
+    @property
+    def needs_tf32(self) -> bool:
+        """Whether it would take float32 as tf32."""
+        return self.course == "gemm_tensor_cores" and super().suits("tf32")
+
+
+def names(op: str, courses: Collection[str] | None = None) -> list[str]:
+    chosen = COURSES if courses is None else courses
+    return [PREFIX + rung.name for course in chosen for rung in COURSES[course] if op in rung.ops]
+
+
+def find(op: str, name: str) -> Lesson:
+    rungs = ((course, rung) for course, rungs in COURSES.items() for rung in rungs)
+    return next(Lesson(op, course, rung) for course, rung in rungs if op in rung.ops and PREFIX + rung.name == name)

@@ -1,0 +1,81 @@
+// A persistent grid: one block on each SM, which takes tile after tile.
+//
+// Bottleneck: every block set up its barriers and filled its ring from empty, with the tensor cores idle.
+// Change:     the ring runs on from one tile to the next, so it is full again by the time a result is written.
+//             The blocks now choose their own tiles, in bands that suit L2.
+// Left:       both consumers write their results at the same time, and nothing multiplies meanwhile.
+#include <warpsmith/hopper_output.cuh>
+#include <warpsmith/ring.cuh>
+#include <warpsmith/tile_order.cuh>
+using namespace warpsmith;
+
+constexpr int TILE_M = 128, TILE_N = 256, TILE_K = 64, STAGES = 4;
+constexpr int CONSUMER_WARPS = 8, THREADS = 128 + 32 * CONSUMER_WARPS;
+constexpr int BAND = 16;  // tune: 1, 4, 8, 16
+
+constexpr Launch launch(int m, int n, int k, Gpu gpu) {
+  if (gpu.arch != 90) return refuse("wgmma needs sm_90");
+  if (n % 8 || k % 8) return refuse("N and K must be multiples of 8, since TMA needs rows to start on 16 bytes");
+  const int tiles = ceil_div(m, TILE_M) * ceil_div(n, TILE_N);
+  return {.grid = {at_most(tiles, gpu.sms)}, .block = {THREADS}, .shared = gpu.shared};
+}
+
+template <Float16 T>
+struct alignas(1024) Stage {
+  T a[TILE_M][TILE_K];
+  T b[TILE_N / 64][TILE_K][64];  // a box is at most 128 bytes wide
+};
+
+template <Float16 T>
+struct Shared {
+  Staging<T> staging[CONSUMER_WARPS];
+  Ring<Stage<T>, STAGES> ring;
+};
+
+template <Float16 T>
+__global__ __launch_bounds__(THREADS, 1) void gemm(
+    const __grid_constant__ TensorMap<T, TILE_M, TILE_K> a_map, const __grid_constant__ TensorMap<T, TILE_K, 64> b_map,
+    const __grid_constant__ TensorMap<T, 16, 64> c_map, const T* c, int m, int n, int k, float alpha, float beta) {
+  Shared<T>& shared = *dynamic_shared<Shared<T>>();
+  auto& ring = shared.ring;
+  const int rows = ceil_div(m, TILE_M), cols = ceil_div(n, TILE_N), steps = ceil_div(k, TILE_K);
+  if (threadIdx.x == 0) ring.init(CONSUMER_WARPS);
+  __syncthreads();  // the barriers are ready
+
+  unsigned position = 0;
+  if (const int group = warpgroup_index(); group == 0) {
+    shrink_registers<40>();
+    if (threadIdx.x != 0) return;
+    for (int index = blockIdx.x; index < rows * cols; index += gridDim.x) {
+      const Tile tile = tile_at<BAND>(index, rows, cols);
+      for (int step = 0; step < steps; ++step, ++position) {
+        Stage<T>& stage = ring.claim(position);
+        tma_load(stage.a[0], a_map, tile.row * TILE_M, step * TILE_K, ring.full(position));
+        for (int j = 0; j < TILE_N / 64; ++j)
+          tma_load(stage.b[j][0], b_map, step * TILE_K, tile.col * TILE_N + 64 * j, ring.full(position));
+      }
+    }
+  } else {
+    grow_registers<232>();
+    const Output<T> output{c_map, c, m, n, alpha, beta, shared.staging[threadIdx.x / WARP - 4]};
+    const int y = (group - 1) * 64;
+    for (int index = blockIdx.x; index < rows * cols; index += gridDim.x) {
+      const Tile tile = tile_at<BAND>(index, rows, cols);
+      float sums[TILE_N / 2] = {};
+      for (int step = 0; step < steps; ++step, ++position) {
+        Stage<T>& stage = ring.await(position);
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < TILE_K; i += 16)
+          wgmma<T>(sums, describe(&stage.a[y][i]), describe(stage.b[0][i], sizeof(stage.b[0])));
+        wgmma_commit();
+        wgmma_wait<1>();  // this step stays queued, so the tensor cores never run dry; the last one is done
+        if (step > 0) ring.release(position - 1);
+      }
+      wgmma_finish(sums);
+      ring.release(position - 1);
+      output.write(sums, tile.row * TILE_M + y, tile.col * TILE_N);
+    }
+    output.finish();
+  }
+}

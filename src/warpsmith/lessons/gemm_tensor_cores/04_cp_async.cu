@@ -1,0 +1,73 @@
+// cp.async: copies from global to shared memory that no register holds.
+//
+// Bottleneck: each vector took a load, four registers for a whole step, and a store.
+// Change:     one instruction starts the copy. The thread waits for its own copies, and the barrier for everyone's.
+// Left:       WMMA hides its layouts, so the tiles need padding and the results a trip through shared memory.
+#include <warpsmith/ptx.cuh>
+#include <warpsmith/wmma.cuh>
+using namespace warpsmith;
+
+constexpr int TILE_M = 128, TILE_N = 128, TILE_K = 32;
+constexpr int WARP_M = 64, WARP_N = 32;
+constexpr int THREADS = TILE_M / WARP_M * (TILE_N / WARP_N) * 32;
+constexpr int PAD = 8;  // 16 bytes: each row starts 4 banks after the last, so 8 rows cover all 32
+constexpr int A_ROWS = THREADS / (TILE_K / 8), B_ROWS = THREADS / (TILE_N / 8);  // that the block loads in one pass
+
+constexpr Launch launch(int m, int n, int k, Gpu gpu) {
+  if (gpu.arch < 80) return refuse("cp.async needs sm_80");
+  if (n % 8 || k % 8) return refuse("N and K must be multiples of 8, so that every row starts on 16 bytes");
+  return {.grid = {ceil_div(n, TILE_N), ceil_div(m, TILE_M)}, .block = {THREADS}};
+}
+
+template <Float16 T>
+__global__ __launch_bounds__(THREADS, 2) void gemm(const T* a, const T* b, T* c, int m, int n, int k, float alpha,
+                                                   float beta) {
+  __shared__ __align__(32) T a_tiles[2][TILE_M][TILE_K + PAD];
+  __shared__ __align__(32) T b_tiles[2][TILE_K][TILE_N + PAD];
+  __shared__ __align__(32) float staging[THREADS / WARP][16][16];
+  const int top = blockIdx.y * TILE_M, left = blockIdx.x * TILE_N;
+  const int a_y = threadIdx.x / (TILE_K / 8), a_x = threadIdx.x % (TILE_K / 8) * 8;
+  const int b_y = threadIdx.x / (TILE_N / 8), b_x = threadIdx.x % (TILE_N / 8) * 8;
+  const int warp = threadIdx.x / WARP;
+  const int y = warp / (TILE_N / WARP_N) * WARP_M, x = warp % (TILE_N / WARP_N) * WARP_N;
+
+  auto fetch = [&](int depth, int side) {
+    for (int i = 0; i < TILE_M / A_ROWS; ++i) {
+      const int row = top + a_y + i * A_ROWS, col = depth + a_x;
+      cp_async(&a_tiles[side][a_y + i * A_ROWS][a_x], &a[row * k + col], row < m && col < k);
+    }
+    for (int i = 0; i < TILE_K / B_ROWS; ++i) {
+      const int row = depth + b_y + i * B_ROWS, col = left + b_x;
+      cp_async(&b_tiles[side][b_y + i * B_ROWS][b_x], &b[row * n + col], row < k && col < n);
+    }
+    cp_async_commit();
+  };
+
+  wmma::fragment<wmma::accumulator, 16, 16, 16, float> sums[WARP_M / 16][WARP_N / 16];
+  for (auto& row : sums)
+    for (auto& one : row) wmma::fill_fragment(one, 0.0f);
+
+  fetch(0, 0);
+  for (int depth = 0, side = 0; depth < k; depth += TILE_K, side ^= 1) {
+    cp_async_wait<0>();
+    __syncthreads();  // this side is whole, and the other has been read
+    if (depth + TILE_K < k) fetch(depth + TILE_K, side ^ 1);
+
+#pragma unroll
+    for (int step = 0; step < TILE_K; step += 16) {
+      wmma::fragment<wmma::matrix_a, 16, 16, 16, T, wmma::row_major> from_a;
+      wmma::fragment<wmma::matrix_b, 16, 16, 16, T, wmma::row_major> from_b[WARP_N / 16];
+      for (int j = 0; j < WARP_N / 16; ++j)
+        wmma::load_matrix_sync(from_b[j], &b_tiles[side][step][x + 16 * j], TILE_N + PAD);
+      for (int i = 0; i < WARP_M / 16; ++i) {
+        wmma::load_matrix_sync(from_a, &a_tiles[side][y + 16 * i][step], TILE_K + PAD);
+        for (int j = 0; j < WARP_N / 16; ++j) wmma::mma_sync(sums[i][j], from_a, from_b[j], sums[i][j]);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < WARP_M / 16; ++i)
+#pragma unroll
+    for (int j = 0; j < WARP_N / 16; ++j)
+      update_tile(c, m, n, top + y + 16 * i, left + x + 16 * j, sums[i][j], alpha, beta, staging[warp]);
+}

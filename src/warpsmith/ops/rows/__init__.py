@@ -1,0 +1,1 @@
+"""Ops that reduce each row: softmax and the norms."""

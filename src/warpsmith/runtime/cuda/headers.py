@@ -1,0 +1,23 @@
+"""Where the headers of CUDA C++ code are, and which of them a file depends on."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+OURS = Path(__file__).parents[2] / "primitives" / "include"
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"]+)', re.MULTILINE)
+
+
+def reached(text: str, folder: Path, search: Sequence[Path]) -> list[str]:
+    """The text of each header that `text` includes, at any depth, from its `folder` or from `search`."""
+    seen: set[Path] = set()
+    files = [(text, folder)]
+    for content, beside in files:  # which grows
+        for bracket, name in _INCLUDE.findall(content):
+            places = [beside, *search] if bracket == '"' else search
+            path = next((path for place in places if (path := (place / name).resolve()).is_file()), None)
+            if path is not None and path not in seen:
+                seen.add(path)
+                files.append((path.read_text(encoding="utf-8", errors="replace"), path.parent))
+    return [content for content, _ in files[1:]]

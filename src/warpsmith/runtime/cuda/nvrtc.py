@@ -1,0 +1,150 @@
+"""Compiles CUDA C++ to a Binary with NVRTC, which needs neither a GPU nor a toolkit.
+
+The library is loaded here and not through `cuda.bindings`, which ties it to its own major version of CUDA.
+We need the one that the driver takes, and a PyTorch built for CUDA 12 brings that along.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from warpsmith.runtime import cache
+from warpsmith.runtime.binary import Binary, CompileError
+from warpsmith.runtime.cuda import headers
+from warpsmith.runtime.device import Device, package_fault
+
+_STANDARD = Path(__file__).with_name("standard.h")
+# Including one of these gives `standard.h`, or what NVRTC has built in.
+_C_HEADERS = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
+_STOOD_IN_FOR = (
+    *(name for stem in _C_HEADERS for name in (f"{stem}.h", f"c{stem}")),
+    *("algorithm", "iostream", "cublas_v2.h", "cuda.h", "cuda_runtime.h", "device_launch_parameters.h"),
+)
+_REVISION = 1  # raise it when a change here alters what the cache should hold
+
+
+def fault(device: Device) -> str | None:
+    """What keeps CUDA C++ from being compiled for `device`, or None."""
+    if missing := package_fault():  # Triton's wheel holds cuda_fp16.h and its like
+        return missing
+    if _find(device.cuda_major) is None:
+        package = "nvidia-cuda-nvrtc-cu12" if device.cuda_major == 12 else "nvidia-cuda-nvrtc"
+        return f"NVRTC is needed: pip install {package}"
+    return None
+
+
+def version(device: Device) -> str | None:
+    return None if (path := _find(device.cuda_major)) is None else _Library.at(path).version
+
+
+def compile_cuda(text: str, path: Path, entry: str, device: Device, flags: Sequence[str] = ()) -> Binary:
+    """Compiles the kernel `entry`, such as "gemm<half>". `path` names the text, and places its includes."""
+    if (found := _find(device.cuda_major)) is None:
+        raise NotImplementedError(f"cannot compile {path.name}: {fault(device)}")
+    library, standard = _Library.at(found), _STANDARD.read_text()
+    options = [
+        f"--gpu-architecture=sm_{device.arch}{'a' if device.arch >= 90 else ''}",
+        *("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"),
+        *(flags or ["--generate-line-info"]),
+    ]
+    included = headers.reached(text, path.parent, [headers.OURS])
+    compiler = (_REVISION, library.version, found.stat().st_size, _cuda_headers_version(), standard)
+    identity = repr((text, str(path), entry, options, included, compiler))
+
+    def build() -> bytes:
+        folders = [path.parent, headers.OURS, *_cuda_headers()]
+        stand_ins = dict.fromkeys(_STOOD_IN_FOR, "") | {"standard.h": standard}
+        searched = [f"--include-path={folder}" for folder in folders]
+        return library.compile(text, path, entry, stand_ins, [*options, *searched, "--pre-include=standard.h"])
+
+    return Binary.from_bytes(cache.fetch(identity, build))
+
+
+def _package_folders(name: str) -> list[Path]:
+    spec = importlib.util.find_spec(name)
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+
+
+def _toolkits() -> list[Path]:
+    """The folders that may hold a `lib` and an `include`: those from pip, and then an installed toolkit."""
+    folders = [root / name for root in _package_folders("nvidia") for name in ("cu13", "cuda_nvrtc")]
+    nvcc = shutil.which("nvcc")
+    installed = (os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda")
+    return folders + [Path(folder) for folder in installed if folder]
+
+
+@functools.cache
+def _find(cuda_major: int | None) -> Path | None:
+    """The newest NVRTC whose code a driver for `cuda_major` loads."""
+    found = [
+        (int(path.suffix[1:]), path)
+        for toolkit in _toolkits()
+        for path in sorted(toolkit.glob("lib*/libnvrtc.so.[0-9][0-9]"))
+    ]
+    usable = [one for one in found if 12 <= one[0] <= (cuda_major or one[0])]
+    return max(usable, key=lambda one: one[0])[1] if usable else None
+
+
+def _cuda_headers() -> list[Path]:
+    triton = [folder / "backends" / "nvidia" / "include" for folder in _package_folders("triton")]
+    cccl = [toolkit / "include" / "cccl" for toolkit in _toolkits()]
+    return triton + [folder for folder in cccl if folder.is_dir()][:1]
+
+
+@functools.cache
+def _cuda_headers_version() -> list[str]:
+    files = [folder / name for folder in _cuda_headers() for name in ("cuda.h", "cuda/std/__cccl/version.h")]
+    texts = [file.read_text(errors="replace") for file in files if file.is_file()]
+    return [number for text in texts for number in re.findall(r"#define (?:CUDA|CCCL)_VERSION (\d+)", text)]
+
+
+class _Library:
+    def __init__(self, path: Path) -> None:
+        for builtins in path.parent.glob("libnvrtc-builtins.so.*.*"):  # NVRTC asks for it by its bare name
+            ctypes.CDLL(str(builtins))
+        self._nvrtc = ctypes.CDLL(str(path))
+        self._nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._call("Version", ctypes.byref(major), ctypes.byref(minor))
+        self.version = f"{major.value}.{minor.value}"
+
+    @staticmethod
+    @functools.cache
+    def at(path: Path) -> "_Library":
+        return _Library(path)
+
+    def compile(self, text: str, path: Path, entry: str, files: dict[str, str], options: list[str]) -> bytes:
+        program, name = ctypes.c_void_p(), ctypes.c_char_p()
+        in_memory = (len(files), _strings(list(files.values())), _strings(list(files)))
+        self._call("CreateProgram", ctypes.byref(program), text.encode(), os.fsencode(path), *in_memory)
+        try:
+            self._call("AddNameExpression", program, entry.encode())
+            status = self._nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
+            log = self._output("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+            if status:
+                raise CompileError(f"{path.name} does not compile:\n{log.strip()}")
+            self._call("GetLoweredName", program, entry.encode(), ctypes.byref(name))
+            ptx, cubin = self._output("PTX", program).rstrip(b"\0").decode(), self._output("CUBIN", program)
+            return Binary((name.value or b"").decode(), 0, 0, [], ptx, log, cubin).to_bytes()
+        finally:
+            self._call("DestroyProgram", ctypes.byref(program))
+
+    def _output(self, what: str, program: ctypes.c_void_p) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(f"Get{what}Size", program, ctypes.byref(size))
+        content = ctypes.create_string_buffer(size.value)
+        self._call(f"Get{what}", program, content)
+        return content.raw
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._nvrtc, f"nvrtc{function}")(*arguments):
+            raise RuntimeError(f"nvrtc{function}: {self._nvrtc.nvrtcGetErrorString(status).decode()}")
+
+
+def _strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*map(os.fsencode, texts))

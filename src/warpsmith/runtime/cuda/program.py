@@ -1,0 +1,31 @@
+"""A CUDA C++ kernel as a Program."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from warpsmith.runtime.arguments import Signature
+from warpsmith.runtime.binary import Binary
+from warpsmith.runtime.cuda import nvrtc
+from warpsmith.runtime.cuda.source import Parameter
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.program import Launch
+
+
+class CudaProgram(NamedTuple):
+    text: str
+    path: Path
+    entry: str  # the kernel with its template arguments: "gemm<half>"
+    parameters: tuple[Parameter, ...]
+
+    @property
+    def hidden_pointers(self) -> int:
+        return 0
+
+    def compile(self, signature: Signature, device: Device) -> Binary:
+        return nvrtc.compile_cuda(self.text, self.path, self.entry, device)
+
+    def emulate(self, launch: Launch, values: Sequence[Any]) -> None:
+        from warpsmith.runtime.cpu.emulator import emulate
+
+        emulate(self, launch, values)

@@ -1,0 +1,169 @@
+"""What a `.cu` file declares: its one kernel, its `launch` function, and the constants that can be tuned."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from warpsmith.runtime.cuda import expressions
+from warpsmith.runtime.cuda.expressions import Lookup
+from warpsmith.runtime.cuda.geometry import LaunchFunction
+
+# The first name of each dtype is the one that a template is given.
+DTYPES = {
+    "float": torch.float32,
+    "half": torch.float16,
+    "__half": torch.float16,
+    "__nv_bfloat16": torch.bfloat16,
+    "nv_bfloat16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
+    "double": torch.float64,
+    "int": torch.int32,
+    "int64_t": torch.int64,
+}
+_ANY_FLOAT = (torch.float32, torch.float16, torch.bfloat16)
+_CONCEPTS = {"typename": _ANY_FLOAT, "class": _ANY_FLOAT, "Float16": _ANY_FLOAT[1:]}
+
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:[^"\\\n]|\\.)*")', re.DOTALL)
+_TUNABLE = re.compile(r"^(constexpr int (\w+) = )(\d+)(; *// *tune: *(\d+(?:, *\d+)*))", re.MULTILINE)
+_ATTRIBUTE = r"__(?:launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]*\))*\)"
+_TEMPLATE = r"(?:template\s*<([^<>]*)>\s*)?"
+_KERNEL = re.compile(
+    rf'{_TEMPLATE}(?:(?:extern\s+"C"|static|{_ATTRIBUTE})\s+)*__global__\s+(?:(?:void|{_ATTRIBUTE})\s*)+'
+    r"(\w+)\s*\(((?:[^()]|\([^()]*\))*)\)"
+)
+_LAUNCH = re.compile(r"\bLaunch\s+launch\s*\(([^()]*)\)\s*\{")
+_QUALIFIERS = re.compile(r"\b(?:const|volatile|__restrict__|__restrict|__grid_constant__)\b")
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str  # "pointer", "map" or "value"
+    type: str  # of the value, or of the elements
+    read_only: bool = False
+    box: tuple[str, ...] = ()  # of a map, as expressions
+
+
+class Tunable(NamedTuple):
+    default: int
+    values: tuple[int, ...]
+
+
+class Source:
+    """Raises ValueError, with the file and line, for a file that is not in this form."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self.path, self.text = path, text
+        self.summary = text.partition("\n")[0].removeprefix("//").strip() if text.startswith("//") else ""
+        self.tunables = {
+            found[2]: Tunable(int(found[3]), tuple(sorted({int(found[3]), *map(int, found[5].split(","))})))
+            for found in _TUNABLE.finditer(text)
+        }
+        # Comments become blanks, so that a position in `_code` is still one in the file.
+        self._code = _COMMENT_OR_STRING.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
+
+        if len(kernels := list(_KERNEL.finditer(self._code))) != 1:
+            raise ValueError(f"{path} must define one __global__ function, and has {len(kernels)}")
+        template, self.name, parameters = kernels[0].groups("")
+        self.kernel_position = kernels[0].start(2)
+        with self.reading("the kernel's parameters", self.kernel_position):
+            self.template = [_declaration(one) for one in _split(template)]
+            self.parameters = [_parameter(one) for one in _split(parameters)]
+
+        if not (launch := _LAUNCH.search(self._code)):
+            raise ValueError(f"{path} must say how its kernel is launched, in `constexpr Launch launch(...)`")
+        self.launch_position = launch.start()
+        with self.reading("launch", launch.start()):
+            self.launch = LaunchFunction(launch[1], self._code[launch.end() :])
+
+    @classmethod
+    def read(cls, path: Path) -> "Source":
+        return cls(path, path.read_text(encoding="utf-8-sig"))
+
+    @property
+    def type_parameters(self) -> dict[str, tuple[torch.dtype, ...]]:
+        """The dtypes that each of the template's types may be."""
+        return {name: _CONCEPTS[kind] for kind, name in self.template if kind in _CONCEPTS}
+
+    def with_settings(self, settings: Mapping[str, int]) -> str:
+        """The text with other values for its tunable constants."""
+        return _TUNABLE.sub(lambda found: f"{found[1]}{settings.get(found[2], found[3])}{found[4]}", self.text)
+
+    def constants(self, settings: Mapping[str, int], types: Mapping[str, torch.dtype]) -> Lookup:
+        """Looks up the integers that are defined outside any function."""
+        dtypes = DTYPES | dict(types)
+
+        @functools.cache
+        def look(name: str) -> int:
+            fact, *about = re.findall(r"[\w.:]+", name)
+            if about and all(one in dtypes for one in about):
+                return dtypes[about[0]].itemsize if fact == "sizeof" else dtypes[about[0]] == dtypes[about[1]]
+            if name in settings:
+                return settings[name]
+            if len(definitions := self._definitions.get(name, [])) != 1:
+                raise SyntaxError(f"{name} must be an integer that this file defines once, outside any function")
+            return expressions.parse(definitions[0]).value(look)
+
+        return look
+
+    def broken_assertion(self, constant: Lookup) -> str | None:
+        """The first static_assert outside a function that fails. Those beyond us are left to the compiler."""
+        for test, message in re.findall(r'^static_assert\(([^";]*?)(?:,\s*"(.*)")?\);', self._code, re.MULTILINE):
+            with contextlib.suppress(SyntaxError, ZeroDivisionError):
+                if not expressions.parse(test).value(constant):
+                    return message or f"{test} is false"
+        return None
+
+    @contextlib.contextmanager
+    def reading(self, what: str, position: int) -> Iterator[None]:
+        try:
+            yield
+        except (SyntaxError, ZeroDivisionError, RecursionError) as error:
+            line = self._code.count("\n", 0, position) + 1
+            raise ValueError(f"{self.path}:{line}: cannot read {what}: {error}") from None
+
+    @functools.cached_property
+    def _definitions(self) -> dict[str, list[str]]:
+        outside, count = re.subn(r"\{[^{}]*\}", ";", self._code)
+        while count:
+            outside, count = re.subn(r"\{[^{}]*\}", ";", outside)
+        pairs = re.findall(r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(.+)", self._code, re.MULTILINE)
+        for declarations in re.findall(r"\bconst(?:expr)?\s+(?:\w+\s+)+(\w+\s*=[^;]*);", outside):
+            pairs += [one.split("=", 1) for one in _split(declarations, "()") if "=" in one]
+        found: dict[str, list[str]] = {}
+        for name, value in pairs:
+            found.setdefault(name.strip(), []).append(value)
+        return found
+
+
+def _split(text: str, brackets: str = "()<>") -> list[str]:
+    """At the commas that are outside all brackets."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in brackets[::2]) - (character in brackets[1::2])
+        if character == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _declaration(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"\s*(\S.*?)\s*\b(\w+)\s*", text, re.DOTALL)):
+        raise SyntaxError(f"{text!r} is not a type and a name")
+    return " ".join(found[1].split()), found[2]
+
+
+def _parameter(text: str) -> Parameter:
+    kind, name = _declaration(_QUALIFIERS.sub(" ", text))
+    if tensor_map := re.fullmatch(r"TensorMap\s*<(.*)>", kind):
+        element, *box = _split(tensor_map[1])
+        return Parameter(name, "map", element, box=tuple(box))
+    if kind.endswith("*"):
+        return Parameter(name, "pointer", kind.rstrip("* "), "const" in text.partition("*")[0].split())
+    return Parameter(name, "value", kind)
