@@ -84,6 +84,11 @@ def gpu(request):
     yield from _enter(*request.param)
 
 
+@pytest.fixture(params=[pytest.param(("cpu", "simt"), id="emulated"), _on_gpu("simt")])
+def simt(request):
+    yield from _enter(*request.param)
+
+
 @pytest.fixture(params=[_on_gpu("hopper")])
 def hopper(request):
     yield from _enter(*request.param)

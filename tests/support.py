@@ -41,6 +41,19 @@ class Target(NamedTuple):
         assert check(GEMM, Call(ws.gemm, (a, b), options).using(self.kernel)).fault is None
 
 
+def call_of(function, *args, **options):
+    return registry.spec_of(function), Call(function, args, options)
+
+
+def assert_right(function, *args, **options):
+    """Runs an op on poisoned, guarded memory, and holds every element to its spec's bound."""
+    assert check(*call_of(function, *args, **options)).fault is None
+
+
+def lessons(op, *courses):
+    return registry.lesson_names(op, courses or None)
+
+
 def assert_product(result, a, b, **options):
     assert compare(result.detach(), GEMM.expected(Call(ws.gemm, (a, b), options))).fault is None
 

@@ -1,6 +1,7 @@
 """The commands, as a user types them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -33,10 +34,37 @@ def test_bench_checks_reports_and_saves(tmp_path):
 def test_a_wrong_kernel_fails_the_run_and_is_not_timed(monkeypatch, tmp_path):
     plan = Portable.plan
     monkeypatch.setattr(Portable, "plan", lambda self, p, *rest: plan(self, p._replace(k=p.k - 1), *rest))
-    result = command("bench", "--shape", "24x56x41", "--kernel", "portable", "--json", tmp_path / "r.json")
+    result = command(
+        "bench", "--shape", "24x56x41", "--dtype", "bf16", "--kernel", "portable", "--json", tmp_path / "r.json"
+    )
     assert result.exit_code == 1
     assert "portable failed on 24x56x41" in result.output
     assert json.loads((tmp_path / "r.json").read_text())["records"][0]["median_us"] is None
+
+
+@everywhere
+@pytest.mark.heavy
+def test_bench_shows_a_ladder_in_order(tmp_path):
+    result = command("bench", "transpose", "--shape", "256", "--json", tmp_path / "r.json")
+    records = json.loads((tmp_path / "r.json").read_text())["records"]
+    assert [record["kernel"] for record in records[:3]] == ["lesson/naive", "lesson/tiled", "lesson/padded"]
+    assert result.exit_code == 0
+    assert ("gain" if ON_GPU else "conflicts") in result.output
+    assert records[3]["kernel"] == ("copy" if ON_GPU else "torch")
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU would time it instead")
+def test_with_no_gpu_a_named_lesson_shows_its_counts_by_line():
+    output = command("bench", "transpose", "--kernel", "lesson/tiled", "--kernel", "lesson/tiled:tile=32").output
+    assert re.search(r"07_transpose_tiled.cu:\d+ +shared load +4,096 +126,976", output)
+    assert "lesson/tiled:tile=32" in output
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU may have the instruction")
+def test_a_rung_that_cannot_run_is_skipped_with_the_reason():
+    result = command("bench", "--kernel", "lesson/persistent")
+    assert result.exit_code == 0
+    assert "lesson/persistent did not run: wgmma needs sm_90" in result.output
 
 
 @pytest.mark.parametrize(
@@ -49,6 +77,11 @@ def test_a_wrong_kernel_fails_the_run_and_is_not_timed(monkeypatch, tmp_path):
         ("bench --shape 4x4", "MxNxK"),
         ("bench --shape 4x0x4", "positive sizes"),
         ("bench --shape big", "got 'big'"),
+        ("bench --shape 99999999999", "larger than any memory"),
+        ("bench --kernel portable:tile_m=256,tile_n=128,tile_k=128,stages=8 --dtype bf16", "of shared memory"),
+        ("bench --kernel lesson/shared_16:tile=5", "takes tile from [16, 32]"),
+        ("bench softmax --dtype bf16", "no kernel for bf16"),
+        ("bench attention --shape 4x4", "BATCHxHEADSxLENGTHxD"),
         ("bench --dtype int4", "not 'int4'"),
         ("bench --suite none", "no suite 'none'"),
         ("bench --suite gemm-llm --shape 8", "its own shapes"),

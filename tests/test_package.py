@@ -30,7 +30,7 @@ try:
     ws.gemm(a, a, kernel="portable")
 except NotImplementedError as error:
     print(error)
-for arguments in (["list"], ["doctor"], ["bench", "--shape", "8"]):
+for arguments in (["list"], ["doctor"], ["bench", "--shape", "8", "--dtype", "bf16"]):
     assert not app(arguments, standalone_mode=False)
 """
     assert "pip install triton cuda-bindings" in run_python(WITHOUT_GPU_PACKAGES + code).stdout

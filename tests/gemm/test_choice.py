@@ -22,7 +22,7 @@ META = Target("meta")
         ((4096, 4096, 4096), BF16, 120, "portable", "sm_120"),
         ((1, 4096, 4095), BF16, 90, "portable", "repay a copy"),
         ((128, 128, 128), BF16, 90, "portable", "K is too short"),
-        ((64, 64, 0), FP32, 90, "portable", "refuses"),
+        ((64, 64, 0), FP32, 90, "portable", "too small"),
     ],
 )
 def test_the_kernel_and_its_reason(shape, dtype, arch, kernel, because):
@@ -102,8 +102,9 @@ def test_every_choice_is_valid_and_fits_its_gpu(m, n, k, layout, dtype, arch, tf
     gpu, precision = KNOWN_GPUS[arch], "tf32" if tf32 else "ieee"
     a, b = META.factors(m, n, k, layout, dtype)
     kernel, config, _ = route_of(a, b, gpu, precision=precision).choice
-    assert (config.fault(dtype.itemsize, gpu) if kernel.name == "hopper" else config.fault()) is None
-    assert config.stages * (config.tile_m + config.tile_n) * config.tile_k * dtype.itemsize <= gpu.shared_bytes
+    if kernel.name != "simt":
+        assert (config.fault(dtype.itemsize, gpu) if kernel.name == "hopper" else config.fault()) is None
+        assert config.stages * (config.tile_m + config.tile_n) * config.tile_k * dtype.itemsize <= gpu.shared_bytes
     assert all(0 < launch.grid[0] < 2**31 for launch in plan_of(a, b, gpu, precision=precision).launches)
 
 

@@ -86,10 +86,10 @@ class Lesson(CudaKernel):
     def configure(self, problem: Any, device: Device, settings: Settings) -> Any:
         return super().configure(problem, device, {**self._settings, **settings})
 
-    def refusal(self, problem: Any, device: Device) -> str | None:
+    def refusal_under(self, settings: Settings, problem: Any, device: Device) -> str | None:
         if self.needs_tf32 and problem.a.dtype.itemsize == 4 and not problem.tf32:
             return "tensor cores cannot multiply IEEE float32; precision='tf32' allows them"
-        return super().refusal(problem, device)
+        return super().refusal_under(settings, problem, device)
 
     def suits(self, dtype: str) -> bool:
         return super().suits(dtype) and dtype != ("fp32" if self.needs_tf32 else "tf32")

@@ -31,6 +31,10 @@ class Kernel(ABC, Generic[Problem, Config]):
     def refusal(self, problem: Problem, device: Device) -> str | None:
         """Why it cannot solve `problem` on `device`, or None."""
 
+    def refusal_under(self, settings: Settings, problem: Problem, device: Device) -> str | None:
+        """The same, for a kernel whose settings can change the answer."""
+        return self.refusal(problem, device)
+
     def suits(self, dtype: str) -> bool:
         """Whether a benchmark of a case with this dtype should list it without being asked."""
         return dtype != "fp8"

@@ -95,6 +95,6 @@ def select(op: str, selector: str, problem: Any, device: Device) -> Choice:
     name, _, text = selector.partition(":")
     kernel = find_kernel(op, name.strip())
     settings = parse_settings(kernel, text)
-    if reason := kernel.refusal(problem, device):
+    if reason := kernel.refusal_under(settings, problem, device):
         raise NotImplementedError(f"kernel {kernel.name!r} does not take this call: {reason}")
     return Choice(kernel, kernel.configure(problem, device, settings), "asked for by kernel=")

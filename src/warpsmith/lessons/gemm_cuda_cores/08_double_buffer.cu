@@ -9,8 +9,8 @@ using namespace warpsmith;
 
 constexpr int TILE_M = 128;  // tune: 128, 256
 constexpr int TILE_N = 128;  // tune: 128, 256
-constexpr int TILE_K = 8;    // tune: 8, 16
-constexpr int WARP_M = 64;   // tune: 32, 64
+constexpr int TILE_K = 16;   // tune: 8, 16
+constexpr int WARP_M = 32;   // tune: 32, 64
 constexpr int WARP_N = 64;   // tune: 32, 64
 constexpr int LANES_M = 4;   // tune: 4, 8
 constexpr int LANES_N = 32 / LANES_M;
@@ -78,8 +78,10 @@ __global__ __launch_bounds__(THREADS, BLOCKS_AN_SM) void gemm(const float* a, co
 #pragma unroll
       for (int i = 0; i < THREAD_M; ++i)
 #pragma unroll
-        for (int j = 0; j < THREAD_N; ++j)
+        for (int turn = 0; turn < THREAD_N; ++turn) {
+          const int j = i % 2 ? THREAD_N - 1 - turn : turn;  // back and forth, so each shares an operand with the last
           sums[i][j] += from_a[step % 2][i / 4].at[i % 4] * from_b[step % 2][j / 4].at[j % 4];
+        }
     }
   }
 #pragma unroll

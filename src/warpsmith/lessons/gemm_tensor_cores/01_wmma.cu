@@ -15,17 +15,22 @@ constexpr Launch launch(int m, int n, int k, Gpu gpu) {
   return {.grid = {ceil_div(n, 16 * WARPS_N), ceil_div(m, 16 * WARPS_M)}, .block = {32, WARPS_N, WARPS_M}};
 }
 
-// Tensor cores take a float as tf32, which keeps 10 bits of its mantissa, and half as many at a time.
 template <typename T>
 struct Operand {
   using Type = T;
   static constexpr int DEPTH = 16;
+  __device__ static T round(T x) { return x; }
 };
+
+// Tensor cores take a float as tf32, with 10 bits of mantissa. Left alone, they cut the rest off and do not round.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 template <>
 struct Operand<float> {
   using Type = wmma::precision::tf32;
   static constexpr int DEPTH = 8;
+  __device__ static float round(float x) { return wmma::__float_to_tf32(x); }
 };
+#endif
 
 template <typename T>
 __global__ void gemm(const T* a, const T* b, T* c, int m, int n, int k, float alpha, float beta) {
@@ -41,10 +46,8 @@ __global__ void gemm(const T* a, const T* b, T* c, int m, int n, int k, float al
   for (int depth = 0; depth < k; depth += DEPTH) {
     wmma::load_matrix_sync(from_a, &a[top * k + depth], k);
     wmma::load_matrix_sync(from_b, &b[depth * n + left], n);
-    if constexpr (same<T, float>) {  // left alone, the hardware would cut the bits off and not round
-      for (float& x : from_a.x) x = wmma::__float_to_tf32(x);
-      for (float& x : from_b.x) x = wmma::__float_to_tf32(x);
-    }
+    for (T& x : from_a.x) x = Operand<T>::round(x);
+    for (T& x : from_b.x) x = Operand<T>::round(x);
     wmma::mma_sync(sums, from_a, from_b, sums);
   }
   update_tile(c, m, n, top, left, sums, alpha, beta, staging[threadIdx.z][threadIdx.y]);

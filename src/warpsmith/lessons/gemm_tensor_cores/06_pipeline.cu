@@ -11,8 +11,8 @@ using namespace warpsmith;
 
 constexpr int TILE_M = 128;  // tune: 128, 256
 constexpr int TILE_N = 128;  // tune: 128, 256
-constexpr int TILE_K = 64;   // tune: 32, 64
-constexpr int STAGES = 3;    // tune: 3, 4, 5
+constexpr int TILE_K = 32;   // tune: 32, 64
+constexpr int STAGES = 5;    // tune: 3, 4, 5
 constexpr int BAND = 8;      // tune: 1, 8, 16
 constexpr int WARP_M = 64, WARP_N = 64;
 constexpr int THREADS = TILE_M / WARP_M * (TILE_N / WARP_N) * 32;

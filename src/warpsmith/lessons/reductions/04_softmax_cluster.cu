@@ -9,7 +9,7 @@
 using namespace warpsmith;
 
 constexpr int CLUSTER = 8;    // tune: 2, 4, 8
-constexpr int THREADS = 256;  // tune: 128, 256, 512
+constexpr int THREADS = 512;  // tune: 128, 256, 512
 
 constexpr Launch launch(int rows, int cols, Gpu gpu) {
   if (gpu.arch < 90) return refuse("clusters need sm_90");

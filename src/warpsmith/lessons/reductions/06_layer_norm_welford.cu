@@ -8,7 +8,7 @@
 #include <warpsmith/vector.cuh>
 using namespace warpsmith;
 
-constexpr int THREADS = 256;  // tune: 128, 256, 512
+constexpr int THREADS = 512;  // tune: 128, 256, 512
 
 constexpr Launch launch(int rows, int cols, Gpu) {
   if (cols % 4) return refuse("the width must be a multiple of 4, so that every row starts on 16 bytes");

@@ -41,7 +41,7 @@ def _against_simt(problem: GemmProblem) -> str:
 
 def _against_hopper(problem: GemmProblem) -> str:
     batch, m, n, k = problem[:4]
-    if k <= 32 or (k <= 128 and (batch * m * n <= 1_500_000 or min(m, n) <= 32)):
+    if k <= 32 or (k <= 128 and (batch * m * n <= 3_000_000 or min(m, n) <= 32)):
         return "K is too short to repay the microsecond that setting up TMA and its ring takes"
     # A copy of A is used by every column, and one of B by every row.
     for name, operand, uses in (("a", problem.a, n), ("b", problem.b.transposed(), m)):

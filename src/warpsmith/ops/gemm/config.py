@@ -103,8 +103,8 @@ Config = PortableConfig | HopperConfig
 
 
 def raster(problem: GemmProblem, tile_m: int, tile_n: int, settings: Settings) -> dict[str, Any]:
-    """The order and band. Every band sweeps the whole of one operand, so let that be the smaller."""
-    order = settings.get("order", "m" if problem.n <= problem.m else "n")
+    """The order and band. Every band sweeps the whole of one operand, so let that be the smaller, if one is."""
+    order = settings.get("order", "m" if problem.n < 2 * problem.m or problem.m <= _BAND else "n")
     if order not in ("m", "n"):
         raise ValueError(f"order must be m or n, got {order!r}")
     return {"order": order, "band": settings.get("band", _BAND // (tile_m if order == "m" else tile_n))}

@@ -154,10 +154,9 @@ def estimate(workload: Workload, config: HopperConfig, device: Device) -> float:
     else:
         store = _STORE * tile_m * tile_n * out_itemsize / 1e6 * (_HEAVY_EPILOGUE if heavy_epilogue else 1)
         summing = 0
-    if config.consumers == "pingpong":  # one warpgroup stores, half as fast as two, while the other multiplies
-        busy = max(products, 2 * (waves - 1) * store)
-    else:
-        busy = products + (waves - 1) * store
+    stores = (waves - 1) * store
+    # In ping-pong one warpgroup stores, half as fast as two, while the other multiplies.
+    busy = max(products, 2 * stores) if config.consumers == "pingpong" else products + stores
     memory = batch * ((m + n) * depth + m * n * out_itemsize) / (device.bandwidth * _MEMORY_EFFICIENCY) * 1e6
     return _LAUNCH + _slower(busy, memory) + store + summing
 

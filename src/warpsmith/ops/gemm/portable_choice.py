@@ -76,7 +76,9 @@ def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> P
     if fault := config.fault():
         raise ValueError(f"kernel 'portable' cannot use {dict(settings)}: {fault}")
     if "split_k" not in settings:
-        slices = min(blocks_wanted(config) // max(1, tiles(config)), _MOST_SLICES, problem.k // 128)
+        # Single loads keep few bytes in flight, so over a long K they repay still more blocks.
+        blocks = blocks_wanted(config) * (1 if _loads_vectors(problem) or problem.k < 2048 else 4)
+        slices = min(blocks // max(1, tiles(config)), _MOST_SLICES, problem.k // 128)
         config = config._replace(split_k=slices if slices > 1 and problem.k >= 512 else 1)
     return config._replace(**raster(problem, config.tile_m, config.tile_n, settings))
 

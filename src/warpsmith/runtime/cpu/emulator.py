@@ -58,15 +58,15 @@ class _Module:
 
         symbols = {symbol.name: symbol for symbol in toolchain.symbols(self.path)}
         self.base = (ctypes.cast(self.run, c_void_p).value or 0) - symbols["emulator_run"].offset
-        self.dynamic_shared = self.base + symbols.pop("emulator_dynamic_shared").offset
+        self.dynamic_shared = self.base + symbols["emulator_dynamic_shared"].offset
         self.variables = [
             _Region(name.rpartition("::")[2].encode(), self.base + offset, size, _space(offset))
             for name, offset, size, writable in symbols.values()
             if writable and not name.startswith(("emulator", "completed."))
         ]
-        self.variables.sort(key=lambda region: region.space)
         # Constants have no symbols, and lie with the code before the first variable.
-        self.variables.append(_Region(b"", self.base, min(one.start for one in self.variables) - self.base, _UNTRACED))
+        constants = min(symbol.offset for symbol in symbols.values() if symbol.writable)
+        self.variables.append(_Region(b"", self.base, constants, _UNTRACED))
 
     def lines(self, positions: Sequence[int]) -> list[str]:
         found = toolchain.source_lines(self.path, {one - self.base for one in positions if one})

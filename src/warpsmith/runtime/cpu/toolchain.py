@@ -22,8 +22,9 @@ _TOOLS = ("g++", "nm", "addr2line")
 _COMMON = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing", "-w")
 # Fortified and protected jumps refuse to go from one stack to another.
 _UNTRACED = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
+# addr2line misnames the first file of DWARF 5.
 _TRACED = (
-    *("-O0", "-g1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fno-gnu-unique"),
+    *("-O0", "-g1", "-gdwarf-4", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fno-gnu-unique"),
     "-fno-threadsafe-statics",
     f"-DEMULATOR_SHARED_ALIGNMENT={SHARED_ALIGNMENT}",
 )

@@ -7,7 +7,7 @@ from warpsmith.runtime import registry
 from warpsmith.runtime.cpu import toolchain
 from warpsmith.runtime.cuda import binding, nvrtc
 from warpsmith.runtime.cuda.source import Source
-from warpsmith.runtime.device import Device
+from warpsmith.runtime.device import Device, package_fault
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 
@@ -28,8 +28,13 @@ class CudaKernel(Kernel[Any, Any]):
         return binding.takes_dtype(self.source, registry.find_spec(self.op).dtypes[dtype])
 
     def refusal(self, problem: Any, device: Device) -> str | None:
+        return self.refusal_under({}, problem, device)
+
+    def refusal_under(self, settings: Settings, problem: Any, device: Device) -> str | None:
+        if fault := package_fault():
+            return fault
         try:
-            self.plan(problem, self.configure(problem, device, {}), device)
+            self.plan(problem, self.configure(problem, device, settings), device)
         except NotImplementedError as refusal:
             return None if problem.is_empty else str(refusal)
         return compiler_fault(device)

@@ -1,0 +1,73 @@
+"""Reads a kernel's hardware counters with Nsight Compute."""
+
+import csv
+import io
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+# How busy each unit was, in percent of its peak.
+UTILISATION = {
+    "tensor cores": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
+    "CUDA cores": "sm__pipe_fma_cycles_active.avg.pct_of_peak_sustained_elapsed",
+    "issue slots": "sm__issue_active.avg.pct_of_peak_sustained_elapsed",
+    "L1 and shared": "l1tex__throughput.avg.pct_of_peak_sustained_elapsed",
+    "L2": "lts__throughput.avg.pct_of_peak_sustained_elapsed",
+    "memory": "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
+    "occupancy": "sm__warps_active.avg.pct_of_peak_sustained_active",
+}
+# The counterparts of the emulator's requests and transactions.
+TRAFFIC = {
+    "global load": (
+        "l1tex__t_requests_pipe_lsu_mem_global_op_ld.sum",
+        "l1tex__t_sectors_pipe_lsu_mem_global_op_ld.sum",
+    ),
+    "global store": (
+        "l1tex__t_requests_pipe_lsu_mem_global_op_st.sum",
+        "l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum",
+    ),
+    "shared load": ("smsp__inst_executed_op_shared_ld.sum", "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_ld.sum"),
+    "shared store": ("smsp__inst_executed_op_shared_st.sum", "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_st.sum"),
+}
+MEMORY_BYTES = "dram__bytes.sum"
+NANOSECONDS = "gpu__time_duration.sum"
+
+Counters = dict[str, float | str]
+
+
+class UnavailableError(RuntimeError):
+    """Nsight Compute is missing, or may not read this GPU's counters."""
+
+
+def find() -> str | None:
+    return shutil.which("ncu") or shutil.which("ncu", path="/usr/local/cuda/bin")
+
+
+def collect(
+    command: Sequence[str], metrics: Sequence[str], report: Path, options: Sequence[str] = ()
+) -> list[Counters]:
+    """Profiles the launches that `command` makes while `torch.cuda.profiler` is on, and keeps them in `report`.
+
+    Returns each launch's counters, and its "Kernel Name". The GPU's clocks are left as they are.
+    """
+    if (ncu := find()) is None:
+        raise UnavailableError("Nsight Compute (ncu) is not installed; it comes with the CUDA toolkit")
+    flags = ["--clock-control", "none", "--profile-from-start", "off", "--metrics", ",".join(metrics), *options]
+    run = subprocess.run(
+        [ncu, *flags, "--force-overwrite", "--export", report, *command], capture_output=True, text=True
+    )
+    if "ERR_NVGPUCTRPERM" in run.stdout + run.stderr:
+        raise UnavailableError("this user may not read the GPU's counters: see NVIDIA's page on ERR_NVGPUCTRPERM")
+    if run.returncode or not report.exists():
+        raise UnavailableError(f"ncu failed: {(run.stdout + run.stderr).strip()[-600:]}")
+    export = [ncu, "--import", str(report), "--csv", "--page", "raw", "--print-units", "base"]
+    _units, *rows = csv.DictReader(
+        io.StringIO(subprocess.run(export, capture_output=True, text=True, check=True).stdout)
+    )
+    return [{name: _number(text) for name, text in row.items()} for row in rows]
+
+
+def _number(text: str) -> float | str:
+    return float(text.replace(",", "")) if re.fullmatch(r"-?\d[\d,]*(\.\d+)?", text) else text
