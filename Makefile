@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: bench test lint docs
+.PHONY: bench test lint docs site
 
 bench: $(READY)
 	$(BIN)/warpsmith bench
@@ -18,6 +18,9 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python scripts/update_docs.py
+
+site: $(READY)
+	$(BIN)/mkdocs build --strict --quiet
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -3,26 +3,43 @@
 #   scripts/record_gpu_tests.sh FOLDER
 set -uo pipefail
 summary=$1/tests.txt
+logs=$(mktemp -d)
 status=0
 
+# Runs a command, and keeps what matters of its output in $logs/NAME.txt. Like reports are counted as one.
 run() {
-    local log
-    log=$(mktemp)
-    "$@" 2>&1 | tee "$log" || status=1
-    { printf '\n$ %s\n' "${*@Q}" | sed -E "s/'([^' ]*)'/\1/g"
-      grep -E '^(FAILED|ERROR|SKIPPED) |[0-9]+ (passed|failed)|SUMMARY' "$log"; } >>"$summary.draft"
-    rm "$log"
+    local log=$logs/$1.log result=0
+    shift
+    "$@" >"$log" 2>&1 || result=1
+    {
+        printf '\n$ %s\n' "${*@Q}" | sed -E "s/'([^' |]*)'/\1/g"
+        grep -E '^(FAILED|ERROR|SKIPPED) |[0-9]+ (passed|failed)|SUMMARY' "$log"
+        grep -E 'Race reported|Invalid __|  and (Read|Write)' "$log" | sed -E 's/^=+ +//; s/\+0x\w+//; s/ \[.*//' |
+            sort | uniq -c
+    } >"${log%.log}.txt"
+    return $result
 }
+
+pytest=(python3 -m pytest -q -rfEs --tb=short)
+# Only our kernels are instrumented. Those of the float64 references would take most of the time.
+ours='regex=^(gemm_|_Z[0-9]+(gemm|add|activation|transpose|softmax|layer_norm|rms_norm|attention|clear))'
+sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --kernel-name "$ours")
+
+run tests "${pytest[@]}" -n auto -m gpu || status=1
+# With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
+run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --tool memcheck \
+    "${pytest[@]}" -n 4 -m "gpu and not heavy" &
+memcheck=$!
+# This one does not decide the status: docs/architecture.md says which reports to expect.
+run gluon "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" -k gpu-hopper &
+run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 2 -m "gpu and races" -k "not gpu-hopper" || status=1
+wait $memcheck || status=1
+wait
 
 python3 -c '
 import warpsmith.lab.results as results, warpsmith.runtime.device as device
 print(*(f"{key}: {value}" for key, value in results.environment(device.default_device()).items()), sep="\n")
-' >"$summary.draft"
-pytest=(python3 -m pytest -q -rfEs --tb=short -n auto)
-sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all)
-run "${pytest[@]}" -m gpu
-# With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
-run env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --tool memcheck "${pytest[@]}" -m "gpu and not heavy"
-run "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races"
+' | cat - "$logs"/{tests,memcheck,racecheck,gluon}.txt >"$summary.draft"
 mv "$summary.draft" "$summary"
+echo "The whole logs are in $logs"
 exit $status

@@ -2,8 +2,8 @@
 
     python scripts/record_profiles.py FOLDER
 
-"units" is how busy each rung keeps the GPU on its course's problem. "counts" holds the emulator's requests and
-transactions beside the hardware's, on a small one.
+"units" is how busy each rung keeps the GPU on its course's problem. "counts" holds its requests and
+transactions on a small one, which the tests and the docs hold the emulator's against.
 """
 
 import json
@@ -17,8 +17,7 @@ from warpsmith.lab import ncu, results
 from warpsmith.lab.jobs import suite_jobs
 from warpsmith.runtime import registry
 from warpsmith.runtime.cache import write_atomically
-from warpsmith.runtime.cpu import traffic
-from warpsmith.runtime.device import CPU, default_device
+from warpsmith.runtime.device import default_device
 
 SUITES = ("lessons-fp32", "lessons-mma", "lessons-hopper", "lessons-memory", "lessons-attention")
 COUNTED = {"transpose": ("naive", "tiled", "padded"), "gemm": ("naive", "coalesced", "shared_16", "shared_32")}
@@ -41,12 +40,6 @@ def launch_all():
             call.run()
 
 
-def emulated(spec, case, kernel):
-    with traffic.counting() as counted:
-        spec.make(case, CPU.place).using(kernel).run()
-    return {kind: list(traffic.total(counted, kind)[2:4]) for kind in traffic.KINDS}
-
-
 def main(folder):
     metrics = [*ncu.UTILISATION.values(), ncu.MEMORY_BYTES, *(name for pair in ncu.TRAFFIC.values() for name in pair)]
     with tempfile.TemporaryDirectory() as scratch:
@@ -60,7 +53,6 @@ def main(folder):
             record["memory bytes"] = int(counters[ncu.MEMORY_BYTES])
         else:
             record["hardware"] = {kind: [int(counters[name]) for name in pair] for kind, pair in ncu.TRAFFIC.items()}
-            record["emulator"] = emulated(spec, case, kernel)
         content[section].append(record)
     write_atomically(Path(folder, "profiles.json"), json.dumps(content).replace('{"op"', '\n{"op"').encode() + b"\n")
 

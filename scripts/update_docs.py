@@ -1,4 +1,4 @@
-"""Rewrites the generated parts of the README and the docs from results/h100. With --check, it only compares.
+"""Rewrites the docs' figures and generated parts from results/h100. With --check, it only compares.
 
 A generated part lies between `<!-- generated: FUNCTION ARGUMENT... -->` and `<!-- end -->`.
 """
@@ -7,6 +7,8 @@ import re
 import sys
 from pathlib import Path
 
+import doc_figures
+import doc_lessons
 import doc_tables
 
 from warpsmith.runtime.cache import write_atomically
@@ -17,12 +19,13 @@ PART = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 def generate(found: re.Match[str]) -> str:
     function, *arguments = found[2].split()
-    return f"{found[1]}\n{getattr(doc_tables, function)(*arguments)}\n\n{found[3]}"
+    return f"{found[1]}\n{(vars(doc_lessons) | vars(doc_tables))[function](*arguments)}\n\n{found[3]}"
 
 
 def main() -> int:
     pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     wanted = {page: PART.sub(generate, page.read_text(encoding="utf-8")) for page in pages}
+    wanted |= {ROOT / "docs" / "figures" / name: text for name, text in doc_figures.everything().items()}
     stale = [path for path, text in wanted.items() if not path.exists() or path.read_text("utf-8") != text]
     for path in stale:
         print(path.relative_to(ROOT))

@@ -42,7 +42,7 @@ __global__ __launch_bounds__(THREADS, 2) void gemm(
   __syncthreads();  // the barriers are ready
 
   auto fetch = [&](int step) {
-    if (threadIdx.x != 0 || step >= steps) return;
+    if (step >= steps || !is_elected()) return;
     Stage<T>& stage = shared.stages[step % 2];
     Barrier& full = shared.full[step % 2];
     full.expect(sizeof(stage));

@@ -43,7 +43,7 @@ __global__ __launch_bounds__(THREADS, 1) void gemm(
   unsigned position = 0;
   if (const int group = warpgroup_index(); group == 0) {
     shrink_registers<40>();
-    if (threadIdx.x != 0) return;
+    if (!is_elected()) return;
     for (int step = 0; step < steps; ++step, ++position) {
       Stage<T>& stage = ring.claim(position);
       tma_load(stage.a[0], a_map, top, step * TILE_K, ring.full(position));

@@ -48,7 +48,7 @@ __global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1) void gemm(
   unsigned position = 0;
   if (const int group = warpgroup_index(); group == 0) {
     shrink_registers<40>();
-    if (threadIdx.x != 0) return;
+    if (!is_elected()) return;
     for (int index = blockIdx.x / CLUSTER; index < rows * cols; index += gridDim.x / CLUSTER) {
       const Tile tile = tile_at<BAND>(index, rows, cols);
       const int top = (tile.row * CLUSTER + rank) * TILE_M, left = tile.col * TILE_N;

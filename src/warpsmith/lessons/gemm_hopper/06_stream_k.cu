@@ -30,13 +30,14 @@ struct Piece {
 // Whole tiles first. Then this block's run of steps, backwards: it first does the piece that another waits for,
 // and waits only for blocks with lower numbers, which the GPU started before it.
 struct Schedule {
-  int steps, whole_tiles, shared_steps, tile, left;
+  int steps, whole_tiles, run, longer_runs, tile, left;
 
   __device__ Schedule(int tiles, int steps) : steps(steps), tile(blockIdx.x) {
     const int shared_tiles = tiles % gridDim.x ? at_most(tiles, gridDim.x + tiles % gridDim.x) : 0;
-    whole_tiles = tiles - shared_tiles, shared_steps = shared_tiles * steps, left = start_of(blockIdx.x + 1);
+    run = shared_tiles * steps / gridDim.x, longer_runs = shared_tiles * steps % gridDim.x;
+    whole_tiles = tiles - shared_tiles, left = start_of(blockIdx.x + 1);
   }
-  __device__ int start_of(int block) const { return int64_t(shared_steps) * block / gridDim.x; }
+  __device__ int start_of(int block) const { return block * run + at_most(block, longer_runs); }
   __device__ bool next(Piece& piece) {
     if (tile < whole_tiles) return piece = {tile, 0, steps}, tile += gridDim.x, true;
     if (left == start_of(blockIdx.x)) return false;
@@ -94,16 +95,17 @@ __global__ __launch_bounds__(THREADS, 1) void gemm(
   Shared<T>& shared = *dynamic_shared<Shared<T>>();
   auto& ring = shared.ring;
   const int rows = ceil_div(m, TILE_M), cols = ceil_div(n, TILE_N), steps = ceil_div(k, TILE_K);
-  Schedule schedule(rows * cols, steps);
   if (threadIdx.x == 0) ring.init(CONSUMER_WARPS);
   __syncthreads();  // the barriers are ready
 
   unsigned position = 0;
   if (const int group = warpgroup_index(); group == 0) {
-    shrink_registers<72>();
-    if (threadIdx.x != 0) return;
+    shrink_registers<40>();
+    if (!is_elected()) return;
+    Schedule schedule(rows * cols, steps);
     for (Piece piece; schedule.next(piece);) {
       const Tile tile = tile_at<BAND>(piece.tile, rows, cols);
+#pragma unroll 1
       for (int step = piece.begin; step < piece.end; ++step, ++position) {
         Stage<T>& stage = ring.claim(position);
         tma_load(stage.a[0], a_map, tile.row * TILE_M, step * TILE_K, ring.full(position));
@@ -112,9 +114,10 @@ __global__ __launch_bounds__(THREADS, 1) void gemm(
       }
     }
   } else {
-    grow_registers<216>();
+    grow_registers<232>();
     const Output<T> output{c_map, c, m, n, alpha, beta, shared.staging[threadIdx.x / WARP - 4]};
     const int y = (group - 1) * 64;
+    Schedule schedule(rows * cols, steps);
     for (Piece piece; schedule.next(piece);) {
       const Tile tile = tile_at<BAND>(piece.tile, rows, cols);
       float sums[TILE_N / 2] = {};

@@ -45,7 +45,7 @@ __global__ __launch_bounds__(THREADS, 1) void gemm(
   unsigned position = 0;
   if (const int group = warpgroup_index(); group == 0) {
     shrink_registers<40>();
-    if (threadIdx.x != 0) return;
+    if (!is_elected()) return;
     for (int index = blockIdx.x; index < rows * cols; index += gridDim.x) {
       const Tile tile = tile_at<BAND>(index, rows, cols);
       for (int step = 0; step < steps; ++step, ++position) {

@@ -34,7 +34,7 @@ def _choice(name: str, problem: GemmProblem, device: Device, reason: str) -> Cho
 def _against_simt(problem: GemmProblem) -> str:
     """Why the portable kernel would be faster, if it would."""
     batch, m, n, k = problem[:4]
-    if min(m, n) <= 64 or k < 32 or batch * m * n * k < 200_000_000:
+    if min(m, n) <= 64 or k < 32 or batch * m * n * k < 100_000_000:
         return "the product is too small or too thin for tiles of 128 x 128"
     return ""
 

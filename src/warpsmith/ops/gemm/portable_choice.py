@@ -38,7 +38,7 @@ def ladder(problem: GemmProblem, device: Device) -> list[PortableConfig]:
 
 def _cuda_core_tiles(problem: GemmProblem) -> Sequence[Tile]:
     if problem.m <= _FEW:
-        return [(_FEW, 64, 16, 2, 4)]
+        return [(_FEW, 64, 32, 2, 4)]
     if problem.n <= _FEW:
         return [(64, _FEW, 16, 2, 4)]
     return _CUDA_CORES if _is_plain(problem) else _CUDA_CORES[1:]
@@ -76,8 +76,9 @@ def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> P
     if fault := config.fault():
         raise ValueError(f"kernel 'portable' cannot use {dict(settings)}: {fault}")
     if "split_k" not in settings:
-        # Single loads keep few bytes in flight, so over a long K they repay still more blocks.
-        blocks = blocks_wanted(config) * (1 if _loads_vectors(problem) or problem.k < 2048 else 4)
+        # Single loads and shallow tiles keep few bytes in flight, so over a long K they repay still more blocks.
+        starved = problem.k >= 2048 and (not _loads_vectors(problem) or config.tile_k * config.stages <= 64)
+        blocks = blocks_wanted(config) * (4 if starved else 1)
         slices = min(blocks // max(1, tiles(config)), _MOST_SLICES, problem.k // 128)
         config = config._replace(split_k=slices if slices > 1 and problem.k >= 512 else 1)
     return config._replace(**raster(problem, config.tile_m, config.tile_n, settings))

@@ -6,16 +6,12 @@
 #include <warpsmith/vector.cuh>
 using namespace warpsmith;
 
-constexpr int TILE_M = 128;  // tune: 128, 256
-constexpr int TILE_N = 128;  // tune: 128, 256
-constexpr int TILE_K = 16;   // tune: 8, 16
-constexpr int WARP_M = 32;   // tune: 32, 64
-constexpr int WARP_N = 64;   // tune: 32, 64
-constexpr int LANES_M = 4;   // tune: 4, 8
-constexpr int LANES_N = 32 / LANES_M;
+// Two blocks of four warps fill an SM's registers. A lane's 8 x 16 sums take 6 loads for 128 multiply-adds.
+constexpr int TILE_M = 128, TILE_N = 128, TILE_K = 8;
+constexpr int WARP_M = 64, WARP_N = 64;
+constexpr int LANES_M = 8, LANES_N = 4;
 constexpr int THREAD_M = WARP_M / LANES_M, THREAD_N = WARP_N / LANES_N;
 constexpr int THREADS = TILE_M / WARP_M * (TILE_N / WARP_N) * 32;
-constexpr int BLOCKS_AN_SM = at_least(256 * 128 / (TILE_M * TILE_N), 1);
 constexpr int BAND = 8;
 
 constexpr Launch launch(int batch, int slices, int m, int n) {
@@ -68,7 +64,7 @@ struct Operand {
 
 // `out` has one matrix for each slice of each product, and room for N rounded up to 4. `bias` may be null.
 template <bool A_ALONG_K, bool B_ALONG_K>
-__global__ __launch_bounds__(THREADS, BLOCKS_AN_SM) void gemm_simt(
+__global__ __launch_bounds__(THREADS, 2) void gemm_simt(
     const float* a, const float* b, const float* bias, float* out, int m, int n, int k, int slices, int slice_depth,
     int a_pitch, int b_pitch, int out_pitch, int64_t a_stride, int64_t b_stride, int64_t out_stride, float alpha) {
   using A = Operand<TILE_M, A_ALONG_K>;

@@ -20,8 +20,8 @@ from warpsmith.runtime.plan import Plan
 
 TILE = 128
 _BLOCKS_AN_SM = 2
-_LEAST_SLICE, _MOST_SLICES = 128, 32
-_SLICE_UNIT = 16  # a whole number of the kernel's steps
+_LEAST_SLICE, _MOST_SLICES = 64, 32
+_SLICE_UNIT = 8  # the kernel's step
 _LONGEST_PITCH = WIDE // TILE  # offsets within a tile are 32 bits wide
 
 

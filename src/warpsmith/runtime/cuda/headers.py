@@ -4,9 +4,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-OURS = Path(__file__).parents[2] / "primitives" / "include"
+_PACKAGE = Path(__file__).parents[2]
+OURS = _PACKAGE / "primitives" / "include"
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"]+)', re.MULTILINE)
+
+
+def portable_name(path: Path) -> str:
+    """Our own files are named from the package, so that a cache serves wherever that is installed."""
+    return str(path.relative_to(_PACKAGE) if path.is_relative_to(_PACKAGE) else path)
 
 
 def reached(text: str, folder: Path, search: Sequence[Path]) -> list[str]:

@@ -54,7 +54,7 @@ def compile_cuda(text: str, path: Path, entry: str, device: Device, flags: Seque
     ]
     included = headers.reached(text, path.parent, [headers.OURS])
     compiler = (_REVISION, library.version, found.stat().st_size, _cuda_headers_version(), standard)
-    identity = repr((text, str(path), entry, options, included, compiler))
+    identity = repr((text, headers.portable_name(path), entry, options, included, compiler))
 
     def build() -> bytes:
         folders = [path.parent, headers.OURS, *_cuda_headers()]

@@ -49,6 +49,15 @@ struct Barrier {
   }
 };
 
+// True in one thread of the block's first warp. Told so by an instruction, the compiler issues that thread's copies
+// directly; after `threadIdx.x == 0` it wraps each in a loop over the lanes.
+__device__ __forceinline__ bool is_elected() {
+  if (__shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) != 0) return false;
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // One thread starts the copy of the box at (row, col). What lies beyond the matrix arrives as zeros.
 template <typename T, int ROWS, int COLS>
 __device__ __forceinline__ void tma_load(T* to, const TensorMap<T, ROWS, COLS>& map, int row, int col,
