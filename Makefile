@@ -20,7 +20,7 @@ docs: $(READY)
 	$(BIN)/python scripts/update_docs.py
 
 site: $(READY)
-	$(BIN)/mkdocs build --strict --quiet
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """The docs' charts and diagrams, as SVG."""
 
 import io
+import itertools
 
 import matplotlib as mpl
 import numpy as np
@@ -53,7 +54,7 @@ def roofline():
                 point = (record.tflops * record.median_us * 1e6 / profile["memory bytes"], record.tflops)
                 plot.plot(*point, "o", color=colour)
                 plot.annotate(name.removeprefix("gemm "), point, (6, -8), textcoords="offset points")
-    plot.set(xlabel="FLOPs for each byte that went to or from memory", ylabel="TFLOPS")
+    plot.set(ylim=(0.1, 2000), xlabel="FLOPs for each byte that went to or from memory", ylabel="TFLOPS")
     return figure
 
 
@@ -78,7 +79,9 @@ def sectors():
 
     down, along = reads(row, col == 0), reads(col, (row == 0) & (col < 8))
     down[0][(col > 0) & (col < 8)] = 3
-    return grids(7, 2.1, **{"8 lanes down a column: 8 sectors": down, "8 lanes along a row: 1 sector": along})
+    return grids(
+        7, 2.1, **{"8 lanes down a column: 8 sectors (red is waste)": down, "8 lanes along a row: 1 sector": along}
+    )
 
 
 def outer_product():
@@ -142,9 +145,7 @@ def pingpong():
 def stream_k():
     def run_of(block):
         cuts = sorted({5 * block, 5 * block + 5, 4 * (block + 1)})
-        return [
-            (low - cuts[0], high - low, f"tile {low // 4}", low // 4) for low, high in zip(cuts, cuts[1:], strict=False)
-        ]
+        return [(low - cuts[0], high - low, f"tile {low // 4}", low // 4) for low, high in itertools.pairwise(cuts)]
 
     whole = {f"SM {i}": [(4 * (tile // 4), 4, f"tile {tile}", tile) for tile in range(i, 5, 4)] for i in range(4)}
     return timelines(2.8, **{"whole tiles": whole, "stream-K": {f"SM {i}": run_of(i) for i in range(4)}})

@@ -14,7 +14,7 @@ run() {
     {
         printf '\n$ %s\n' "${*@Q}" | sed -E "s/'([^' |]*)'/\1/g"
         grep -E '^(FAILED|ERROR|SKIPPED) |[0-9]+ (passed|failed)|SUMMARY' "$log"
-        grep -E 'Race reported|Invalid __|  and (Read|Write)' "$log" | sed -E 's/^=+ +//; s/\+0x\w+//; s/ \[.*//' |
+        grep -E 'Race reported|Invalid __|  and (Read|Write)' "$log" | sed -E 's/^.*=+ +//; s/\+0x\w+//; s/ \[.*//' |
             sort | uniq -c
     } >"${log%.log}.txt"
     return $result
@@ -24,16 +24,17 @@ pytest=(python3 -m pytest -q -rfEs --tb=short)
 # Only our kernels are instrumented. Those of the float64 references would take most of the time.
 ours='regex=^(gemm_|_Z[0-9]+(gemm|add|activation|transpose|softmax|layer_norm|rms_norm|attention|clear))'
 sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --kernel-name "$ours")
+# cuda-bindings probes for functions that the driver may lack, and each miss would count as an error.
+memcheck=("${sanitizer[@]}" --tool memcheck --report-api-errors no)
 
 run tests "${pytest[@]}" -n auto -m gpu || status=1
 # With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
-run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --tool memcheck \
-    "${pytest[@]}" -n 4 -m "gpu and not heavy" &
-memcheck=$!
+run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 4 -m "gpu and not heavy" &
+checking=$!
 # This one does not decide the status: docs/architecture.md says which reports to expect.
 run gluon "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" -k gpu-hopper &
 run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 2 -m "gpu and races" -k "not gpu-hopper" || status=1
-wait $memcheck || status=1
+wait $checking || status=1
 wait
 
 python3 -c '

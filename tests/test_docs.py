@@ -1,5 +1,6 @@
 """The docs' code runs, their links lead somewhere, and their tables are current."""
 
+import json
 import re
 import subprocess
 import sys
@@ -32,6 +33,18 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_every_lesson_is_on_a_page():
+    included = set(re.findall(r'--8<-- "(lessons/.*)"', "".join(page.read_text() for page in PAGES)))
+    package = ROOT / "src" / "warpsmith"
+    assert included == {str(path.relative_to(package)) for path in package.glob("lessons/*/*.cu")}
+
+
+def test_the_notebook_runs(capsys):
+    cells = json.loads((ROOT / "notebooks/lessons.ipynb").read_text())["cells"]
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+    assert re.search(r"lesson/wmma_buffered .* passed", capsys.readouterr().out)
 
 
 def test_generated_parts_are_current():

@@ -1,5 +1,6 @@
 """The CUDA emulator: what it catches, what it counts, and the built-in functions that it stands in for."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -200,3 +201,18 @@ def test_counts_come_by_line():
 def test_a_compile_error_shows_the_line():
     with pytest.raises(CompileError, match=re.escape("/test.cu:7:") + ".*nothing"):
         run("\nout[i] = nothing;")
+
+
+PROFILED = json.loads((Path(__file__).parents[2] / "results/h100/profiles.json").read_text())["counts"]
+
+
+@pytest.mark.parametrize("profile", PROFILED, ids=lambda profile: f"{profile['op']}-{profile['kernel']}")
+def test_counts_are_those_of_nsight_compute(profile):
+    spec = registry.find_spec(profile["op"])
+    with traffic.counting() as counted:
+        spec.make(spec.case((256,), "fp32"), CPU.place).using(profile["kernel"]).run()
+    for kind, hardware in profile["hardware"].items():
+        requests, transactions = traffic.total(counted, kind)[2:4]
+        if kind == "shared load" and profile["op"] == "gemm":  # A's half: four loads become one of two turns
+            requests, transactions = requests * 5 // 8, transactions * 3 // 4
+        assert [requests, transactions] == hardware

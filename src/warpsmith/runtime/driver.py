@@ -14,6 +14,7 @@ from warpsmith.runtime.memory import extent
 
 TENSOR_MAP_BYTES = 128
 SWIZZLE_128 = 3
+DEFAULT_SHARED_BYTES = 48 * 1024
 
 _Type = cu.CUtensorMapDataType
 _TYPE_BY_SIZE = {
@@ -63,17 +64,17 @@ def inside(context: int) -> Iterator[None]:
         checked(cu.cuCtxPopCurrent())
 
 
-def load(binary: Binary, shared_bytes: int) -> Any:
-    """Loads `binary` into the current context for good, since a CUDA graph may come to hold it.
-
-    Its blocks may then use up to `shared_bytes` of shared memory in all.
-    """
+def load(binary: Binary) -> Any:
+    """Loads `binary` into the current context for good, since a CUDA graph may come to hold it."""
     module = checked(cu.cuModuleLoadData(binary.cubin))
-    function = checked(cu.cuModuleGetFunction(module, binary.name.encode()))
-    static = checked(cu.cuFuncGetAttribute(cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(cu.cuFuncSetAttribute(function, limit, shared_bytes - static))
-    return function
+    return checked(cu.cuModuleGetFunction(module, binary.name.encode()))
+
+
+def allow_shared_memory(function: Any, total: int) -> None:
+    """Lets a block have `total` bytes, where by default it may have DEFAULT_SHARED_BYTES."""
+    attribute = cu.CUfunction_attribute
+    static = checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+    checked(cu.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, total - static))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ from cuda.bindings import driver as cu
 from warpsmith.runtime import driver
 from warpsmith.runtime.arguments import Leaf, Pointer, Signature, TensorMap, Tiled, parameter_codes, split
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.program import Launch, Program, Runner, check_fit
+from warpsmith.runtime.program import Launch, Program, Runner, check_fit, shared_bytes
 
 # A frame is a row of cells, each large enough and aligned for a tensor map. Cell 0 is the driver's
 # CUlaunchConfig, and each parameter has one of the rest.
@@ -32,22 +32,16 @@ _MAY_START_EARLY.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_ST
 _MAY_START_EARLY.value.programmaticStreamSerializationAllowed = 1
 
 
-class _Frame:
-    def __init__(self) -> None:
-        self.storage = ctypes.create_string_buffer(_CELL * (_CELLS + 1))
-        skip = -ctypes.addressof(self.storage) % _CELL
-        cells = [ctypes.addressof(self.storage) + skip + _CELL * i for i in range(_CELLS)]
-        self.bytes = memoryview(self.storage).cast("B")[skip : skip + _CELL * _CELLS]
-        self.words = self.bytes.cast("Q")
-        self.floats = self.bytes.cast("f")
-        self.config = cu.CUlaunchConfig(_ptr=cells[0])
-        self.table = (ctypes.c_void_p * (_CELLS - 1))(*cells[1:])
-        self.parameters = ctypes.addressof(self.table)
-
-
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.frame = _Frame()
+        self._storage = ctypes.create_string_buffer(_CELL * (_CELLS + 1))
+        skip = -ctypes.addressof(self._storage) % _CELL
+        cells = [ctypes.addressof(self._storage) + skip + _CELL * i for i in range(_CELLS)]
+        content = memoryview(self._storage).cast("B")[skip : skip + _CELL * _CELLS]
+        self._table = (ctypes.c_void_p * (_CELLS - 1))(*cells[1:])
+        config = cu.CUlaunchConfig(_ptr=cells[0])
+        # The frame as bytes, as words and as floats; and the two things that the driver takes.
+        self.frame = (content, content.cast("Q"), content.cast("f"), config, ctypes.addressof(self._table))
 
 
 _thread = _PerThread()
@@ -59,7 +53,8 @@ class _Loaded:
     def __init__(self, program: Program, signature: Signature, device: Device) -> None:
         self.binary = binary = program.compile(signature, device)
         with driver.inside(driver.primary_context(device.place.index)):
-            self.function = driver.load(binary, device.shared_bytes)
+            self.function = driver.load(binary)
+        self.is_enlarged = False
         self.boxes = [(tuple(box), swizzle) for box, swizzle in binary.boxes]
         cells = [f"{code}{_CELL - struct.calcsize(code)}x" for code in parameter_codes(signature)]
         self.layout = struct.Struct("<" + _CONFIG + "".join(cells) + f"{_CELL * program.hidden_pointers}x")
@@ -83,6 +78,10 @@ def _lay_out(launch: Launch, device: Device) -> _Step:
     loaded = _load(launch.program, split(launch.arguments, leaves), device)
     binary, boxes = loaded.binary, iter(loaded.boxes)
     check_fit(launch, binary, device)
+    if not loaded.is_enlarged and shared_bytes(launch, binary) >= driver.DEFAULT_SHARED_BYTES:
+        with driver.inside(driver.primary_context(device.place.index)):
+            driver.allow_shared_memory(loaded.function, device.shared_bytes)
+        loaded.is_enlarged = True
     fields: list[Any] = []
     addresses, scalars = [], []
     for leaf in leaves:
@@ -116,28 +115,28 @@ def make_runner(launches: list[Launch], scratch: list[int], device: Device) -> R
     steps = [_lay_out(launch, device) for launch in launches]
     place, index = device.place, device.place.index
     context = driver.primary_context(index)
-    current_stream, current_context = torch._C._cuda_getCurrentRawStream, cu.cuCtxGetCurrent
+    current_stream, current_context, launch = (
+        torch._C._cuda_getCurrentRawStream,
+        cu.cuCtxGetCurrent,
+        cu.cuLaunchKernelEx,
+    )
 
     def run(operands: Sequence[Any]) -> None:
-        if int(current_context()[1] or 0) == context:
-            launch(operands)
-        else:  # another GPU is current, or this thread is new
+        if int(current_context()[1] or 0) != context:  # another GPU is current, or this thread is new
             with driver.inside(context):
-                launch(operands)
-
-    def launch(operands: Sequence[Any]) -> None:
+                return run(operands)
         if scratch:  # safe to free on return: the allocator hands it only to later work on this stream
             operands = [*operands, *[torch.empty(size, dtype=torch.uint8, device=place) for size in scratch]]
-        frame = _thread.frame
-        words = frame.words
+        content, words, floats, config, parameters = _thread.frame
         for function, template, size, addresses, scalars in steps:
-            frame.bytes[:size] = template
+            content[:size] = template
             words[_STREAM_WORD] = current_stream(index)
             for word, slot in addresses:
                 words[word] = operands[slot].data_ptr()
             for word, slot in scalars:
-                frame.floats[word] = operands[slot]
-            if (result := cu.cuLaunchKernelEx(frame.config, function, frame.parameters, 0))[0]:
+                floats[word] = operands[slot]
+            if (result := launch(config, function, parameters, 0))[0]:
                 driver.checked(result)
+        return None
 
     return run

@@ -104,7 +104,9 @@ Config = PortableConfig | HopperConfig
 
 def raster(problem: GemmProblem, tile_m: int, tile_n: int, settings: Settings) -> dict[str, Any]:
     """The order and band. Every band sweeps the whole of one operand, so let that be the smaller, if one is."""
-    order = settings.get("order", "m" if problem.n < 2 * problem.m or problem.m <= _BAND else "n")
+    # Where the two are alike, bands of rows measure faster, unless the output is unaligned.
+    by_rows = problem.n <= problem.m or (problem.out.aligned and (problem.n < 2 * problem.m or problem.m <= _BAND))
+    order = settings.get("order", "m" if by_rows else "n")
     if order not in ("m", "n"):
         raise ValueError(f"order must be m or n, got {order!r}")
     return {"order": order, "band": settings.get("band", _BAND // (tile_m if order == "m" else tile_n))}

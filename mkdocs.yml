@@ -1,0 +1,34 @@
+site_name: Warpsmith
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      base_path: [src/warpsmith]
+      check_paths: true
+  - toc: { permalink: true }
+nav:
+  - Learn:
+      - index.md
+      - GEMM on CUDA cores: learn/cuda-cores.md
+      - GEMM on tensor cores: learn/tensor-cores.md
+      - GEMM on Hopper: learn/hopper.md
+      - Memory: learn/memory.md
+      - Reductions: learn/reductions.md
+      - Attention: learn/attention.md
+  - Ideas:
+      - learn/roofline.md
+      - learn/coalescing.md
+      - learn/bank-conflicts.md
+      - learn/occupancy.md
+  - Reference:
+      - gemm.md
+      - ops.md
+      - kernel-files.md
+      - emulator.md
+      - lab.md
+      - benchmarks.md
+      - architecture.md
