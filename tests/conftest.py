@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from support import Target
 
 import warpsmith as ws
+from warpsmith.runtime import tuning
 from warpsmith.runtime.dispatch import strict
 
 ROOT = Path(__file__).parent.parent
@@ -46,6 +47,15 @@ def _no_fallback(request):
 @pytest.fixture
 def fallback_allowed(monkeypatch):
     monkeypatch.setattr("warpsmith.runtime.dispatch._warned", set())
+
+
+@pytest.fixture(autouse=True)
+def _own_files(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's logs and tuned configs."""
+    folder = tmp_path_factory.mktemp("user")
+    monkeypatch.setenv("WARPSMITH_LOG_DIR", str(folder / "logs"))
+    monkeypatch.setenv("WARPSMITH_TUNING", str(folder / "tuning.json"))
+    tuning._index.cache_clear()
 
 
 def _enter(place, kernel):

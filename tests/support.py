@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import warpsmith as ws
 from warpsmith.cli import app
-from warpsmith.lab.check import check, compare
+from warpsmith.lab.checker import check, compare
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import H100
 from warpsmith.runtime.spec import Call

@@ -7,7 +7,7 @@ from support import call_of
 from torch.nn import functional
 
 import warpsmith as ws
-from warpsmith.lab.check import compare
+from warpsmith.lab.checker import compare
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import CPU
 

@@ -1,5 +1,6 @@
 """GPU kernels for deep learning, with no build step."""
 
+from warpsmith import lab
 from warpsmith._version import __version__
 from warpsmith.lab.explain import explain
 from warpsmith.lab.measure import measure
@@ -18,6 +19,7 @@ __all__ = [
     "explain",
     "gelu",
     "gemm",
+    "lab",
     "layer_norm",
     "linear",
     "measure",

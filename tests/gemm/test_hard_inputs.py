@@ -5,7 +5,7 @@ import torch
 from support import BF16, FP16, FP32, Target, assert_product
 
 import warpsmith as ws
-from warpsmith.lab.check import same_bits
+from warpsmith.lab.checker import same_bits
 from warpsmith.ops.gemm.request import ACTIVATIONS
 
 VIEWS = {

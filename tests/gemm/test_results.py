@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import BF16, FP16, FP32, GEMM, assert_product
 
 import warpsmith as ws
-from warpsmith.lab.check import check
+from warpsmith.lab.checker import check
 from warpsmith.ops.gemm.hopper_choice import TILES
 from warpsmith.ops.gemm.request import ACTIVATIONS
 from warpsmith.runtime.spec import Call

@@ -5,7 +5,7 @@ import torch
 from support import BF16, FP16, FP32, GEMM, Target
 
 import warpsmith as ws
-from warpsmith.lab.check import check, compare
+from warpsmith.lab.checker import check, compare
 from warpsmith.ops.gemm import reference
 from warpsmith.runtime.spec import Call
 
@@ -55,11 +55,11 @@ class TestAtAnyScale:
         ids=["zeros", "last term dropped", "fp16 accumulator"],
     )
     def test_wrong_sums_fail(self, dtype, scale, function):
-        assert fault_of(function, dtype, scale=scale).startswith("element")
+        assert fault_of(function, dtype, scale=scale).startswith("gave")
 
     @pytest.mark.parametrize("value", [lambda x: torch.nan, lambda x: torch.inf, lambda x: 1.05 * x])
     def test_one_wrong_element_fails_and_is_named(self, dtype, scale, value):
-        assert fault_of(with_corner(value), dtype, scale=scale).startswith("element (23, 39) is")
+        assert fault_of(with_corner(value), dtype, scale=scale).partition(" for ")[2].startswith("element (23, 39),")
 
 
 def test_tf32_fails_where_fp32_was_asked_for():
@@ -97,10 +97,10 @@ def writes_past_the_end(x):
 @pytest.mark.parametrize(
     ("kernel", "fault"),
     [
-        (writes_nothing, "element (0, 0) is nan"),
+        (writes_nothing, "gave nan for element (0, 0)"),
         (clears_its_input, "changed its input"),
-        (writes_past_the_end, "wrote 0 bytes after a buffer of 256 bytes"),
-        (lambda x: x[:, :7], "has shape"),
+        (writes_past_the_end, "wrote out of bounds, just after a buffer of 256 bytes"),
+        (lambda x: x[:, :7], "gave shape"),
     ],
 )
 def test_memory_faults(kernel, fault):

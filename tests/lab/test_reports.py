@@ -50,7 +50,7 @@ def test_a_timing_is_the_median_with_its_spread():
 
 def test_contenders_take_turns_in_alternate_order():
     order = []
-    timings = timer.time_on_host({name: lambda n=name: order.append(n) for name in "ab"}, 0, 14, calls=1)
+    timings = timer.time_on_host({name: lambda n=name: order.append(n) for name in "ab"}, timer.Method(0, 14), calls=1)
     assert "".join(order) == "ab" + "a" * 6 + "b" * 12 + "a" * 8 + "bb"
     assert timings["a"].runs == 14
 

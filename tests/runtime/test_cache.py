@@ -45,7 +45,9 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
 
 # It loads the module alone, since sixteen imports of PyTorch would spread the processes apart.
 WORKER = f"""
-import os, runpy, sys
+import os, runpy, sys, types
+sys.modules["warpsmith"] = types.ModuleType("warpsmith")
+sys.modules["warpsmith"].__path__ = [{str(Path(cache.__file__).parents[1])!r}]
 cache = runpy.run_path({cache.__file__!r})
 print(flush=True)
 sys.stdin.read()

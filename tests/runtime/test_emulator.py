@@ -48,7 +48,7 @@ def run_changed(op, name, shape, dtype, old, new):
     operands = (*call.args, None, None, out, None, 1.0, 0.0) if op == "gemm" else (call.args[0], out)
     with pytest.raises(KernelFault) as caught:
         kernel.plan(problem, kernel.configure(problem, CPU, {}), CPU).load()(operands)
-    return str(caught.value), source
+    return str(caught.value).removeprefix("faulted at "), source
 
 
 def line_of(source, text):
@@ -59,6 +59,7 @@ def line_of(source, text):
 def test_a_removed_barrier_is_a_race_between_two_named_lines(barrier):
     fault, source = run_changed("gemm", "lesson/shared_32", (64,), "fp32", barrier, "//")
     assert "races on shared memory" in fault
+    assert fault.endswith("none yet" if "tiles" in barrier else f"after the one at {line_of(source, '__syncthreads')}")
     assert line_of(source, "sum += a_tile") in fault
     assert line_of(source, "a_tile[y][x] =") in fault or line_of(source, "b_tile[y][x] =") in fault
 
@@ -110,7 +111,10 @@ def test_cp_async_lands_only_at_its_wait(old, new, message):
         ("if (i < 32) __syncthreads();\nelse __syncthreads();", "test.cu:6: .* waits at test.cu:7 instead"),
         ("if (i % 2) __syncwarp();\n__syncthreads();", "waits for lanes 0xffffffff of its warp"),
         ("__shared__ float s[64]; s[i] = i;\nout[i] = s[i ^ 1];", "races on shared memory"),
-        ("__shared__ float s; s = i;", r"writes byte 0 of s, which thread \(0, 0, 0\) wrote"),
+        ("__shared__ float s; s = i;", r"writes byte 0 of s, which thread \(0, 0, 0\) writes"),
+        ("__shared__ float s[64]; s[i] = i; __syncwarp(i & 16 ? ~0xffff : 0xffff); out[i] = s[i ^ 16];", "races on"),
+        ("__shared__ float s[20000]; s[i] = 0;", "80000 bytes of static shared memory"),
+        ("out[i] = x[i % n];", "divides an integer by zero"),
         ("assert(i != 5);", r"thread \(5, 0, 0\) .* fails assert\(i != 5\)"),
     ],
 )
@@ -122,7 +126,7 @@ def test_faults(body, message):
 def test_what_is_properly_ordered_passes():
     body = """__shared__ float s[64]; __shared__ int count;
     if (i == 0) count = 0;
-    s[i] = i; __syncwarp(); out[i] = s[i ^ 1];
+    s[i] = i; __syncwarp(3 << (i & 30)); out[i] = s[i ^ 1];
     const int odd = __syncthreads_count(i % 2);
     atomicAdd(&count, 2); __syncthreads();
     out[64 + i] = count + odd + s[63 - i];"""

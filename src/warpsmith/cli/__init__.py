@@ -5,14 +5,21 @@ from typing import Annotated
 import typer
 
 from warpsmith._version import __version__
-from warpsmith.cli.bench import bench
-from warpsmith.cli.doctor import doctor
-from warpsmith.cli.listing import listing
+from warpsmith.cli import bench, build, check, clean, compare, doctor, inspect, listing, new, profile, report, tune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(bench)
-app.command("list")(listing)
-app.command()(doctor)
+app.command("list")(listing.listing)
+app.command()(doctor.doctor)
+app.command()(new.new)
+app.command()(check.check)
+app.command()(inspect.inspect)
+app.command()(bench.bench)
+app.command()(profile.profile)
+app.command()(tune.tune)
+app.command()(compare.compare)
+app.command()(report.report)
+app.command()(build.build)
+app.command()(clean.clean)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,66 +1,114 @@
-"""What the commands share: their options, how those are read, and how a user's mistake is reported."""
+"""What the commands share: their options, their output, and how a user's mistake is reported."""
 
 import contextlib
+import dataclasses
+import json
 import os
-import re
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-Op = Annotated[str | None, typer.Argument(metavar="[OP]", help="An op, such as gemm.", show_default=False)]
-Kernels = Annotated[
-    list[str] | None,
-    typer.Option("--kernel", metavar="NAME", help="A kernel, or NAME:key=value,... Repeatable."),
+from warpsmith.lab import reporting, results, selection
+from warpsmith.runtime.binary import CompileError
+from warpsmith.runtime.cache import write_atomically
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.program import KernelFault
+
+_OP = "An op, such as gemm, or a spec's .py file."
+_KERNEL = "A kernel, or a .cu or .py file; NAME:key=value,... gives settings."
+_DTYPE = "bf16, fp16 or fp32; for gemm also tf32 or fp8."
+_SHAPE = "MxNxK, ROWSxCOLS, or for attention BxHxLxD."
+
+
+def _option(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
+
+
+Op = Annotated[str | None, typer.Argument(metavar="[OP]", help=_OP, show_default=False)]
+Kernel = Annotated[str | None, _option("--kernel", "NAME", _KERNEL)]
+Kernels = Annotated[list[str] | None, _option("--kernel", "NAME", f"{_KERNEL} Repeatable.")]
+Dtype = Annotated[str | None, _option("--dtype", "DTYPE", _DTYPE)]
+Dtypes = Annotated[list[str] | None, _option("--dtype", "DTYPE", f"{_DTYPE} Repeatable.")]
+Shape = Annotated[str | None, _option("--shape", "SHAPE", _SHAPE)]
+Shapes = Annotated[list[str] | None, _option("--shape", "SHAPE", f"{_SHAPE} Repeatable.")]
+Sizes = Annotated[str | None, _option("--sizes", "SIZES", "A sweep of squares: 512,768 or 256:8192 or 256:4096:256.")]
+ShapesFile = Annotated[
+    Path | None, _option("--shapes", "FILE", "Problems from CSV, with columns such as m, n, k, dtype.")
 ]
-Dtypes = Annotated[
-    list[str] | None,
-    typer.Option("--dtype", metavar="DTYPE", help="bf16, fp16 or fp32; for gemm also tf32 or fp8. Repeatable."),
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="SHAPE", help="MxNxK, ROWSxCOLS, or for attention BxHxLxD. Repeatable."),
-]
-JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results here.")]
-
-_DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
-_LARGEST_SIZE = 2**40
+Suites = Annotated[list[str] | None, _option("--suite", "NAME", "A set of problems; `list` shows them. Repeatable.")]
+JsonFile = Annotated[Path | None, _option("--json", "FILE", "Also write the results here.")]
+CsvFile = Annotated[Path | None, _option("--csv", "FILE", "Also write them as CSV.")]
+HtmlFile = Annotated[Path | None, _option("--html", "FILE", "Also write them as a page with charts.")]
+TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="After this long on one problem, a kernel has hung.")]
 
 
-def parse_shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[xX\N{MULTIPLICATION SIGN}]\s*", text.strip())
-    if not all(re.fullmatch("[0-9]{1,13}", size) and 0 < int(size) < _LARGEST_SIZE for size in sizes):
-        raise ValueError(f"--shape takes positive sizes joined by x, such as 4096x4096x4096; got {text!r}")
-    return tuple(map(int, sizes))
+def check_writable(*paths: Path | None, inputs: Sequence[Any] = ()) -> None:
+    """Before the work, so that none of it is lost; and no output may replace an input, or another output."""
+    taken = [Path(str(name).partition(":")[0]).resolve() for name in inputs if name]
+    for path in filter(None, paths):
+        if path.exists() and not path.is_file():
+            raise ValueError(f"cannot write {path}: it is not a regular file")
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        if not os.access(path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: the folder is read-only")
+        if path.resolve() in taken:
+            raise ValueError(f"cannot write {path}: this command already reads or writes it")
+        taken.append(path.resolve())
 
 
-def parse_dtype(text: str) -> str:
-    name = text.strip().lower().removeprefix("torch.")
-    return _DTYPE_NAMES.get(name, name)
+def save_records(records: Sequence[results.Record], device: Device, *paths: Path | None) -> None:
+    json_file, csv_file, html_file = paths
+    if json_file:
+        results.save(json_file, records, device)
+    if csv_file:
+        reporting.write_csv(csv_file, records)
+    if html_file:
+        reporting.write_page(html_file, [("this run", results.environment(device), list(records))])
 
 
-def check_writable(path: Path) -> None:
-    """Before the work, so that none of it is lost."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    if not path.parent.is_dir():
-        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: the folder is read-only")
+def save_json(path: Path | None, value: Any) -> None:
+    def plain(part: Any) -> Any:
+        if dataclasses.is_dataclass(part) or hasattr(part, "_asdict"):
+            return plain(part._asdict() if isinstance(part, tuple) else vars(part))  # type: ignore[attr-defined]
+        if isinstance(part, dict):
+            return {key: plain(item) for key, item in part.items()}
+        return [*map(plain, part)] if isinstance(part, list) else part
+
+    if path:
+        write_atomically(path, json.dumps(plain(value), indent=1, default=str).encode() + b"\n")
 
 
 def console() -> Console:
     """Text is printed as it is, never as markup. Into a pipe or a file, tables are not folded."""
-    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 240)
+    return Console(
+        markup=False, highlight=False, emoji=False, soft_wrap=True, width=None if sys.stdout.isatty() else 240
+    )
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[selection.Progress]:
+    stderr = Console(stderr=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    # A refresh thread would take the interpreter's lock in the middle of timed calls.
+    with Progress(*columns, console=stderr, transient=True, auto_refresh=False, disable=not stderr.is_terminal) as bar:
+        task = bar.add_task("")
+        yield lambda done, count, what: bar.update(task, completed=done, total=count, description=what, refresh=True)
 
 
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
+    """Prints errors and warnings with no traceback, and exits: with 1 for a kernel's fault, 2 for the user's."""
     try:
-        yield
-    except (ValueError, OSError) as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: typer.echo(f"warning: {message}", err=True)
+            yield
+    except (ValueError, OSError, CompileError, KernelFault) as error:
         typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from None
+        raise typer.Exit(1 if isinstance(error, RuntimeError) else 2) from None

@@ -12,12 +12,12 @@ from warpsmith.lab.results import Record, gains
 from warpsmith.runtime.cpu.traffic import Traffic, total
 from warpsmith.runtime.device import Device
 
-_FLOPS_A_BYTE = 100  # below about this, memory limits a kernel, so GB/s is the rate to look at
 _LEFT = ("problem", "kernel", "instruction", "check", "line", "access")
 _KEY = {
     "gain": "speed over the rung above",
     "requests": "a warp's accesses to global memory",
-    "sectors": "32-byte sectors a request; 4 serve 32 floats in a row",
+    "sectors": "32-byte sectors a request",
+    "used": "the share of those sectors' bytes that the lanes wanted",
     "conflicts": "extra turns that shared memory took for bank conflicts",
     "error": "the worst element's distance from float64, as a share of what is allowed",
 }
@@ -47,8 +47,8 @@ def print_results(console: Console, records: Sequence[Record], device: Device, b
         ]
         console.print(_table(labelled), *_notes(records), "", sep="\n")
     for record in records:
-        if by_line and record.traffic:
-            console.print(f"{_name(record)}, {record.note}\n", _table(_lines(record)), "", sep="\n")
+        if by_line and record.traffic and record.passed:
+            console.print(f"{record.name}, {record.note}\n", _table(_lines(record)), "", sep="\n")
 
     shown = {column for rows in tables for row in rows for column, cell in row.items() if cell}
     console.print(*(f"{column}: {meaning}." for column, meaning in _KEY.items() if column in shown), sep="\n")
@@ -71,9 +71,9 @@ def _table(rows: Sequence[Row]) -> Table:
 
 def _rows(records: Sequence[Record], device: Device) -> list[Row]:
     return [
-        {"kernel": _name(record)}
+        {"kernel": record.name}
         | (_emulated(record) if device.emulated else _timed(record, gain))
-        | {"error": _figure(record.error, "{:.2f}"), "check": _verdict(record)}
+        | {"error": _figure(record.error, "{:.2f}"), "check": _check(record)}
         for record, gain in zip(records, gains(records), strict=True)
     ]
 
@@ -83,15 +83,19 @@ def _notes(records: Sequence[Record]) -> list[str]:
     kernels: dict[str, dict[str, None]] = {}
     for record in records:
         if record.note and not record.passed:
-            what = f"failed on {record.label}" if record.passed is False else "did not run"
-            kernels.setdefault(f"{what}: {record.note}", {})[_name(record)] = None
+            what = f"failed on {record.label}: it" if record.passed is False else "did not run:"
+            kernels.setdefault(f"{what} {record.note}", {})[record.name] = None
+        if record.suspect:
+            kernels.setdefault(f"cannot be doing all the work while it is timed: {record.suspect}", {})[record.name] = (
+                None
+            )
     return [f"{', '.join(names)} {note}" for note, names in kernels.items()]
 
 
 def _timed(record: Record, gain: float | None) -> Row:
     if record.tflops is None or record.gbps is None:
         rate = "host time" if record.median_us else ""
-    elif record.tflops * 1e3 < _FLOPS_A_BYTE * record.gbps:
+    elif record.is_memory_bound:
         rate = f"{record.gbps:.0f} GB/s"
     else:
         rate = f"{record.tflops:.1f} TFLOPS"
@@ -125,19 +129,22 @@ def _counts(in_global: Traffic, in_shared: Traffic) -> Row:
     return {
         "requests": f"{in_global.requests:,}" if in_global.requests else "",
         "sectors": f"{in_global.transactions / in_global.requests:.1f}" if in_global.requests else "",
+        "used": f"{in_global.fewest / in_global.transactions:.0%}" if in_global.requests else "",
         "conflicts": f"{in_shared.transactions - in_shared.fewest:,}" if in_shared.requests else "",
     }
-
-
-def _name(record: Record) -> str:
-    return f"{record.kernel}:{record.settings}" if record.settings else record.kernel
 
 
 def _figure(value: float | None, pattern: str) -> str:
     return "" if value is None else pattern.format(value)
 
 
-def _verdict(record: Record) -> Text:
-    if record.passed is None:
-        return Text("" if record.median_us else "not run", style="dim")
-    return Text("passed", style="green") if record.passed else Text("FAILED", style="bold red")
+def _check(record: Record) -> Text:
+    if record.suspect:
+        return Text("TOO FAST", style="bold red")
+    return Text("") if record.passed is None and record.median_us else verdict(record.passed)
+
+
+def verdict(passed: bool | None) -> Text:
+    if passed is None:
+        return Text("not run", style="dim")
+    return Text("passed", style="green") if passed else Text("FAILED", style="bold red")

@@ -1,1 +1,38 @@
-"""Checks, times and explains kernels."""
+"""Checks, times, inspects, profiles, tunes and compares kernels. Each command of `warpsmith` is a function here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from warpsmith.lab.benchmark import bench
+    from warpsmith.lab.building import build
+    from warpsmith.lab.comparison import compare
+    from warpsmith.lab.inspection import inspect
+    from warpsmith.lab.judge import check
+    from warpsmith.lab.logs import clean
+    from warpsmith.lab.profiler import profile
+    from warpsmith.lab.reporting import report
+    from warpsmith.lab.starters import new
+    from warpsmith.lab.tuner import tune
+
+__all__ = ["bench", "build", "check", "clean", "compare", "inspect", "new", "profile", "report", "tune"]
+
+_MODULES = (
+    "benchmark",
+    "building",
+    "judge",
+    "logs",
+    "comparison",
+    "inspection",
+    "starters",
+    "profiler",
+    "reporting",
+    "tuner",
+)
+
+
+def __getattr__(name: str) -> Any:
+    """Imports each when it is first used, so that `import warpsmith` stays quick."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[__all__.index(name)]}"), name)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 
 from warpsmith._version import __version__
-from warpsmith.lab.check import check
+from warpsmith.lab import logs, ncu, sanitizer
+from warpsmith.lab.checker import check
 from warpsmith.lab.results import package_version
-from warpsmith.runtime import cache, registry
+from warpsmith.runtime import cache, registry, tuning
 from warpsmith.runtime.cpu import toolchain
-from warpsmith.runtime.cuda import nvrtc
+from warpsmith.runtime.cuda import nvcc, nvrtc
 from warpsmith.runtime.device import KNOWN_GPUS, default_device, device_at, gpu_fault
 
 # Each package's oldest supported release.
@@ -44,6 +45,21 @@ def examine() -> Iterator[Finding]:
     yield Finding("emulator", "missing" if toolchain.fault() else "g++", toolchain.fault() or "")
     advice = "" if cache.is_writable() else "set WARPSMITH_CACHE_DIR to a folder that can be written"
     yield Finding("cache", str(cache.directory()), advice)
+    yield Finding(
+        "nvcc",
+        nvcc.version() or "missing",
+        f"for kernels with host code, {fault}" if (fault := nvcc.fault(default_device())) else "",
+    )
+    for tool, found, use in (
+        ("ncu", ncu.find(), "profile"),
+        ("compute-sanitizer", sanitizer.find(), "check --sanitize"),
+    ):
+        yield Finding(tool, found or "missing", "" if found else f"for `{use}`, install the CUDA toolkit")
+    yield Finding("logs", str(logs.directory()))
+    try:
+        yield Finding("tuning", f"{len(tuning.read())} configs in {tuning.path()}")
+    except ValueError as error:
+        yield Finding("tuning", "unreadable", str(error))
     yield from _self_test()
 
 

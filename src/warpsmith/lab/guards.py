@@ -9,10 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 GUARD_BYTES = 4096
 POISON = 0xFF  # in every floating-point format, these bytes are NaN
+_ALLOCATORS = (torch.empty, torch.empty_like, torch.Tensor.new_empty, torch.Tensor.new_empty_strided)
 
 
 class GuardedMemory(TorchFunctionMode):
-    """Within this block, `torch.empty` and `new_empty_strided` hand out poisoned memory between guard bands.
+    """Within this block, `torch.empty` and its like hand out poisoned memory between guard bands.
 
     That is how ops allocate their outputs and plans their scratch, so neither needs to know.
     """
@@ -25,7 +26,7 @@ class GuardedMemory(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if func not in (torch.empty, torch.Tensor.new_empty_strided) or not result.is_contiguous():
+        if func not in _ALLOCATORS or not result.is_contiguous():
             return result
         shape, dtype, place = result.shape, result.dtype, result.device
         del result
@@ -40,5 +41,6 @@ class GuardedMemory(TorchFunctionMode):
             for side, band in (("before", block[:GUARD_BYTES].flip(0)), ("after", block[-GUARD_BYTES:])):
                 if len(touched := (band != POISON).nonzero()):
                     size = len(block) - 2 * GUARD_BYTES
-                    return f"wrote {int(touched[0])} bytes {side} a buffer of {size} bytes"
+                    gap = f"{int(touched[0])} bytes" if touched[0] else "just"
+                    return f"wrote out of bounds, {gap} {side} a buffer of {size} bytes"
         return None

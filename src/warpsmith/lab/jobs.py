@@ -1,14 +1,16 @@
 """What a benchmark runs: problems, each with its kernels and its peer."""
 
 import dataclasses
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from warpsmith.lab import selection
 from warpsmith.lab.results import Record
-from warpsmith.runtime import registry
+from warpsmith.runtime import files, registry
 from warpsmith.runtime.device import NOWHERE, Device
 from warpsmith.runtime.spec import Spec
 
@@ -32,8 +34,10 @@ class Job:
     def label(self) -> str:
         return str(self.cases[0]) + (f" to {self.cases[-1]}" if self.cases[1:] else "")
 
-    def record(self, kernel: str) -> Record:
-        return Record(self.suite, self.spec.name, dataclasses.asdict(self.cases[0]), self.label, kernel, self.peer)
+    def record(self, kernel: str | None) -> Record:
+        name, settings = files.split_selector(kernel or "default")
+        problem = dataclasses.asdict(self.cases[0])
+        return Record(self.suite, self.spec.name, problem, self.label, name, self.peer, settings=settings or None)
 
 
 def suited(op: str, names: Sequence[str], dtype: str) -> list[str]:
@@ -41,7 +45,7 @@ def suited(op: str, names: Sequence[str], dtype: str) -> list[str]:
 
     def suits(name: str) -> bool:
         try:
-            return registry.find_kernel(op, name).suits(dtype)
+            return registry.find_kernel(op, files.split_selector(name)[0]).suits(dtype)
         except NotImplementedError:
             return True
 
@@ -54,9 +58,11 @@ def ladder(op: str, dtype: str, courses: Collection[str] | None = None) -> list[
     return [*suited(op, registry.lesson_names(op, courses), dtype), *library]
 
 
-def shape_job(spec: Spec[Any], case: Any, kernels: Sequence[str], device: Device) -> Job:
+def shape_job(spec: Spec[Any], case: Any, kernels: Sequence[str | None], device: Device) -> Job:
     if not (chosen := kernels or ladder(spec.name, case.dtype)):
-        raise ValueError(f"{spec.name} has no kernel for {case.dtype}; `warpsmith list {spec.name}` shows its kernels")
+        raise ValueError(
+            f"{spec.name} has no kernel for {case.dtype}: see `warpsmith list`, or give yours as --kernel FILE"
+        )
     return Job(spec, [case], chosen, spec.peer(case, device))
 
 
@@ -70,11 +76,66 @@ def suite_jobs(spec: Spec[Any], name: str, kernels: Sequence[str] = ()) -> list[
     return [Job(spec, cases, kernels or own(cases[0].dtype), suite.peer, name, suite.timing) for cases in groups]
 
 
-def check_memory(job: Job, device: Device) -> None:
-    """Raises ValueError if the job cannot fit, before anything is allocated."""
+def default_dtypes(spec: Spec[Any], kernels: Sequence[str]) -> list[str]:
+    """The op's; or for each kernel, the first that it is meant for."""
+    every = list(dict.fromkeys([*spec.default_dtypes, *spec.dtypes]))
+    firsts = [next((one for one in every if suited(spec.name, [name], one)), every[0]) for name in kernels]
+    return list(dict.fromkeys(firsts or spec.default_dtypes))
+
+
+def one_case(spec: Spec[Any], kernel: str | None, shape: Any, dtype: str | None) -> Any:
+    dtypes = selection.dtypes_of(dtype) or default_dtypes(spec, [kernel] if kernel else [])
+    return selection.cases_of(spec, dtypes[:1], None if shape is None else [shape])[0]
+
+
+def select_jobs(
+    op: selection.Name | None,
+    kernels: selection.Names,
+    shapes: selection.Shapes,
+    dtypes: selection.Names,
+    suites: selection.Names,
+    sizes: str | None,
+    shapes_file: selection.Name | None,
+    device: Device,
+) -> list[Job]:
+    if not suites:
+        spec = registry.find_spec(str(op or "gemm"))
+        chosen = selection.kernels_of(spec, kernels)
+        names = selection.dtypes_of(dtypes) or default_dtypes(spec, chosen)
+        return [
+            shape_job(spec, case, chosen, device)
+            for case in selection.cases_of(spec, names, shapes, sizes, shapes_file)
+        ]
+    if shapes or dtypes or sizes or shapes_file:
+        raise ValueError("a suite has its own shapes and dtypes: leave out --suite, or the shapes and --dtype")
+    specs = [registry.find_spec(one) for one in ([str(op)] if op else registry.op_names())]
+    jobs = []
+    for name in selection.listed(suites):
+        if not (owners := [spec for spec in specs if name in spec.suites]):
+            known = ", ".join(dict.fromkeys(suite for spec in specs for suite in spec.suites))
+            raise ValueError(f"there is no suite {name!r}; the suites are {known or 'none'}")
+        jobs += [job for spec in owners for job in suite_jobs(spec, name, selection.kernels_of(spec, kernels))]
+    return jobs
+
+
+def _memory_needed(spec: Spec[Any], case: Any) -> int:
     try:
-        needed = _MEMORY_FACTOR * job.spec.cost(job.spec.make(job.cases[0], NOWHERE)).bytes
+        return _MEMORY_FACTOR * spec.cost(spec.make(case, NOWHERE)).bytes
     except RuntimeError:  # PyTorch cannot even count its bytes
-        raise ValueError(f"{job.label} is larger than any memory") from None
-    if not device.emulated and needed > (total := torch.cuda.get_device_properties(device.place).total_memory):
-        raise ValueError(f"{job.label} needs {needed / 1e9:.1f} GB to check, and {device.name} has {total / 1e9:.1f}")
+        raise ValueError(f"{case} is larger than any memory") from None
+
+
+def check_memory(spec: Spec[Any], case: Any, device: Device, shrunk: bool = False) -> None:
+    """Raises ValueError if the case cannot be checked in this device's memory, before anything is allocated.
+
+    `shrunk` says that only a small version will run.
+    """
+    needed = _memory_needed(spec, case)
+    if shrunk:
+        return
+    if device.emulated:
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else needed
+    else:
+        total = torch.cuda.get_device_properties(device.place).total_memory
+    if needed > total:
+        raise ValueError(f"{case} needs {needed / 1e9:,.1f} GB to check, and the {device.name} has {total / 1e9:,.1f}")

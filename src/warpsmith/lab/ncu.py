@@ -8,6 +8,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from warpsmith.lab.worker import child_environment
+
 # How busy each unit was, in percent of its peak.
 UTILISATION = {
     "tensor cores": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
@@ -31,6 +33,10 @@ TRAFFIC = {
     "shared load": ("smsp__inst_executed_op_shared_ld.sum", "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_ld.sum"),
     "shared store": ("smsp__inst_executed_op_shared_st.sum", "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_st.sum"),
 }
+# What the accesses took, and the fewest that their bytes could have. These come with the full set of sections.
+SECTORS = ("memory_l2_theoretical_sectors_global", "memory_l2_theoretical_sectors_global_ideal")
+TURNS = ("memory_l1_wavefronts_shared", "memory_l1_wavefronts_shared_ideal")
+WAVES = "launch__waves_per_multiprocessor"
 MEMORY_BYTES = "dram__bytes.sum"
 NANOSECONDS = "gpu__time_duration.sum"
 
@@ -55,9 +61,8 @@ def collect(
     if (ncu := find()) is None:
         raise UnavailableError("Nsight Compute (ncu) is not installed; it comes with the CUDA toolkit")
     flags = ["--clock-control", "none", "--profile-from-start", "off", "--metrics", ",".join(metrics), *options]
-    run = subprocess.run(
-        [ncu, *flags, "--force-overwrite", "--export", report, *command], capture_output=True, text=True
-    )
+    full = [ncu, *flags, "--force-overwrite", "--export", str(report), *command]
+    run = subprocess.run(full, capture_output=True, text=True, errors="replace", env=child_environment())
     if "ERR_NVGPUCTRPERM" in run.stdout + run.stderr:
         raise UnavailableError("this user may not read the GPU's counters: see NVIDIA's page on ERR_NVGPUCTRPERM")
     if run.returncode or not report.exists():

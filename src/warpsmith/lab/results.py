@@ -5,6 +5,7 @@ import datetime
 import importlib.metadata
 import json
 import platform
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +14,16 @@ from typing import Any
 import torch
 
 from warpsmith._version import __version__
+from warpsmith.runtime import files, registry
 from warpsmith.runtime.cache import write_atomically
 from warpsmith.runtime.device import Device
 
 FORMAT = 1
+
+_LIMIT = 64 * files.MIB
+_FLOPS_A_BYTE = 100
+_RECORD_TYPES = {"op": str, "label": str, "kernel": str, "peer": str, "problem": dict, "config": dict}
+_RECORD_TYPES |= dict.fromkeys(("median_us", "peer_us", "noise", "tflops", "gbps"), int | float | None)  # type: ignore[arg-type]
 
 
 @dataclass
@@ -42,6 +49,22 @@ class Record:
     code: dict[str, Any] | None = None  # with no GPU, what it compiles to for an H100
     settings: str | None = None  # those that were asked for, after the kernel's name and a colon
     traffic: list[dict[str, Any]] | None = None  # with no GPU, the emulator's counts for each line
+    warm_cache: bool = False
+    suspect: str | None = None  # why its time is too good to be true
+    tuning: str | None = None  # from `tune`: "trial", "heuristic" or "winner"
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel}:{self.settings}" if self.settings and not self.tuning else self.kernel
+
+    @property
+    def is_peer(self) -> bool:
+        return self.kernel == self.peer or registry.is_peer(self.op, self.kernel)
+
+    @property
+    def is_memory_bound(self) -> bool:
+        """Whether GB/s, and not TFLOPS, is the rate to look at."""
+        return (self.tflops or 0) * 1e3 < _FLOPS_A_BYTE * (self.gbps or 0)
 
     @property
     def ratio(self) -> float | None:
@@ -76,7 +99,30 @@ def environment(device: Device) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "triton": package_version("triton"),
         "cuda": torch.version.cuda,
+    } | ({} if device.emulated else _gpu_state(device))
+
+
+def _gpu_state(device: Device) -> dict[str, Any]:
+    facts: Any = torch.cuda.get_device_properties(device.place)
+    state = {"sm_mhz": facts.clock_rate // 1000, "memory_mhz": facts.memory_clock_rate // 1000}
+    state["peak_gbps"] = round(device.bandwidth / 1e9)
+    queries = {
+        "driver": "driver_version",
+        "sm_mhz_now": "clocks.sm",
+        "power_limit_w": "power.limit",
+        "celsius": "temperature.gpu",
     }
+    command = [
+        "nvidia-smi",
+        f"--id=GPU-{facts.uuid}",
+        f"--query-gpu={','.join(queries.values())}",
+        "--format=csv,noheader,nounits",
+    ]
+    try:
+        answers = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+        return state | dict(zip(queries, answers.split(", "), strict=True))
+    except (OSError, subprocess.SubprocessError, ValueError):  # these are only for the reader
+        return state
 
 
 def save(path: Path, records: Sequence[Record], device: Device) -> None:
@@ -87,8 +133,15 @@ def save(path: Path, records: Sequence[Record], device: Device) -> None:
 
 
 def load(path: Path) -> tuple[dict[str, Any], list[Record]]:
-    """The environment and the records."""
-    content = json.loads(path.read_text(encoding="utf-8"))
-    if content.get("format") != FORMAT:
-        raise ValueError(f"{path} has results format {content.get('format')!r}, and this release reads {FORMAT}")
-    return content["environment"], [Record(**record) for record in content["records"]]
+    """The environment and the records. Raises ValueError if it is not a results file that this release reads."""
+    text, known = files.read_text(path, _LIMIT), {one.name for one in dataclasses.fields(Record)}
+    try:
+        content = json.loads(text)
+        if content["format"] != FORMAT:
+            raise ValueError(f"{path} has results format {content['format']!r}, and this release reads {FORMAT}")
+        records = [Record(**{name: one[name] for name in known & one.keys()}) for one in content["records"]]
+        if all(isinstance(getattr(one, name), kind) for one in records for name, kind in _RECORD_TYPES.items()):
+            return {**content["environment"]}, records
+    except (json.JSONDecodeError, AttributeError, KeyError, TypeError, RecursionError):
+        pass
+    raise ValueError(f"{path} is not a results file; `warpsmith bench --json FILE` writes one")

@@ -15,7 +15,7 @@ Work = Callable[[], Any]
 WARMUP = 3
 RUNS = 36
 BUDGET_SECONDS = 0.5  # a contender that would take longer gets fewer runs
-_FEWEST_RUNS = 3
+_FEWEST_RUNS, _MOST_RUNS = 3, 10_000
 
 _RUNS_A_TURN = 6
 _CALLS_A_RUN = 100  # for host time; too few to fill the driver's queue
@@ -34,6 +34,20 @@ class Timing(NamedTuple):
         return cls(median, (high - low) / 2 / median if median else 0.0, len(samples))
 
 
+class Method(NamedTuple):
+    warmup: int | None = None  # by default WARMUP, or fewer for a slow contender
+    runs: int | None = None  # by default as many as fit in the budget
+    budget: float | None = None  # seconds for each contender. By default BUDGET_SECONDS, and at most RUNS runs
+    warm_cache: bool = False  # L2 is left as the last run left it
+
+    def runs_of(self, seconds: float) -> int:
+        affordable = int((self.budget or BUDGET_SECONDS) / max(seconds + _HOST_SECONDS_A_RUN, 1e-9))
+        return self.runs or max(_FEWEST_RUNS, min(_MOST_RUNS if self.budget else RUNS, affordable))
+
+
+USUAL = Method()
+
+
 class _Trial(NamedTuple):
     """The seconds of one warm call: to queue it, and until it is done."""
 
@@ -41,21 +55,20 @@ class _Trial(NamedTuple):
     whole: float
 
 
-def time_on_gpu(
-    contenders: Mapping[Name, Work], place: torch.device, warmup: int | None = None, runs: int | None = None
-) -> dict[Name, Timing]:
+def time_on_gpu(contenders: Mapping[Name, Work], place: torch.device, method: Method = USUAL) -> dict[Name, Timing]:
     """The GPU's time for each contender from a cold L2, with no host time in it."""
     with torch.cuda.device(place):
         ballast = torch.zeros(device_at(torch.cuda.current_device()).l2_bytes, device=place)  # 4 x L2
-        trials = {name: _warm_up(work, warmup) for name, work in contenders.items()}
+        trials = {name: _warm_up(work, method) for name, work in contenders.items()}
         samples: dict[Name, list[float]] = {name: [] for name in contenders}
-        for name, count in _turns({name: runs or _affordable(one.whole) for name, one in trials.items()}):
+        for name, count in _turns({name: method.runs_of(one.whole) for name, one in trials.items()}):
             events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
             # The GPU spins while the host queues the whole turn, so it never waits for a launch.
             head_start = count * (_HOST_SECONDS_A_RUN + min(2 * trials[name].host, 0.01))
             torch.cuda._sleep(int(head_start * _CYCLES_A_SECOND))
             for start, stop in events:
-                ballast.sum()  # a read: a write would leave dirty lines for the timed kernel to evict
+                if not method.warm_cache:
+                    ballast.sum()  # a read: a write would leave dirty lines for the timed kernel to evict
                 start.record()
                 contenders[name]()
                 stop.record()
@@ -65,15 +78,12 @@ def time_on_gpu(
 
 
 def time_on_host(
-    contenders: Mapping[Name, Work],
-    warmup: int | None = None,
-    runs: int | None = None,
-    calls: int = _CALLS_A_RUN,
+    contenders: Mapping[Name, Work], method: Method = USUAL, calls: int = _CALLS_A_RUN
 ) -> dict[Name, Timing]:
     """The host's time for one call, which for work on a GPU is the time to queue it."""
-    trials = {name: _warm_up(work, warmup) for name, work in contenders.items()}
+    trials = {name: _warm_up(work, method) for name, work in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
-    for name, count in _turns({name: runs or _affordable(calls * one.host) for name, one in trials.items()}):
+    for name, count in _turns({name: method.runs_of(calls * one.host) for name, one in trials.items()}):
         samples[name] += [_host_seconds(contenders[name], calls) for _ in range(count)]
     return {name: Timing.of(times) for name, times in samples.items()}
 
@@ -95,21 +105,17 @@ def _turns(runs: Mapping[Name, int], length: int = _RUNS_A_TURN) -> Iterator[tup
                 yield name, min(length, runs[name] - done)
 
 
-def _affordable(seconds: float) -> int:
-    return max(_FEWEST_RUNS, min(RUNS, int(BUDGET_SECONDS / max(seconds, 1e-9))))
-
-
-def _warm_up(work: Work, count: int | None) -> _Trial:
-    """The first call, which may compile, is not among `count`."""
+def _warm_up(work: Work, method: Method) -> _Trial:
+    """The first call, which may compile, is not counted."""
     work()
     trials = []
-    for _ in range(WARMUP if count is None else count):
+    for _ in range(WARMUP if method.warmup is None else method.warmup):
         _synchronize()
         start = time.perf_counter()
         host = _host_seconds(work, 1, idle=False)
         _synchronize()
         trials.append(_Trial(host, time.perf_counter() - start))
-        if count is None and _affordable(trials[-1].whole) < RUNS:
+        if method.warmup is None and trials[-1].whole * RUNS > BUDGET_SECONDS:
             break
     return min(trials, default=_Trial(1e-3, 1e-3))
 

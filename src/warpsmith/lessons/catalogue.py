@@ -27,7 +27,7 @@ COURSES = {
         Rung(_GEMM, "naive", "01_naive.cu"),
         Rung(_GEMM, "coalesced", "02_coalesced.cu"),
         Rung(_GEMM, "shared_16", "03_shared.cu", {"tile": 16}),
-        Rung(_GEMM, "shared_32", "03_shared.cu", {"tile": 32}),
+        Rung(_GEMM, "shared_32", "03_shared.cu"),
         Rung(_GEMM, "tile_1d", "04_tile_1d.cu"),
         Rung(_GEMM, "tile_2d", "05_tile_2d.cu"),
         Rung(_GEMM, "vector", "06_vector.cu"),
@@ -81,10 +81,13 @@ COURSES = {
 class Lesson(CudaKernel):
     def __init__(self, op: str, course: str, rung: Rung) -> None:
         super().__init__(op, PREFIX + rung.name, Source.read(Path(__file__).parent / course / rung.file))
-        self.course, self._settings = course, rung.settings
+        self.course, self._fixed = course, rung.settings
+
+    def configs(self, problem: Any, device: Device) -> list[Any]:
+        return [one for one in super().configs(problem, device) if self._fixed.items() <= one._asdict().items()]
 
     def configure(self, problem: Any, device: Device, settings: Settings) -> Any:
-        return super().configure(problem, device, {**self._settings, **settings})
+        return super().configure(problem, device, {**self._fixed, **settings})
 
     def refusal_under(self, settings: Settings, problem: Any, device: Device) -> str | None:
         if self.needs_tf32 and problem.a.dtype.itemsize == 4 and not problem.tf32:
@@ -92,12 +95,14 @@ class Lesson(CudaKernel):
         return super().refusal_under(settings, problem, device)
 
     def suits(self, dtype: str) -> bool:
-        return super().suits(dtype) and dtype != ("fp32" if self.needs_tf32 else "tf32")
+        if self.needs_tf32 and dtype in ("fp32", "tf32"):
+            return dtype == "tf32"
+        return super().suits(dtype)
 
     @property
     def needs_tf32(self) -> bool:
         """Whether it would take float32 as tf32."""
-        return self.course == "gemm_tensor_cores" and super().suits("tf32")
+        return self.course == "gemm_tensor_cores" and super().suits("fp32")
 
 
 def names(op: str, courses: Collection[str] | None = None) -> list[str]:

@@ -68,7 +68,9 @@ class Binary:
             file.write(self.cubin)
             file.flush()
             command = [knobs.nvidia.nvdisasm.path, "--print-code", file.name]
-            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+            listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        sections = re.split(r"^(?=//-+ \.text\.)", listing, flags=re.MULTILINE)  # one for each function
+        return next((one for one in sections if f" .text.{self.name} " in one.partition("\n")[0]), listing)
 
     @property
     def matrix_instruction(self) -> str | None:

@@ -4,25 +4,24 @@ There are no locks to wait on or to leave behind. An entry is renamed into place
 a checksum, so a reader sees a good entry or a miss. Processes that miss together each compile.
 """
 
+import atexit
 import contextlib
 import hashlib
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+
+from warpsmith.runtime.files import user_path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _unwritable: set[Path] = set()
 
 
 def directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warpsmith")
-    path = Path(os.environ.get("WARPSMITH_CACHE_DIR") or default)
-    try:
-        return path.expanduser()
-    except RuntimeError:  # this user has no home, as in some containers
-        return Path("/nonexistent", *path.parts[1:])
+    return user_path("WARPSMITH_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache")
 
 
 def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
@@ -47,6 +46,13 @@ def fetch(identity: str, build: Callable[[], bytes]) -> bytes:
                 stacklevel=2,
             )
     return content
+
+
+def as_file(content: bytes, name: str) -> Path:
+    """A new file that lasts as long as this process, for a library that is to be loaded."""
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="warpsmith-"), ignore_errors=True)
+    Path(folder, name).write_bytes(content)
+    return Path(folder, name)
 
 
 def is_writable() -> bool:

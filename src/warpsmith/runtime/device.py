@@ -26,6 +26,7 @@ class Device:
     bandwidth: float  # of device memory, in bytes a second
     place: torch.device = NOWHERE
     cuda_major: int | None = None  # the newest CUDA that its driver loads
+    clock: float = 0.0  # the SMs' highest, in hertz; known only of a GPU that is here
 
     @property
     def emulated(self) -> bool:
@@ -73,6 +74,7 @@ def device_at(index: int) -> Device:
         bandwidth=2 * facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 8,
         place=torch.device("cuda", index),
         cuda_major=driver.cuda_version()[0],
+        clock=facts.clock_rate * 1e3,
     )
 
 

@@ -1,10 +1,16 @@
 """A Kernel is a named way to solve an op's problems: ours, a peer's or a lesson's alike."""
 
+import contextlib
+import hashlib
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from warpsmith.runtime.device import Device
+from warpsmith.runtime.files import is_file
 from warpsmith.runtime.plan import Plan
 
 # A Problem is a frozen, hashable description of one call: shapes, strides, dtypes, alignment and modes.
@@ -14,6 +20,8 @@ Problem = TypeVar("Problem")
 # A config is a NamedTuple of integers and strings.
 Config = TypeVar("Config", bound=tuple[Any, ...])
 Settings = Mapping[str, Any]
+
+MOST_CONFIGS = 4096
 
 
 class NoConfig(NamedTuple):
@@ -26,6 +34,11 @@ class Kernel(ABC, Generic[Problem, Config]):
     name: str
     summary: str
     config_type: type[Config]
+
+    @property
+    def identity(self) -> str:
+        """What a tuned config is filed under."""
+        return self.name
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -43,12 +56,67 @@ class Kernel(ABC, Generic[Problem, Config]):
         """The configs worth trying."""
         return [self.configure(problem, device, {})]
 
+    def variations(self, config: Config) -> list[Settings]:
+        """Changes that are worth trying to a config that has done well. Not all need be valid."""
+        return []
+
     def configure(self, problem: Problem, device: Device, settings: Settings) -> Config:
         """The config that it expects to be fastest among those with `settings`. Bad ones raise ValueError."""
         return self.config_type(**settings)
 
     @abstractmethod
     def plan(self, problem: Problem, config: Config, device: Device) -> Plan: ...
+
+
+class Tunable(NamedTuple):
+    default: int
+    values: tuple[int, ...]
+
+
+class DeclaredKernel(Kernel[Any, Any]):
+    """A kernel in a file that declares its own settings. Their names are used in lower case.
+
+    Its `plan` raises NotImplementedError for a problem that it refuses.
+    """
+
+    def __init__(self, op: str, name: str, summary: str, tunables: Mapping[str, Tunable], text: str) -> None:
+        self.op, self.name, self.summary, self.tunables = op, name, summary, tunables
+        self._digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+        self._settings = {key.lower(): tunable for key, tunable in tunables.items()}
+        self.config_type = NamedTuple("Config", [(key, int) for key in self._settings])  # type: ignore[misc, assignment]
+
+    @property
+    def identity(self) -> str:
+        return f"{Path(self.name).name}@{self._digest}" if is_file(self.name) else self.name
+
+    def refusal(self, problem: Any, device: Device) -> str | None:
+        return self.refusal_under({}, problem, device)
+
+    def refusal_under(self, settings: Settings, problem: Any, device: Device) -> str | None:
+        try:
+            self.plan(problem, self.configure(problem, device, settings), device)
+        except NotImplementedError as refusal:
+            return None if problem.is_empty else str(refusal)
+        return None
+
+    def configure(self, problem: Any, device: Device, settings: Settings) -> Any:
+        for key, value in settings.items():
+            if key not in self._settings:
+                raise ValueError(f"kernel {self.name!r} sets {key}, which its file does not mark as one to tune")
+            if value not in (values := self._settings[key].values):
+                raise ValueError(f"kernel {self.name!r} takes {key} from {list(values)}, not {value}")
+        return self.config_type(**{key: tunable.default for key, tunable in self._settings.items()} | dict(settings))
+
+    def configs(self, problem: Any, device: Device) -> list[Any]:
+        choices = [tunable.values for tunable in self._settings.values()]
+        if (count := math.prod(map(len, choices))) > MOST_CONFIGS:
+            raise ValueError(f"{self.name} declares {count:,} configs, and the limit is {MOST_CONFIGS}")
+        found = []
+        for config in map(self.config_type._make, itertools.product(*choices)):
+            with contextlib.suppress(NotImplementedError, ValueError):
+                self.plan(problem, config, device)
+                found.append(config)
+        return found
 
 
 class Choice(NamedTuple):
@@ -62,8 +130,11 @@ class Choice(NamedTuple):
 
 def selector(name: str, config: Settings) -> str:
     """The `kernel=` argument for a kernel with these settings."""
-    settings = ",".join(f"{key}={value}" for key, value in config.items())
-    return f"{name}:{settings}" if settings else name
+    return f"{name}:{format_settings(config)}" if config else name
+
+
+def format_settings(config: Settings) -> str:
+    return ",".join(f"{key}={value}" for key, value in config.items())
 
 
 def parse_settings(kernel: Kernel[Any, Any], text: str) -> Settings:

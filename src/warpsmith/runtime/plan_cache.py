@@ -20,6 +20,8 @@ from warpsmith.runtime.dispatch import PLAIN_TYPES, float32_precision, mode
 
 T = TypeVar("T")
 
+_caches: list["PlanCache[Any]"] = []
+
 
 class PlanCache(dict[Hashable, T]):
     """Forgets the oldest entry first, so that a hit is a bare lookup. Loaded code stays loaded."""
@@ -28,6 +30,7 @@ class PlanCache(dict[Hashable, T]):
         super().__init__()
         self.capacity = capacity
         self._lock = threading.Lock()
+        _caches.append(self)
 
     def keep(self, key: Hashable, value: T) -> T:
         with self._lock:
@@ -35,6 +38,13 @@ class PlanCache(dict[Hashable, T]):
                 del self[next(iter(self))]
             self[key] = value
         return value
+
+
+def forget_plans() -> None:
+    """For when the same call should now choose another config."""
+    for cache in _caches:
+        with cache._lock:
+            cache.clear()
 
 
 def call_key(tensors: tuple[Any, ...], modes: tuple[Any, ...]) -> tuple[Any, ...] | None:

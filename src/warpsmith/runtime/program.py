@@ -10,12 +10,12 @@ from warpsmith.runtime.device import Device
 Grid = tuple[int, int, int]
 
 # A loaded plan. It takes the op's operands in the op's order, each a tensor, a float or None.
-# It writes its result to one of them and returns None. Only a peer that cannot do that returns its own.
+# It writes its result to one of them and returns None. Only a peer or a user's function may return its own.
 Runner = Callable[[Sequence[Any]], Any]
 
 
 class KernelFault(RuntimeError):
-    """An emulated kernel did what would be a race, a stray access or a hang on a GPU."""
+    """A kernel did wrong, such as a race that the emulator saw. The message reads on from "it"."""
 
 
 class Program(Protocol):

@@ -3,11 +3,14 @@
 import functools
 import importlib
 import pkgutil
+import warnings
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from warpsmith.runtime import files, tuning
 from warpsmith.runtime.device import Device, package_fault
-from warpsmith.runtime.kernel import Choice, Kernel, parse_settings
+from warpsmith.runtime.kernel import Choice, Kernel, format_settings, parse_settings
 
 if TYPE_CHECKING:
     from warpsmith.runtime.spec import Spec
@@ -26,7 +29,8 @@ _SPECS = {
 }
 
 # In the order that listings show them, after the lessons.
-_KERNELS = {op: {"torch": "warpsmith.ops.common.peers:Torch"} for op in _SPECS}
+_TORCH = {"torch": "warpsmith.ops.common.peers:Torch"}
+_KERNELS = {op: dict(_TORCH) for op in _SPECS}
 _KERNELS["gemm"] = {
     "portable": "warpsmith.ops.gemm.portable:Portable",
     "simt": "warpsmith.ops.gemm.simt:Simt",
@@ -37,6 +41,7 @@ _KERNELS["gemm"] = {
 }
 _KERNELS["attention"]["flash2"] = "warpsmith.ops.attention.peers:Flash2"
 
+_FILE_SPEC = "warpsmith.ops.common.file_spec:FileSpec"
 _LESSONS = "warpsmith.lessons.catalogue"
 
 
@@ -45,7 +50,7 @@ def op_names() -> list[str]:
 
 
 def kernel_names(op: str) -> list[str]:
-    return [*lesson_names(op), *_KERNELS[op]]
+    return [*lesson_names(op), *_kernels(op)]
 
 
 def lesson_names(op: str, courses: Collection[str] | None = None) -> list[str]:
@@ -55,20 +60,31 @@ def lesson_names(op: str, courses: Collection[str] | None = None) -> list[str]:
 
 def library_names(op: str) -> list[str]:
     """The kernels that an ordinary call chooses among."""
-    return [name for name in _KERNELS[op] if not is_peer(op, name)]
+    return [name for name in _kernels(op) if not is_peer(op, name)]
 
 
 def is_peer(op: str, name: str) -> bool:
     """Whether it is another library's kernel, to measure ours against. Peers live in a `peers` module."""
-    return ".peers:" in _KERNELS[op].get(name, "")
+    return ".peers:" in _kernels(op).get(name, "")
+
+
+def _kernels(op: str) -> dict[str, str]:
+    return _KERNELS.get(op, _TORCH)
+
+
+def find_spec(op: str) -> "Spec[Any]":
+    """Of an op of ours, or from a user's `.py` file."""
+    return _find_spec(op, files.stamp(op))
 
 
 @functools.cache
-def find_spec(op: str) -> "Spec[Any]":
+def _find_spec(op: str, _stamp: object) -> "Spec[Any]":
+    if op.endswith(".py"):
+        return pkgutil.resolve_name(_FILE_SPEC)(op)
     if op not in _SPECS:
-        raise ValueError(f"there is no op {op!r}; the ops are {', '.join(_SPECS)}")
-    spec: Spec[Any] = pkgutil.resolve_name(_SPECS[op])()
-    return spec
+        hint = f"; to name a kernel, say: OP --kernel {op}" if files.is_file(op) else ""
+        raise ValueError(f"there is no op {op!r}; the ops are {', '.join(_SPECS)}, or a spec's .py file{hint}")
+    return pkgutil.resolve_name(_SPECS[op])()
 
 
 def spec_of(function: object) -> "Spec[Any] | None":
@@ -76,25 +92,61 @@ def spec_of(function: object) -> "Spec[Any] | None":
     return next((spec for spec in map(find_spec, _SPECS) if function in spec.functions), None)
 
 
-@functools.cache
 def find_kernel(op: str, name: str) -> Kernel[Any, Any]:
-    if name not in _KERNELS[op]:
-        if name not in lesson_names(op):
-            known = ", ".join([*_KERNELS[op], *lesson_names(op)])
-            raise ValueError(f"{op} has no kernel {name!r}; its kernels are {known}")
+    """One of ours, a lesson, a peer, or a user's `.cu` or `.py` file."""
+    return _find_kernel(op, name, files.stamp(name) if files.is_file(name) else None)
+
+
+@functools.cache
+def _find_kernel(op: str, name: str, _stamp: object) -> Kernel[Any, Any]:
+    if name.endswith(".py"):
+        from warpsmith.runtime.python_kernel import PythonKernel
+
+        return PythonKernel(op, name, files.read_text(Path(name)))
+    if name.endswith(".cu"):
+        from warpsmith.runtime.cuda import host, kernel, source
+
+        read = source.Source(Path(name).resolve(), files.read_text(Path(name)))
+        return (host.HostKernel if read.has_host_code else kernel.CudaKernel)(op, name, read)
+    if name.startswith("lesson/") and name in lesson_names(op):
         return importlib.import_module(_LESSONS).find(op, name)
+    if name not in _kernels(op):
+        known = ", ".join([*_kernels(op), *lesson_names(op)])
+        owners = [other for other in _SPECS if name in kernel_names(other)]
+        hint = f"{' and '.join(owners)} has one, so name that op" if owners else f"its kernels are {known}, or a file"
+        raise ValueError(f"{op} has no kernel {name!r}; {hint}")
     try:
-        kernel: Kernel[Any, Any] = pkgutil.resolve_name(_KERNELS[op][name])()
+        return pkgutil.resolve_name(_kernels(op)[name])()
     except ModuleNotFoundError as error:
         raise NotImplementedError(f"kernel {name!r} cannot load: {package_fault() or error}") from error
-    return kernel
 
 
 def select(op: str, selector: str, problem: Any, device: Device) -> Choice:
     """The choice that a `kernel=` argument such as "hopper" or "hopper:tile_m=128,stages=4" makes."""
-    name, _, text = selector.partition(":")
-    kernel = find_kernel(op, name.strip())
+    name, text = files.split_selector(selector)
+    kernel = find_kernel(op, name)
+    if not text and (choice := tuned(op, problem, device, kernel)):
+        return choice
+    return _configured(kernel, text, problem, device, "asked for by kernel=")
+
+
+def _configured(kernel: Kernel[Any, Any], text: str, problem: Any, device: Device, why: str) -> Choice:
     settings = parse_settings(kernel, text)
     if reason := kernel.refusal_under(settings, problem, device):
         raise NotImplementedError(f"kernel {kernel.name!r} does not take this call: {reason}")
-    return Choice(kernel, kernel.configure(problem, device, settings), "asked for by kernel=")
+    return Choice(kernel, kernel.configure(problem, device, settings), why)
+
+
+def tuned(op: str, problem: Any, device: Device, kernel: Kernel[Any, Any] | None = None) -> Choice | None:
+    """What tuning found for this kernel, or with none, for an ordinary call."""
+    if tuning.is_empty():
+        return None
+    spec = find_spec(op)
+    for entry in tuning.find(spec.stored_name, spec.tuning_key(problem), device):
+        if entry["kernel"] == kernel.identity if kernel else entry["ordinary"] and entry["kernel"] in library_names(op):
+            try:
+                winner, text = kernel or find_kernel(op, entry["kernel"]), format_settings(entry["config"])
+                return _configured(winner, text, problem, device, f"it was tuned for this problem, in {tuning.path()}")
+            except (NotImplementedError, ValueError) as error:
+                warnings.warn(f"a tuned config no longer applies, so tune again: {error}", RuntimeWarning, stacklevel=2)
+    return None

@@ -14,7 +14,7 @@ from warpsmith.runtime.kernel import Choice
 from warpsmith.runtime.plan import Plan
 
 # A Case is a frozen dataclass of plain values, from which inputs are made and which results record.
-# It has a `dtype`.
+# Its sizes are its `int` fields, in the order of `--shape`, and it has a `dtype`.
 Case = TypeVar("Case")
 
 
@@ -47,6 +47,14 @@ class Cost(NamedTuple):
     bytes: int  # with each input read once and each output written once
 
 
+class Names(NamedTuple):
+    """What a Python function may take, by name, in place of a plan's operands."""
+
+    slots: Mapping[str, int]  # of the tensors, the scalars, and "out"
+    modes: Mapping[str, Any]
+    needed: Sequence[str]  # those that it cannot solve this problem without
+
+
 class Route(NamedTuple):
     """Where a call goes: to a kernel, or, with no `choice`, to PyTorch for `reason`."""
 
@@ -75,6 +83,36 @@ class Spec(ABC, Generic[Case]):
     default_shapes: Sequence[tuple[int, ...]]
     default_dtypes: Sequence[str]
     dtypes: Mapping[str, torch.dtype]  # of the inputs, by the names that a case and `--dtype` give them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process finds it by name."""
+        from warpsmith.runtime.registry import find_spec
+
+        return find_spec, (self.name,)
+
+    @property
+    def stored_name(self) -> str:
+        """What its tuned configs are filed under."""
+        return self.name
+
+    def variants(self, case: Case) -> list[Case]:
+        """The case, and the same sizes with each option that a kernel may get wrong."""
+        return [case]
+
+    def suspects(self, call: Call) -> Iterator[tuple[str, Call]]:
+        """Common mistakes in words, each with the call that a kernel that makes it answers instead."""
+        return iter(())
+
+    @abstractmethod
+    def hard_shapes(self, emulated: bool) -> Sequence[tuple[int, ...]]:
+        """For the judge: round ones first, then odd, tiny, long and large ones."""
+
+    @abstractmethod
+    def tuning_key(self, problem: Any) -> dict[str, Any]:
+        """What a tuned config is valid for, in plain values. These are stored, so their meaning never changes."""
+
+    @abstractmethod
+    def names(self, problem: Any) -> Names: ...
 
     @abstractmethod
     def case(self, shape: tuple[int, ...], dtype: str) -> Case:

@@ -1,8 +1,8 @@
 // Block tiles and warp tiles again, with fragments where the CUDA cores had numbers.
 //
 // Bottleneck: two loads from global memory for each product of fragments.
-// Change:     the block stages 128 x 32 of A and 32 x 128 of B in shared memory, padded against bank conflicts.
-//             A warp holds 4 x 2 fragments of C, so 6 loads feed 8 products.
+// Change:     the block stages 128 x 32 of A and 32 x 128 of B in shared memory, padded so that fragments load
+//             with no bank conflict. A warp holds 4 x 2 fragments of C, so 6 loads feed 8 products.
 // Left:       the block computes nothing while it loads.
 #include <warpsmith/wmma.cuh>
 using namespace warpsmith;

@@ -13,7 +13,7 @@ from warpsmith.ops.common.spec import RequestSpec
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.spec import Call, Expected, Suite
+from warpsmith.runtime.spec import Call, Expected, Names, Suite
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,23 @@ class AttentionSpec(RequestSpec[AttentionCase]):
     default_dtypes = ("fp16",)
 
     def case(self, shape: tuple[int, ...], dtype: str) -> AttentionCase:
+        if len(shape) == 1:
+            shape = (*self.default_shapes[0][:2], *shape, self.default_shapes[0][3])
         if len(shape) != 4:
-            raise ValueError(f"an attention shape is BATCHxHEADSxLENGTHxD; got {len(shape)} sizes")
+            raise ValueError(f"an attention shape is BATCHxHEADSxLENGTHxD, or the length alone; got {len(shape)} sizes")
         batch, heads, length, d = shape
         return AttentionCase(batch, heads, length, d, self.check_dtype(dtype))
+
+    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        shapes = [(1, 1, 128, 64), (2, 2, 64, 128), (1, 3, 79, 64), (1, 1, 1, 64), (1, 2, 35, 40)]
+        return [*shapes, *[(2, 3, 1001, 64), (2, 8, 2048, 128)] * (not emulated)]
+
+    def variants(self, case: AttentionCase) -> list[AttentionCase]:
+        return list(dict.fromkeys([case, dataclasses.replace(case, causal=True)]))
+
+    def names(self, problem: Problem) -> Names:
+        names = super().names(problem)
+        return names._replace(needed=[*names.needed, *(name for name, value in problem.modes if value)])
 
     def shrink(self, case: AttentionCase) -> AttentionCase:
         return dataclasses.replace(

@@ -19,10 +19,15 @@ class Request(NamedTuple):
     shape: tuple[int, ...]  # of the result
     scalars: Mapping[str, float] = MappingProxyType({})
     modes: Mapping[str, Hashable] = MappingProxyType({})
+    dtype: torch.dtype | None = None  # of the result, if not that of the first tensor
 
     @property
     def first(self) -> torch.Tensor:
         return next(iter(self.tensors.values()))
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.dtype or self.first.dtype
 
     def run_pytorch(self) -> torch.Tensor:
         return self.in_pytorch(**self.tensors, **self.scalars, **self.modes)
@@ -40,11 +45,13 @@ class Problem(NamedTuple):
     shape: tuple[int, ...]
     scalars: tuple[str, ...]
     modes: tuple[tuple[str, Hashable], ...]
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, request: Request) -> "Problem":
         tensors = tuple((name, None if x is None else _describe(x)) for name, x in request.tensors.items())
-        return cls(request.in_pytorch, tensors, request.shape, tuple(request.scalars), tuple(request.modes.items()))
+        scalars, modes = tuple(request.scalars), tuple(request.modes.items())
+        return cls(request.in_pytorch, tensors, request.shape, scalars, modes, request.result_dtype)
 
     @property
     def is_empty(self) -> bool:
@@ -73,7 +80,7 @@ class Problem(NamedTuple):
             if operand and not operand.dense:
                 raise NotImplementedError(f"{name} must be contiguous and start on 16 bytes, as a fresh copy does")
             found[name] = operand and Buffer(slot, operand.dtype, operand.shape)
-        return found | {"out": Buffer(self.slots - 1, self.first.dtype, self.shape)}
+        return found | {"out": Buffer(self.slots - 1, self.dtype, self.shape)}
 
 
 def _describe(tensor: torch.Tensor) -> Operand:

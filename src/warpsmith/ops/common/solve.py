@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from warpsmith.ops.common.request import Problem, Request
-from warpsmith.runtime import interop, registry
+from warpsmith.runtime import files, interop, registry
 from warpsmith.runtime.device import Device, device_at
 from warpsmith.runtime.dispatch import announce_fallback, is_direct, mode, operand_fault
 from warpsmith.runtime.plan_cache import PlanCache
@@ -58,9 +58,10 @@ def _device(request: Request, kernel: str) -> Device:
 
 def _run(request: Request, kernel: str) -> torch.Tensor:
     device = _device(request, kernel)
-    key = (request.op, kernel, problem := Problem.of(request), device)
+    problem = Problem.of(request)
+    key = (request.op, kernel, problem, device, files.stamp(kernel))
     if (runner := _plans.get(key)) is None:
-        runner = _plans.keep(key, registry.select(*key).plan(problem, device).load())
-    out = torch.empty(request.shape, dtype=request.first.dtype, device=request.first.device)
+        runner = _plans.keep(key, registry.select(request.op, kernel, problem, device).plan(problem, device).load())
+    out = torch.empty(request.shape, dtype=request.result_dtype, device=request.first.device)
     own = runner((*request.tensors.values(), *request.scalars.values(), out))
     return out if own is None else own

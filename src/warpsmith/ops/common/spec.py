@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 
 from warpsmith.ops.common import solve
-from warpsmith.ops.common.request import Request
+from warpsmith.ops.common.request import Problem, Request
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.spec import Call, Cost, Expected, Route, Spec, Suite
+from warpsmith.runtime.spec import Call, Cost, Expected, Names, Route, Spec, Suite
 
 Case = TypeVar("Case")
 
@@ -45,10 +45,20 @@ class RequestSpec(Spec[Case]):
     def cost(self, call: Call) -> Cost:
         request = self.request(call)
         read = sum(x.numel() * x.itemsize for x in request.tensors.values() if x is not None)
-        return Cost(self.flops(request), read + math.prod(request.shape) * request.first.itemsize)
+        return Cost(self.flops(request), read + math.prod(request.shape) * request.result_dtype.itemsize)
 
     def route(self, call: Call, device: Device | None = None) -> Route:
         return solve.route(self.request(call), _arguments(call)[1], device)
+
+    def tuning_key(self, problem: Problem) -> dict[str, Any]:
+        tensors = {name: x and [*x.shape, str(x.dtype).removeprefix("torch.")] for name, x in problem.tensors}
+        return tensors | {name: str(value) for name, value in problem.modes}
+
+    def names(self, problem: Problem) -> Names:
+        slots = {name: slot for slot, (name, _) in enumerate(problem.tensors)} | problem.scalar_slots()
+        slots = {name.lower(): slot for name, slot in slots.items()} | {"out": problem.slots - 1}
+        needed = [name.lower() for name, operand in problem.tensors if operand]
+        return Names(slots, {name.lower(): value for name, value in problem.modes}, needed)
 
     def check_dtype(self, dtype: str) -> str:
         if dtype not in self.dtypes:
@@ -91,6 +101,10 @@ class MatrixSpec(RequestSpec[MatrixCase]):
         if len(shape) > 2:
             raise ValueError(f"a shape for {self.name} is ROWSxCOLS, or one size for both; got {len(shape)} sizes")
         return MatrixCase(shape[0], shape[-1], self.check_dtype(dtype))
+
+    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        shapes = [(128, 128), (64, 1024), (37, 264), (35, 79), (1, 1), (1, 4099), (515, 3), (3, 8192)]
+        return [*shapes, *[(1001, 3001), (16384, 4096), (7, 50260)] * (not emulated)]
 
     def shrink(self, case: MatrixCase) -> MatrixCase:
         rows, cols = min(case.rows, 128 + case.rows % 32), min(case.cols, 1024 + case.cols % 32)

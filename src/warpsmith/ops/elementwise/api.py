@@ -49,7 +49,8 @@ def add_request(input: Any, other: Any, alpha: float) -> Request:
         shape = torch.broadcast_shapes(x.shape, y.shape)
     except RuntimeError:
         raise ValueError(f"the shapes {tuple(x.shape)} and {tuple(y.shape)} do not broadcast") from None
-    return Request("add", _add, {"x": x, "y": y}, tuple(shape), modes={"alpha": alpha})
+    dtype = torch.promote_types(x.dtype, y.dtype) if bool(x.dim()) == bool(y.dim()) else None
+    return Request("add", _add, {"x": x, "y": y}, tuple(shape), modes={"alpha": alpha}, dtype=dtype)
 
 
 def gelu_request(input: Any, approximate: str) -> Request:

@@ -9,6 +9,7 @@ import torch
 from warpsmith.ops.gemm import library
 from warpsmith.ops.gemm.eager import plans
 from warpsmith.ops.gemm.request import (
+    FP8,
     OPERANDS,
     Request,
     check_out,
@@ -155,6 +156,10 @@ def runs_on_cpu_op(request: Request) -> bool:
 
 
 def _solve(request: Request, shortcut: Hashable) -> torch.Tensor:
+    if request.a.dtype == FP8 and request.kernel is None:
+        raise NotImplementedError(
+            "the library has no fp8 kernel, and PyTorch's matmul has none: try kernel='lesson/fp8'"
+        )
     if not runs_on_cpu_op(request):
         if (reason := unsupported(request)) is None:
             return library.call(request, shortcut)

@@ -1,8 +1,9 @@
 """The GEMMs that are benchmarked."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from warpsmith.ops.gemm.request import ACTIVATIONS
 from warpsmith.runtime.spec import Suite
 
 
@@ -12,13 +13,16 @@ class GemmCase:
     n: int
     k: int
     dtype: str = "bf16"  # "tf32" is float32 with precision="tf32"
-    layout: str = "nt"  # whether A and B are stored transposed: "nt" is A @ B.T, as in a linear layer
+    # Whether A and B are stored transposed: "nt" is A @ B.T, as in a linear layer.
+    layout: str = field(default="nt", metadata={"choices": ("nn", "nt", "tn", "tt")})
     bias: bool = False
-    activation: str | None = None
+    activation: str | None = field(default=None, metadata={"choices": tuple(ACTIVATIONS)})
+    scaled: bool = False  # with alpha, beta and c
 
     def __str__(self) -> str:
         product = " @ ".join(name + ".T" * (flag == "t") for name, flag in zip("AB", self.layout, strict=True))
         extras = " + bias" * self.bias + (f", {self.activation}" if self.activation else "")
+        extras += ", with alpha and beta" * self.scaled
         return f"{self.m}x{self.n}x{self.k} {self.dtype} {product}{extras}"
 
 

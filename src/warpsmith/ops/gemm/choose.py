@@ -11,6 +11,8 @@ from warpsmith.runtime.kernel import Choice
 def choose(problem: GemmProblem, device: Device, selector: str | None = None) -> Choice:
     if selector is not None:
         return registry.select("gemm", selector, problem, device)
+    if choice := registry.tuned("gemm", problem, device):
+        return choice
     if device.emulated:
         return _choice("portable", problem, device, "it is the kernel that emulation chooses")
     if problem.a.dtype == torch.float32 and not (problem.tf32 and device.arch >= 80):

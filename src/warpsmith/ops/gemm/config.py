@@ -110,3 +110,10 @@ def raster(problem: GemmProblem, tile_m: int, tile_n: int, settings: Settings) -
     if order not in ("m", "n"):
         raise ValueError(f"order must be m or n, got {order!r}")
     return {"order": order, "band": settings.get("band", _BAND // (tile_m if order == "m" else tile_n))}
+
+
+def schedule_variations(config: Config) -> list[Settings]:
+    """Other orders and splits, most of which run the code that `config` has already compiled."""
+    orders: list[Settings] = [{"order": order, "band": band} for order in "mn" for band in (1, 2, 4, 8, 16)]
+    splits = {1, config.split_k // 2, config.split_k - 1, config.split_k + 1, 2 * config.split_k}
+    return orders + [{"split_k": split} for split in sorted(splits) if split > 0]

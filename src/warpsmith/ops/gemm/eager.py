@@ -8,6 +8,7 @@ import torch
 from warpsmith.ops.gemm.choose import choose
 from warpsmith.ops.gemm.problem import GemmProblem, TensorFacts, describe
 from warpsmith.ops.gemm.request import Request, validate
+from warpsmith.runtime import files
 from warpsmith.runtime.arguments import ALIGNMENT
 from warpsmith.runtime.device import Device, device_at
 from warpsmith.runtime.dispatch import float32_precision
@@ -36,13 +37,15 @@ def run(request: Request, saves: bool = False, shortcut: Hashable = None) -> tup
     """The result and, if `saves`, the activation's input. The plan is also filed under `shortcut`."""
     a, b, bias, c, out, alpha, beta = request[:7]
     key = _key(request)
-    prepared = plans.get((key, saves)) or plans.keep((key, saves), _prepare(key, saves))
+    filed = (key, saves, request.kernel and files.stamp(request.kernel))
+    prepared = plans.get(filed) or plans.keep(filed, _prepare(key, saves))
     if out is None:
         out = prepared.allocate(a)
     else:
         torch.autograd.graph.increment_version(out)
     saved = prepared.allocate(a) if saves else None
-    prepared.runner((a, b, bias, c, out, saved, alpha, beta))
+    if (own := prepared.runner((a, b, bias, c, out, saved, alpha, beta))) is not None:
+        out = own if request.out is None else out.copy_(own)
     if shortcut is not None:
         plans.keep(shortcut, prepared)
     return out, saved

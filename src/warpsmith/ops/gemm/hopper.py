@@ -3,7 +3,7 @@
 import torch
 
 from warpsmith.ops.gemm import split_k
-from warpsmith.ops.gemm.config import BARRIER_BYTES, HopperConfig, raster
+from warpsmith.ops.gemm.config import BARRIER_BYTES, HopperConfig, raster, schedule_variations
 from warpsmith.ops.gemm.epilogue import make_epilogue
 from warpsmith.ops.gemm.hopper_choice import candidates, choose_config, workload_of
 from warpsmith.ops.gemm.hopper_kernel import gemm_hopper
@@ -52,6 +52,9 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
     def configs(self, problem: GemmProblem, device: Device) -> list[HopperConfig]:
         found = candidates(workload_of(problem), device, {})
         return [config._replace(**raster(problem, config.tile_m, config.tile_n, {})) for config in found]
+
+    def variations(self, config: HopperConfig) -> list[Settings]:
+        return [*schedule_variations(config), *({"stages": config.stages - fewer} for fewer in (1, 2))]
 
     def plan(self, problem: GemmProblem, config: HopperConfig, device: Device) -> Plan:
         plan = Plan(device, SLOTS)

@@ -1,7 +1,7 @@
 """Lays out the launches of the portable GEMM: the product, and the sum over slices of K."""
 
 from warpsmith.ops.gemm import split_k
-from warpsmith.ops.gemm.config import PortableConfig
+from warpsmith.ops.gemm.config import PortableConfig, schedule_variations
 from warpsmith.ops.gemm.epilogue import make_epilogue
 from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.gemm.portable_choice import choose_config, ladder
@@ -30,6 +30,10 @@ class Portable(Kernel[GemmProblem, PortableConfig]):
     def configs(self, problem: GemmProblem, device: Device) -> list[PortableConfig]:
         tiles = [dict(zip(tile._fields[:5], tile[:5], strict=True)) for tile in ladder(problem, device)]
         return [choose_config(problem, device, settings) for settings in tiles]
+
+    def variations(self, config: PortableConfig) -> list[Settings]:
+        stages: list[Settings] = [{"stages": config.stages + change} for change in (-1, 1)]
+        return [*schedule_variations(config), *stages, {"warps": config.warps // 2}, {"warps": 2 * config.warps}]
 
     def plan(self, problem: GemmProblem, config: PortableConfig, device: Device) -> Plan:
         plan = Plan(device, SLOTS)

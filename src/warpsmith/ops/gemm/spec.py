@@ -12,12 +12,13 @@ import torch
 from warpsmith.ops.gemm import api, eager, reference
 from warpsmith.ops.gemm.cases import SUITES, GemmCase
 from warpsmith.ops.gemm.choose import choose
+from warpsmith.ops.gemm.problem import ALPHA, BETA, BIAS, OUT, A, B, C
 from warpsmith.ops.gemm.request import FP8, Request, unsupported, validate
 from warpsmith.runtime import interop
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.spec import Call, Cost, Expected, Route, Spec
+from warpsmith.runtime.spec import Call, Cost, Expected, Names, Route, Spec
 
 _DTYPES = {
     "bf16": torch.bfloat16,
@@ -68,7 +69,45 @@ class GemmSpec(Spec[GemmCase]):
         if dtype == FP8:
             a, b = (64 * a).to(FP8), (64 * b).to(FP8)
             options |= {"alpha": 64.0**-2, "out_dtype": torch.float16}
+        if case.scaled:
+            options |= {"alpha": -1.5 * options.get("alpha", 1), "beta": 0.75, "c": normal(case.m, case.n)}
         return Call(api.gemm, (a, b), options)
+
+    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        shapes = [(128, 128, 128), (128, 256, 64), (144, 80, 48), (131, 264, 72), (35, 79, 19), (1, 1, 1), (1, 136, 8)]
+        shapes += [(137, 1, 33), (32, 32, 4096)]
+        return [*shapes, *[(1000, 1001, 1003), (2304, 1280, 2048), (4096, 4096, 4096)] * (not emulated)]
+
+    def variants(self, case: GemmCase) -> list[GemmCase]:
+        return list(dict.fromkeys([case, dataclasses.replace(case, scaled=True)]))
+
+    def suspects(self, call: Call) -> Iterator[tuple[str, Call]]:
+        (a, b), options = call.args, dict(call.kwargs)
+        yield "it leaves out the last element of K", call._replace(args=(a[..., :-1], b[..., :-1, :]))
+        yield "it leaves out the first element of K", call._replace(args=(a[..., 1:], b[..., 1:, :]))
+        if options.get("beta"):
+            yield "it ignores beta", call._replace(kwargs=options | {"beta": 0})
+            yield "it ignores alpha", call._replace(kwargs=options | {"alpha": 1})
+        if options.get("precision") == "ieee":
+            tf32 = call._replace(kwargs=options | {"precision": "tf32"})
+            yield "it is only as exact as tf32, which keeps 10 bits of each input, and fp32 was asked for", tf32
+
+    def tuning_key(self, problem: Any) -> dict[str, Any]:
+        def describe(matrix: Any) -> str | None:
+            if matrix is None:
+                return None
+            order = "rows" if matrix.row_major else "columns" if matrix.row == 1 else "strided"
+            return f"{str(matrix.dtype).removeprefix('torch.')} {order}{' unaligned' * (not matrix.aligned)}"
+
+        key = {name: getattr(problem, name) for name in ("batch", "m", "n", "k", "activation", "tf32", "saves")}
+        return key | {name: describe(getattr(problem, name)) for name in ("a", "b", "out", "bias", "c")}
+
+    def names(self, problem: Any) -> Names:
+        slots = {"a": A, "b": B, "bias": BIAS, "c": C, "out": OUT, "alpha": ALPHA, "beta": BETA}
+        needed = ["bias"] * bool(problem.bias) + ["c"] * bool(problem.c) + ["activation"] * bool(problem.activation)
+        if problem.saves:
+            raise NotImplementedError("it does not keep the activation's input for a backward pass")
+        return Names(slots, {"activation": problem.activation, "precision": "tf32" if problem.tf32 else "ieee"}, needed)
 
     def peer(self, case: GemmCase, device: Device) -> str:
         return "cblas" if device.emulated else "cublaslt" if case.activation or case.dtype == "fp8" else "cublas"

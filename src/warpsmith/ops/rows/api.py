@@ -49,8 +49,10 @@ def softmax_request(input: Any, dim: int, dtype: Any) -> Request:
         raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
     if not -rank <= dim < rank:
         raise ValueError(f"dim must be from {-rank} to {rank - 1} for shape {tuple(x.shape)}, got {dim}")
-    modes = {"dim": dim % rank, "dtype": None if dtype is None else to_dtype(dtype)}
-    return Request("softmax", _softmax, {"x": x}, tuple(x.shape), modes=modes)
+    dtype = None if dtype is None else to_dtype(dtype)
+    return Request(
+        "softmax", _softmax, {"x": x}, tuple(x.shape), modes={"dim": dim % rank, "dtype": dtype}, dtype=dtype
+    )
 
 
 def layer_norm_request(input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Request:

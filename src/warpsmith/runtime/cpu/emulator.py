@@ -1,18 +1,16 @@
 """Runs a CUDA C++ kernel on CPU tensors. `include/emulator.h` says how, and docs/emulator.md what it finds."""
 
-import atexit
 import ctypes
 import functools
-import shutil
-import tempfile
+import re
 import threading
 from collections.abc import Sequence
 from ctypes import POINTER, c_char, c_char_p, c_int, c_uint, c_uint64, c_void_p
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from warpsmith.runtime import cache
 from warpsmith.runtime.arguments import Int, Pointer, Scalar
 from warpsmith.runtime.cpu import toolchain, traffic
 from warpsmith.runtime.cuda.program import CudaProgram
@@ -20,6 +18,7 @@ from warpsmith.runtime.memory import span
 from warpsmith.runtime.program import KernelFault, Launch
 
 _GLOBAL, _CONSTANT_GLOBAL, _SHARED, _UNTRACED = range(4)
+_STATIC_SHARED_BYTES = 48 * 1024
 _GAP = 2**20  # bytes around each buffer, so that an overrun cannot land in the next
 
 
@@ -38,8 +37,9 @@ class _Job(ctypes.Structure):
         ("arguments", POINTER(c_void_p)),
         ("regions", POINTER(_Region)),
         ("region_count", c_int),
+        ("counting", c_int),
         ("fault", c_char * 512),
-        ("positions", c_uint64 * 2),
+        ("positions", c_uint64 * 3),
         ("tallies", POINTER(_Tally)),
         ("tally_count", c_int),
     )
@@ -49,9 +49,7 @@ class _Module:
     """A kernel, built and loaded. Its shared memory is static, so it runs one launch at a time."""
 
     def __init__(self, program: CudaProgram) -> None:
-        content = toolchain.build(program.text, program.path, program.entry)
-        self.path = Path(tempfile.mkdtemp(dir=_folder()), "kernel.so")
-        self.path.write_bytes(content)
+        self.path = cache.as_file(toolchain.build(program.text, program.path, program.entry), "kernel.so")
         self.lock = threading.Lock()
         self.run = ctypes.CDLL(str(self.path)).emulator_run
         self.run.restype = ctypes.c_bool
@@ -64,6 +62,8 @@ class _Module:
             for name, offset, size, writable in symbols.values()
             if writable and not name.startswith(("emulator", "completed."))
         ]
+        if (static := sum(one.size for one in self.variables if one.space == _SHARED)) > _STATIC_SHARED_BYTES:
+            raise KernelFault(f"has {static} bytes of static shared memory, and the limit is {_STATIC_SHARED_BYTES}")
         # Constants have no symbols, and lie with the code before the first variable.
         constants = min(symbol.offset for symbol in symbols.values() if symbol.writable)
         self.variables.append(_Region(b"", self.base, constants, _UNTRACED))
@@ -75,12 +75,6 @@ class _Module:
 
 def _space(offset: int) -> int:
     return _SHARED if offset % toolchain.SHARED_ALIGNMENT == 0 else _UNTRACED
-
-
-@functools.cache
-def _folder() -> str:
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="warpsmith-"), ignore_errors=True)
-    return folder
 
 
 _load = functools.cache(_Module)
@@ -105,13 +99,15 @@ def emulate(program: CudaProgram, launch: Launch, values: Sequence[Any]) -> None
     regions = [dynamic, *memory.regions, *module.variables]
     arguments = (c_void_p * len(cells))(*map(ctypes.addressof, cells))
     job = _Job(launch.grid, launch.block, arguments, (_Region * len(regions))(*regions), len(regions))
+    job.counting = traffic.is_wanted()
     with module.lock:
         if not module.run(ctypes.byref(job)):
             raise MemoryError(f"there is no memory for the stacks of {launch.block} threads")
         tallies = [_Tally.from_buffer_copy(one) for one in job.tallies[: job.tally_count]]
     if job.fault:
-        first, second = module.lines(job.positions)
-        raise KernelFault(job.fault.decode(errors="replace").replace("{0}", first).replace("{1}", second))
+        lines = module.lines(job.positions)
+        fault = re.sub(r"\{([012])\}", lambda found: lines[int(found[1])], job.fault.decode(errors="replace"))
+        raise KernelFault(f"faulted at {fault}")
     memory.write_back()
     if traffic.is_wanted():
         found = zip(module.lines([one.position for one in tallies]), tallies, strict=True)

@@ -17,14 +17,21 @@ from warpsmith.runtime.cuda import headers
 
 SHARED_ALIGNMENT = 2**17  # more than a static __shared__ array may hold
 
-_INCLUDE, _MACHINE = Path(__file__).with_name("include"), Path(__file__).with_name("machine")
+INCLUDE, _MACHINE = Path(__file__).with_name("include"), Path(__file__).with_name("machine")
 _TOOLS = ("g++", "nm", "addr2line")
 _COMMON = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing", "-w")
 # Fortified and protected jumps refuse to go from one stack to another.
 _UNTRACED = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
 # addr2line misnames the first file of DWARF 5.
 _TRACED = (
-    *("-O0", "-g1", "-gdwarf-4", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-fno-gnu-unique"),
+    *(
+        "-O0",
+        "-g1",
+        "-gdwarf-4",
+        "-fsanitize=thread,integer-divide-by-zero",
+        "--param=tsan-instrument-func-entry-exit=0",
+        "-fno-gnu-unique",
+    ),
     "-fno-threadsafe-statics",
     f"-DEMULATOR_SHARED_ALIGNMENT={SHARED_ALIGNMENT}",
 )
@@ -32,6 +39,10 @@ _EMPTY_HEADERS = ("cuda.h", "cublas_v2.h", "device_launch_parameters.h")
 
 _ATTRIBUTE = r"(?:__align__|alignas)\(\w+\)\s*"
 _EXTERN_SHARED = re.compile(rf"extern\s+(?:{_ATTRIBUTE})?__shared__\s+(?:{_ATTRIBUTE})?([^;]+?)\s*\b(\w+)\s*\[\s*\]")
+
+
+class EmulationError(CompileError):
+    """g++ rejects the kernel: for a mistake, or for something of CUDA that the emulator lacks."""
 
 
 class Symbol(NamedTuple):
@@ -57,12 +68,11 @@ def build(text: str, path: Path, entry: str) -> bytes:
         raise NotImplementedError(reason)
     # Dynamic shared memory is an array that nobody defines. Here it becomes another name for the machine's.
     kernel = _EXTERN_SHARED.sub(r"extern \1 \2[] asm(" + '"emulator_dynamic_shared")', text)
-    escaped = str(path).replace("\\", "\\\\").replace('"', '\\"')
     source = (
-        f'#include "cuda_runtime.h"\n#line 1 "{escaped}"\n{kernel}\n'
+        f'#include "cuda_runtime.h"\n{headers.located(kernel, path)}\n'
         f'extern "C" void emulator_entry(void** arguments) {{ emulator::call({entry}, arguments); }}\n'
     )
-    included = headers.reached(source, path.parent, [_INCLUDE, headers.OURS])
+    included = headers.reached(source, path.parent, [INCLUDE, headers.OURS])
 
     def compile_and_link() -> bytes:
         with tempfile.TemporaryDirectory() as name:
@@ -71,12 +81,14 @@ def build(text: str, path: Path, entry: str) -> bytes:
                 (folder / header).touch()
             (folder / "kernel.cpp").write_text(source, encoding="utf-8")
             (folder / "machine.o").write_bytes(_machine())
-            search = [f"-I{place}" for place in (_INCLUDE, headers.OURS, folder, path.parent)]
+            search = [f"-I{place}" for place in (INCLUDE, headers.OURS, folder, path.parent)]
             try:
                 _run("g++", *_COMMON, *_TRACED, *search, "-c", "kernel.cpp", folder=folder)
                 _run("g++", "-shared", "-Wl,-z,defs", "kernel.o", "machine.o", "-o", "kernel.so", folder=folder)
             except subprocess.CalledProcessError as error:
-                raise CompileError(f"{path.name} does not compile for the emulator:\n{error.stderr.strip()}") from None
+                raise EmulationError(
+                    f"{path.name} does not compile for the emulator:\n{error.stderr.strip()}"
+                ) from None
             return (folder / "kernel.so").read_bytes()
 
     return cache.fetch(repr((source, included, _TRACED, _machine_identity())), compile_and_link)
@@ -111,7 +123,7 @@ def _machine() -> bytes:
                 "g++",
                 *_COMMON,
                 *_UNTRACED,
-                f"-I{_INCLUDE}",
+                f"-I{INCLUDE}",
                 f"-I{_MACHINE}",
                 "-c",
                 "machine.cpp",
@@ -124,7 +136,7 @@ def _machine() -> bytes:
 
 @functools.cache
 def _machine_identity() -> str:
-    files = [_INCLUDE / "emulator.h", *sorted(_MACHINE.iterdir())]
+    files = [INCLUDE / "emulator.h", *sorted(_MACHINE.iterdir())]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     return repr((digest, _COMMON, _UNTRACED, _version(), os.uname().machine))
 

@@ -29,10 +29,7 @@ def buffer_name(parameter: Parameter) -> str:
 
 def add_launch(plan: Plan, source: Source, settings: Mapping[str, int], form: Form) -> None:
     """Raises NotImplementedError if the file refuses the problem, and ValueError if it does not fit the op."""
-    types = _deduce_types(source, form)
-    constant = source.constants(settings, types)
-    if broken := source.broken_assertion(constant):
-        raise ValueError(f"{source.path.name} cannot use {dict(settings)}: {broken}")
+    types, constant = specialise(source, settings, form)
     with source.reading("launch", source.launch_position):
         sizes = [_integer(name, form) for name in source.launch.sizes]
         geometry = source.launch(sizes, plan.device, constant)
@@ -44,15 +41,24 @@ def add_launch(plan: Plan, source: Source, settings: Mapping[str, int], form: Fo
         count = -(-geometry.zeroed // 4)
         add_launch(plan, _clear(), {}, Form({"count": count}, {"words": Buffer(workspace, torch.int32, (count,))}))
     with source.reading("the kernel's parameters", source.kernel_position):
-        arguments = tuple(_argument(one, form, workspace, constant) for one in source.parameters)
-        entry = source.name + _template_arguments(source, form, types)
+        arguments = tuple(argument(one, form, workspace, constant) for one in source.parameters)
+        entry = source.name + template_arguments(source, form, types)
     program = CudaProgram(source.with_settings(settings), source.path, entry, tuple(source.parameters))
     plan.launches.append(Launch(program, geometry.grid, arguments, False, geometry.block, geometry.shared))
 
 
+def specialise(source: Source, settings: Mapping[str, int], form: Form) -> tuple[dict[str, torch.dtype], Lookup]:
+    """What the file's types and constants come to."""
+    types = _deduce_types(source, form)
+    constant = source.constants(settings, types)
+    if broken := source.broken_assertion(constant):
+        raise ValueError(f"{source.path.name} cannot use {dict(settings)}: {broken}")
+    return types, constant
+
+
 def takes_dtype(source: Source, dtype: torch.dtype) -> bool:
     """Whether the first tensor that the kernel takes may be of `dtype`."""
-    first = next((one for one in source.parameters if one.kind != "value"), None)
+    first = next((one for one in source.parameters if one.kind != "value" and one.name != "workspace"), None)
     return first is not None and dtype in _allowed(source, first)
 
 
@@ -79,7 +85,7 @@ def _deduce_types(source: Source, form: Form) -> dict[str, torch.dtype]:
     return types
 
 
-def _template_arguments(source: Source, form: Form, types: Mapping[str, torch.dtype]) -> str:
+def template_arguments(source: Source, form: Form, types: Mapping[str, torch.dtype]) -> str:
     def spell(kind: str, name: str) -> str:
         if name not in source.type_parameters:
             return f"static_cast<{kind}>({_integer(name, form)})"
@@ -90,7 +96,7 @@ def _template_arguments(source: Source, form: Form, types: Mapping[str, torch.dt
     return f"<{', '.join(spell(*one) for one in source.template)}>" if source.template else ""
 
 
-def _argument(parameter: Parameter, form: Form, workspace: int | None, constant: Lookup) -> Any:
+def argument(parameter: Parameter, form: Form, workspace: int | None, constant: Lookup) -> Any:
     name = buffer_name(parameter)
     if parameter.kind == "value":
         if name in form.scalars and parameter.type == "float":

@@ -1,5 +1,6 @@
 """Where the headers of CUDA C++ code are, and which of them a file depends on."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,3 +28,14 @@ def reached(text: str, folder: Path, search: Sequence[Path]) -> list[str]:
                 seen.add(path)
                 files.append((path.read_text(encoding="utf-8", errors="replace"), path.parent))
     return [content for content, _ in files[1:]]
+
+
+def located(text: str, path: Path) -> str:
+    """The text, such that a compiler's messages name `path` whatever file it is read from."""
+    escaped = str(path).replace("\\", "\\\\").replace('"', '\\"')
+    return f'#line 1 "{escaped}"\n{text}'
+
+
+def is_debugging() -> bool:
+    """Whether kernels are to be built for cuda-gdb."""
+    return os.environ.get("WARPSMITH_DEBUG", "0") not in ("", "0")

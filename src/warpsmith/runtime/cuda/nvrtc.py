@@ -10,7 +10,6 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from warpsmith.runtime import cache
@@ -42,7 +41,7 @@ def version(device: Device) -> str | None:
     return None if (path := _find(device.cuda_major)) is None else _Library.at(path).version
 
 
-def compile_cuda(text: str, path: Path, entry: str, device: Device, flags: Sequence[str] = ()) -> Binary:
+def compile_cuda(text: str, path: Path, entry: str, device: Device) -> Binary:
     """Compiles the kernel `entry`, such as "gemm<half>". `path` names the text, and places its includes."""
     if (found := _find(device.cuda_major)) is None:
         raise NotImplementedError(f"cannot compile {path.name}: {fault(device)}")
@@ -50,7 +49,7 @@ def compile_cuda(text: str, path: Path, entry: str, device: Device, flags: Seque
     options = [
         f"--gpu-architecture=sm_{device.arch}{'a' if device.arch >= 90 else ''}",
         *("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"),
-        *(flags or ["--generate-line-info"]),
+        "--device-debug" if headers.is_debugging() else "--generate-line-info",
     ]
     included = headers.reached(text, path.parent, [headers.OURS])
     compiler = (_REVISION, library.version, found.stat().st_size, _cuda_headers_version(), standard)

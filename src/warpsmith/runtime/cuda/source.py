@@ -1,17 +1,20 @@
-"""What a `.cu` file declares: its one kernel, its `launch` function, and the constants that can be tuned."""
+"""What a `.cu` file declares: its one kernel and `launch`, or a host function `run`; and what can be tuned."""
 
 import contextlib
 import functools
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from warpsmith.runtime import files
 from warpsmith.runtime.cuda import expressions
 from warpsmith.runtime.cuda.expressions import Lookup
 from warpsmith.runtime.cuda.geometry import LaunchFunction
+from warpsmith.runtime.kernel import Tunable
 
 # The first name of each dtype is the one that a template is given.
 DTYPES = {
@@ -37,6 +40,10 @@ _KERNEL = re.compile(
     rf'{_TEMPLATE}(?:(?:extern\s+"C"|static|{_ATTRIBUTE})\s+)*__global__\s+(?:(?:void|{_ATTRIBUTE})\s*)+'
     r"(\w+)\s*\(((?:[^()]|\([^()]*\))*)\)"
 )
+_HOST = re.compile(
+    rf'{_TEMPLATE}(?:(?:extern\s+"C"|static|inline)\s+)*(?:void|cudaError_t)\s+(run)\s*\(([^()]*cudaStream_t[^()]*)\)'
+)
+_WORKSPACE_SIZE = re.compile(rf"{_TEMPLATE}(?:(?:static|inline|constexpr)\s+)*size_t\s+workspace_size\s*\(([^()]*)\)")
 _LAUNCH = re.compile(r"\bLaunch\s+launch\s*\(([^()]*)\)\s*\{")
 _QUALIFIERS = re.compile(r"\b(?:const|volatile|__restrict__|__restrict|__grid_constant__)\b")
 
@@ -47,11 +54,6 @@ class Parameter(NamedTuple):
     type: str  # of the value, or of the elements
     read_only: bool = False
     box: tuple[str, ...] = ()  # of a map, as expressions
-
-
-class Tunable(NamedTuple):
-    default: int
-    values: tuple[int, ...]
 
 
 class Source:
@@ -67,23 +69,37 @@ class Source:
         # Comments become blanks, so that a position in `_code` is still one in the file.
         self._code = _COMMENT_OR_STRING.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
 
-        if len(kernels := list(_KERNEL.finditer(self._code))) != 1:
-            raise ValueError(f"{path} must define one __global__ function, and has {len(kernels)}")
-        template, self.name, parameters = kernels[0].groups("")
-        self.kernel_position = kernels[0].start(2)
-        with self.reading("the kernel's parameters", self.kernel_position):
+        self.flags = [flag for line in re.findall(r"^// *nvcc:(.*)", text, re.MULTILINE) for flag in shlex.split(line)]
+        self.workspace_parameters: list[Parameter] | None = None
+        self.workspace_is_template = False
+        host = _HOST.search(self._code)
+        self.has_host_code = host is not None
+        if len(entries := [host] if host else list(_KERNEL.finditer(self._code))) != 1:
+            raise ValueError(
+                f"{path} must define one __global__ function, and has {len(entries)}. "
+                "For several, launch them from a host function `run` that takes a cudaStream_t"
+            )
+        template, self.name, parameters = entries[0].groups("")
+        self.kernel_position = entries[0].start(2)
+        with self.reading(f"the parameters of {self.name}", self.kernel_position):
             self.template = [_declaration(one) for one in _split(template)]
             self.parameters = [_parameter(one) for one in _split(parameters)]
+            if host and (sized := _WORKSPACE_SIZE.search(self._code)):
+                self.workspace_is_template = bool(sized[1])
+                self.workspace_parameters = [_parameter(one) for one in _split(sized[2])]
+        if not host:
+            self._read_launch()
 
+    def _read_launch(self) -> None:
         if not (launch := _LAUNCH.search(self._code)):
-            raise ValueError(f"{path} must say how its kernel is launched, in `constexpr Launch launch(...)`")
+            raise ValueError(f"{self.path} must say how its kernel is launched, in `constexpr Launch launch(...)`")
         self.launch_position = launch.start()
         with self.reading("launch", launch.start()):
             self.launch = LaunchFunction(launch[1], self._code[launch.end() :])
 
     @classmethod
     def read(cls, path: Path) -> "Source":
-        return cls(path, path.read_text(encoding="utf-8-sig"))
+        return cls(path, files.read_text(path))
 
     @property
     def type_parameters(self) -> dict[str, tuple[torch.dtype, ...]]:

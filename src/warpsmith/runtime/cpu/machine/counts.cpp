@@ -12,6 +12,7 @@ namespace emulator {
 namespace {
 
 constexpr int SECTOR_BYTES = 32, BANKS = 32, BANK_BYTES = 4;
+constexpr unsigned MOST_VISITS = 1 << 19;  // each is held until the whole warp has made it
 
 struct Request {
   uintptr_t addresses[LANES];
@@ -26,6 +27,7 @@ struct Site {
   unsigned visits[LANES];
 };
 
+bool counting;
 std::unordered_map<uintptr_t, Site> sites;
 std::vector<Site*> visited;
 std::vector<Tally> tallies;
@@ -70,10 +72,12 @@ void settle_shared(const Request& request, bool may_merge, Tally& tally) {
 
 // A size of 0 keeps this lane in step with the others, and moves nothing.
 void count(Position position, Kind kind, uintptr_t address, int size, bool may_merge) {
+  if (!counting) return;
   Site& site = sites[position << 2 | int(kind)];
   if (site.requests.empty()) site.tally.position = position, site.tally.kind = kind, visited.push_back(&site);
   site.may_merge = may_merge;
   const unsigned visit = site.visits[lane()]++;
+  if (visit == MOST_VISITS) fail(position, 0, "has come here %u times with no barrier, too many to count", visit);
   if (visit == site.requests.size()) site.requests.emplace_back();
   Request& request = site.requests[visit];
   if (size) request.addresses[lane()] = address, request.lanes |= 1u << lane(), request.size = size;
@@ -93,7 +97,7 @@ void settle_warp() {
   visited.clear();
 }
 
-void clear_tallies() { sites.clear(), visited.clear(); }
+void begin_counting(bool wanted) { counting = wanted, sites.clear(), visited.clear(); }
 
 void report_tallies(Job& job) {
   tallies.clear();

@@ -38,9 +38,10 @@ struct Job {
   void** arguments;
   const Region* regions;
   int region_count;
-  // The rest is the answer. In `fault`, {0} and {1} stand for the two positions.
+  int counting;  // whether tallies are wanted
+  // The rest is the answer. In `fault`, {0} to {2} stand for the positions.
   char fault[512];
-  Position positions[2];
+  Position positions[3];
   const Tally* tallies;
   int tally_count;
 };
@@ -55,7 +56,9 @@ struct Moment {
 // threads.cpp
 extern Moment now;
 extern uintptr_t stacks_start, stacks_size;
+bool is_ordered(const Moment& earlier);
 const char* name_of_thread(int thread);
+const char* last_barrier();  // in words, with {2} for its position
 unsigned gather_at(Position position, unsigned mask, const void* mine, int size, void* all);
 [[noreturn]] __attribute__((format(printf, 3, 4))) void fail(Position position, Position other, const char* format, ...);
 
@@ -68,7 +71,7 @@ void access(Position position, const void* address, int size, Access how);
 // counts.cpp
 void count(Position position, Kind kind, uintptr_t address, int size, bool may_merge);
 void settle_warp();
-void clear_tallies();
+void begin_counting(bool wanted);
 void report_tallies(Job& job);
 
 }  // namespace emulator

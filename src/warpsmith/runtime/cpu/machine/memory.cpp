@@ -58,25 +58,20 @@ Memory& locate(Position position, uintptr_t address, int size, Access how) {
        address - nearest->start, nearest->name, nearest->size);
 }
 
-bool is_ordered(const Moment& earlier) {
-  if (earlier.block_epoch != now.block_epoch || earlier.thread == now.thread) return true;
-  return earlier.thread / LANES == now.thread / LANES && earlier.warp_epoch != now.warp_epoch;
-}
-
 void check_races(Position position, Memory& memory, uintptr_t offset, int size, Access how) {
   const bool writes = how == Access::store || how == Access::atomic;
   const Event event{now, position, how == Access::atomic};
   for (uintptr_t i = offset; i < offset + size; ++i) {
     Shadow& shadow = memory.shadows[i];
-    auto race = [&](const Event& other, const char* did) {
-      fail(position, other.position, "races on shared memory: it %s byte %lu of %s, which %s %s at {1} with no "
-           "barrier between", verb(how), i, memory.name, name_of_thread(other.moment.thread), did);
+    auto race = [&](const Event& other, const char* does) {
+      fail(position, other.position, "races on shared memory: it %s byte %lu of %s, which %s %s at {1}, and either "
+           "may come first: %s", verb(how), i, memory.name, name_of_thread(other.moment.thread), does, last_barrier());
     };
     if (shadow.pending_copy)
       fail(position, shadow.pending_copy, "races on shared memory: it %s byte %lu of %s, and nobody has waited for "
            "the cp.async to it at {1}", verb(how), i, memory.name);
-    if (!is_ordered(shadow.write.moment) && !(event.atomic && shadow.write.atomic)) race(shadow.write, "wrote");
-    if (writes && !is_ordered(shadow.read.moment)) race(shadow.read, "read");
+    if (!is_ordered(shadow.write.moment) && !(event.atomic && shadow.write.atomic)) race(shadow.write, "writes");
+    if (writes && !is_ordered(shadow.read.moment)) race(shadow.read, "reads");
     if (writes) shadow.write = event;
     else if (is_ordered(shadow.read.moment)) shadow.read = event;
   }
@@ -178,6 +173,7 @@ HOOKS(16)
 void __tsan_read_range(char* address, size_t size) { access_range(CALLER, address, size, Access::load); }
 void __tsan_write_range(char* address, size_t size) { access_range(CALLER, address, size, Access::store); }
 void __tsan_init() {}
+void __ubsan_handle_divrem_overflow() { fail(CALLER, 0, "divides an integer by zero"); }
 }
 
 }  // namespace emulator

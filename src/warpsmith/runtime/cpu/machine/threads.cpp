@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "machine.h"
@@ -42,6 +43,9 @@ Job* job;
 std::vector<Thread> threads;
 jmp_buf scheduler, abandon;
 int votes;
+Position passed;  // the block's last barrier
+// A lane comes after what another did before these warp epochs. Epochs only grow, so no warp need reset them.
+uint32_t all_met, met[LANES][LANES];
 unsigned gathered_lanes;
 char gathered[LANES * MOST_GATHERED];
 
@@ -85,6 +89,17 @@ unsigned live_lanes_of(int first) {
   return (count >= LANES ? ~0u : (1u << count) - 1) & ~lanes_in(first, State::finished);
 }
 
+// The lanes of `group` meet, and so each comes after all that any of them came after.
+void join(unsigned group, unsigned live) {
+  ++now.warp_epoch;
+  if (group == live) return void(all_met = now.warp_epoch);
+  for (int other = 0; other < LANES; ++other) {
+    uint32_t latest = group >> other & 1 ? now.warp_epoch : 0;
+    for (unsigned rest = group; rest; rest &= rest - 1) latest = std::max(latest, met[__builtin_ctz(rest)][other]);
+    for (unsigned rest = group; rest; rest &= rest - 1) met[__builtin_ctz(rest)][other] = latest;
+  }
+}
+
 // Frees one group of lanes that all wait for each other, and returns it.
 unsigned release_lanes(int first) {
   const unsigned waiting = lanes_in(first, State::at_warp_barrier), live = live_lanes_of(first);
@@ -92,13 +107,13 @@ unsigned release_lanes(int first) {
   for (unsigned rest = waiting; rest; rest &= rest - 1) {
     const Thread& leader = threads[first + __builtin_ctz(rest)];
     const unsigned group = leader.mask & live;
-    bool met = !(group & ~waiting);
-    for (int i = 0; i < LANES && met; ++i)
-      met = !(group >> i & 1) || (threads[first + i].mask == leader.mask && threads[first + i].size == leader.size);
-    if (!met) continue;
+    bool agree = !(group & ~waiting);
+    for (int i = 0; i < LANES && agree; ++i)
+      agree = !(group >> i & 1) || (threads[first + i].mask == leader.mask && threads[first + i].size == leader.size);
+    if (!agree) continue;
     for (int i = 0; i < LANES; ++i)
       if (group >> i & 1 && leader.size) memcpy(gathered + i * leader.size, threads[first + i].offered, leader.size);
-    ++now.warp_epoch;
+    join(group, live);
     return gathered_lanes = group;
   }
   now.thread = first + __builtin_ctz(waiting);
@@ -119,7 +134,7 @@ bool release_block() {
   while (waiter < int(threads.size()) && threads[waiter].state == State::finished) ++waiter;
   if (waiter == int(threads.size())) return false;
   const Position barrier = threads[waiter].position;
-  votes = 0;
+  votes = 0, passed = barrier;
   for (Thread& thread : threads) {
     now.thread = &thread - threads.data();
     if (thread.state == State::finished) fail(barrier, 0, "has left the kernel, and misses this barrier");
@@ -131,6 +146,7 @@ bool release_block() {
 
 void run_block() {
   begin_block();
+  passed = 0;
   do {
     ++now.block_epoch;
     for (Thread& thread : threads) thread.state = State::ready;
@@ -169,6 +185,16 @@ unsigned gather(unsigned mask, const void* mine, int size, void* all) {
   return gather_at(CALLER, mask, mine, size, all);
 }
 
+bool is_ordered(const Moment& earlier) {
+  if (earlier.block_epoch != now.block_epoch || earlier.thread == now.thread) return true;
+  return earlier.thread / LANES == now.thread / LANES &&
+         earlier.warp_epoch < std::max(all_met, met[lane()][earlier.thread % LANES]);
+}
+
+const char* last_barrier() {
+  return passed ? "a barrier is missing after the one at {2}" : "a barrier is missing, and the block has passed none yet";
+}
+
 const char* name_of_thread(int thread) {
   static char name[48];
   const Index index = threads[thread].index;
@@ -184,7 +210,7 @@ void fail(Position position, Position other, const char* format, ...) {
   va_end(arguments);
   snprintf(job->fault, sizeof(job->fault), "{0}: %s of block (%u, %u, %u) %s", name_of_thread(now.thread),
            blockIdx.x, blockIdx.y, blockIdx.z, what);
-  job->positions[0] = position, job->positions[1] = other;
+  job->positions[0] = position, job->positions[1] = other, job->positions[2] = passed;
   _longjmp(abandon, 1);
 }
 
@@ -192,7 +218,8 @@ void trap(const char* reason) { fail(CALLER, 0, "%s", reason); }
 
 // Returns false if there is no memory for the stacks.
 extern "C" __attribute__((visibility("default"))) bool emulator_run(Job* given) {
-  job = given, gridDim = job->grid, blockDim = job->block, now = {};
+  job = given, gridDim = job->grid, blockDim = job->block, now = {}, all_met = 0;
+  memset(met, 0, sizeof(met));
   threads.clear();
   for (unsigned z = 0; z < blockDim.z; ++z)
     for (unsigned y = 0; y < blockDim.y; ++y)
@@ -203,7 +230,7 @@ extern "C" __attribute__((visibility("default"))) bool emulator_run(Job* given) 
   stacks_start = reinterpret_cast<uintptr_t>(stacks);
 
   begin_launch(*job);
-  clear_tallies();
+  begin_counting(job->counting);
   if (!_setjmp(abandon)) run_grid();
   report_tallies(*job);
   munmap(reinterpret_cast<void*>(stacks_start), stacks_size);

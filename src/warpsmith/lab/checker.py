@@ -1,10 +1,13 @@
 """The checker: is every element of a result within its spec's bound, and was nothing else touched?"""
 
+import inspect
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+from warpsmith.lab.diagnosis import diagnose, distances
 from warpsmith.lab.guards import GuardedMemory
 from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.program import KernelFault
@@ -13,17 +16,27 @@ from warpsmith.runtime.spec import Call, Expected, Spec
 
 class Verdict(NamedTuple):
     error: float  # the worst element's distance from float64, as a share of its bound
-    fault: str | None = None
+    fault: str | None = None  # what the kernel did: it reads on from "it"
 
     @property
     def passed(self) -> bool:
         return self.fault is None
 
+    @property
+    def share(self) -> float | None:
+        """The error, as results keep it."""
+        return round(self.error, 3) if math.isfinite(self.error) else None
+
+
+def tensors_of(call: Call) -> dict[str, torch.Tensor]:
+    """The inputs, by name."""
+    named = dict(zip(inspect.signature(call.function).parameters, call.args, strict=False)) | dict(call.kwargs)
+    return {name: x for name, x in named.items() if isinstance(x, torch.Tensor) and name != "out"}
+
 
 def check(spec: Spec[Any], call: Call) -> Verdict:
     """Runs `call` once, on poisoned and guarded memory. No input of it may be its output."""
-    named = {f"argument {i}": value for i, value in enumerate(call.args)} | dict(call.kwargs)
-    inputs = {name: x for name, x in named.items() if isinstance(x, torch.Tensor) and name != "out"}
+    inputs = tensors_of(call)
     originals = {name: x.detach().clone() for name, x in inputs.items()}
     try:
         with GuardedMemory() as memory, strict():
@@ -32,26 +45,31 @@ def check(spec: Spec[Any], call: Call) -> Verdict:
         return Verdict(torch.inf, str(fault))
     for name, original in originals.items():
         if not same_bits(inputs[name].detach(), original):
-            return Verdict(torch.inf, f"changed its input: {name}")
+            return Verdict(torch.inf, f"changed its input {name}")
     if breach := memory.breach():
         return Verdict(torch.inf, breach)
-    return compare(result.detach(), spec.expected(call))
+    return verify(spec, call, result.detach())
+
+
+def verify(spec: Spec[Any], call: Call, result: torch.Tensor) -> Verdict:
+    """Compares, and diagnoses what is wrong."""
+    verdict = compare(result, spec.expected(call))
+    if verdict.fault and not verdict.fault.startswith("gave shape"):
+        return verdict._replace(fault=f"{verdict.fault}. {diagnose(spec, call, result)}")
+    return verdict
 
 
 def compare(result: torch.Tensor, expected: Iterable[Expected]) -> Verdict:
     worst = 0.0
-    for index, value, bound in expected:
-        got = result[index].double()
-        if got.shape != value.shape:
-            return Verdict(torch.inf, f"has shape {tuple(got.shape)} where {tuple(value.shape)} is right")
-        # Beyond the dtype's range, infinity is right; where the reference is NaN, only NaN is.
-        exact = (got == value.to(result.dtype)) | (got.isnan() & value.isnan())
-        errors = ((got - value).abs() / bound).nan_to_num(nan=torch.inf, posinf=torch.inf)
-        errors = errors.masked_fill(exact & errors.isinf(), 0)
+    for piece in expected:
+        index, value, bound = piece
+        if (got := result[index]).shape != value.shape:
+            return Verdict(torch.inf, f"gave shape {tuple(got.shape)} where {tuple(value.shape)} is right")
+        errors = distances(got, piece)
         if (wrong := ~(errors <= 1)).any():
             at = tuple(wrong.nonzero()[0].tolist())
             where = tuple(int(axis[index][at]) for axis in _coordinates(result))
-            fault = f"element {where} is {got[at]:.6g}, and should be {value[at]:.6g} within {bound[at]:.2g}"
+            fault = f"gave {got[at]:.7g} for element {where}, which should be {value[at]:.7g} within {bound[at]:.2g}"
             return Verdict(float(errors.max()), fault)
         worst = max(worst, float(errors.max()) if errors.numel() else 0.0)
     return Verdict(worst)

@@ -1,0 +1,66 @@
+"""`warpsmith check`."""
+
+from typing import Annotated
+
+import typer
+
+from warpsmith.cli import options
+from warpsmith.cli.tables import new_table, verdict
+from warpsmith.lab import judge
+from warpsmith.runtime.device import default_device
+
+
+def check(
+    op: options.Op = None,
+    kernels: options.Kernels = None,
+    dtypes: options.Dtypes = None,
+    shapes: options.Shapes = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**62, help="For the inputs. By default a new one.")] = None,
+    time_limit: options.TimeLimit = judge.TIME_LIMIT,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Also run compute-sanitizer.")] = False,
+    json_file: options.JsonFile = None,
+) -> None:
+    """Judge kernels on round, odd, tiny and large problems. This catches mistakes, and is no sandbox."""
+    with options.user_errors():
+        options.check_writable(json_file, inputs=[op, *(kernels or ())])
+        with options.progress() as progress:
+            judgements = judge.check(
+                op or "gemm",
+                kernels,
+                shapes=shapes,
+                dtypes=dtypes,
+                seed=seed,
+                time_limit=time_limit,
+                sanitize=sanitize,
+                progress=progress,
+            )
+        for judgement in judgements:
+            _print(judgement)
+        options.save_json(json_file, [vars(one) | {"passed": one.passed} for one in judgements])
+        if any(judgement.passed is False for judgement in judgements):
+            raise typer.Exit(1)
+        if (all if not kernels else any)(judgement.passed is None for judgement in judgements):
+            raise ValueError("a kernel ran on none of the problems here, so there is no verdict on it")
+
+
+def _print(judgement: judge.Judgement) -> None:
+    console, findings = options.console(), judgement.findings
+    table = new_table("problem", "error", "check", right=["error"])
+    skipped: dict[str, int] = {}
+    for one in findings:
+        if one.passed is None:
+            reason = (one.note or "").rpartition(" (")[0] or one.note or ""
+            skipped[reason] = skipped.get(reason, 0) + 1
+        else:
+            table.add_row(one.label, "" if one.error is None else f"{one.error:.2f}", verdict(one.passed))
+    console.print(f"{judgement.op} {judgement.kernel}", *["", table] * bool(table.rows), "", sep="\n")
+    for reason, count in skipped.items():
+        console.print(f"It did not run on {count} of {len(findings)} problems: {reason}")
+    for one in findings:
+        if one.passed is False:
+            console.print(f"FAILED on {one.label}: it {one.note}")
+    if judgement.replay:
+        console.print(f"To see it again: {judgement.replay}\n")
+    elif judgement.passed:
+        where = "on the CPU; a GPU may still differ" if default_device().emulated else f"on {default_device().name}"
+        console.print(f"It passed all {len(table.rows)} that it ran, {where}.\n")

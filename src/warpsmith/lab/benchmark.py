@@ -1,0 +1,95 @@
+"""`bench`: the problems in turn, with users' files judged first and kept to a child process."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from warpsmith.lab import logs, selection, timer
+from warpsmith.lab.contest import run_job
+from warpsmith.lab.jobs import Job, check_memory, select_jobs
+from warpsmith.lab.judge import TIME_LIMIT, Judge, Judgement, cases_for
+from warpsmith.lab.results import Record
+from warpsmith.lab.worker import Worker, WorkerLostError
+from warpsmith.runtime import files
+from warpsmith.runtime.device import Device, default_device
+
+
+def bench(
+    op: selection.Name | None = None,
+    kernels: selection.Names = (),
+    *,
+    shapes: selection.Shapes = (),
+    dtypes: selection.Names = (),
+    suites: selection.Names = (),
+    sizes: str | None = None,
+    shapes_file: selection.Name | None = None,
+    warmup: int | None = None,
+    runs: int | None = None,
+    budget: float | None = None,
+    warm_cache: bool = False,
+    progress: selection.Progress | None = None,
+) -> list[Record]:
+    """Checks kernels and times those that pass beside their peer. The results are also logged."""
+    device = default_device()
+    jobs = select_jobs(op, kernels, shapes, dtypes, suites, sizes, shapes_file, device)
+    records = list(run_jobs(jobs, device, timer.Method(warmup, runs, budget, warm_cache), progress))
+    logs.keep("bench", records, device)
+    return records
+
+
+def run_jobs(
+    jobs: Sequence[Job], device: Device, method: timer.Method, progress: selection.Progress | None = None
+) -> Iterator[Record]:
+    if method.budget is not None and (method.runs or not 0 < method.budget < math.inf):
+        raise ValueError(
+            f"the budget is a positive number of seconds, in place of a count of runs; got {method.budget}"
+        )
+    for job in jobs:
+        check_memory(job.spec, job.cases[0], device, shrunk=device.emulated)
+    judged: dict[tuple[str, str, str], Judgement] = {}
+    with Worker() as worker:
+        judge = Judge(worker, device, random.randrange(10**6), progress=progress)
+        for i, job in enumerate(jobs):
+            failed = []
+            for kernel in (own := [one for one in job.kernels if one and files.is_file(files.split_selector(one)[0])]):
+                if (key := (job.spec.name, kernel, job.cases[0].dtype)) not in judged:
+                    judged[key] = judge.examine(job.spec, kernel, cases_for(job.spec, kernel, device, dtypes=key[2]))
+                if judged[key].passed is False:
+                    yield _failure(
+                        job, kernel, f"fails its check: {judged[key].fault}\nTo see it again: {judged[key].replay}"
+                    )
+                    failed.append(kernel)
+            if progress:
+                progress(i, len(jobs), job.label)
+            job = dataclasses.replace(job, kernels=[kernel for kernel in job.kernels if kernel not in failed])
+            try:
+                if job.kernels:
+                    yield from _isolated(worker, job, method) if own else run_job(job, device, method)
+            except torch.OutOfMemoryError:
+                raise ValueError(f"{job.label} does not fit in the memory that is free on {device.name}") from None
+
+
+def _isolated(worker: Worker, job: Job, method: timer.Method) -> list[Record]:
+    """If the child is lost, each kernel goes again alone, so that only the one at fault fails."""
+    try:
+        return worker.call(
+            _run_here, job, method, seconds=(2 * TIME_LIMIT + (method.budget or 0)) * (1 + len(job.kernels))
+        )
+    except WorkerLostError as loss:
+        if not job.kernels[1:]:
+            return [_failure(job, job.kernels[0], str(loss))]
+    alone = [
+        one for kernel in job.kernels for one in _isolated(worker, dataclasses.replace(job, kernels=[kernel]), method)
+    ]
+    return [one for one in alone if one.kernel != job.peer] + [one for one in alone if one.kernel == job.peer][:1]
+
+
+def _run_here(job: Job, method: timer.Method) -> list[Record]:
+    return run_job(job, default_device(), method)
+
+
+def _failure(job: Job, kernel: str | None, note: str) -> Record:
+    return dataclasses.replace(job.record(kernel), passed=False, note=note)

@@ -1,0 +1,188 @@
+"""The charts of a report."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import plotly.graph_objects as go
+
+from warpsmith.lab.results import Record
+from warpsmith.runtime.device import KNOWN_GPUS
+
+K = TypeVar("K", bound=Hashable)
+
+_BLUE, _ORANGE, _GREY = "#4c78a8", "#f58518", "#9d9d9d"
+_MOST_HEAT_MAPS = 12
+
+
+def sections(runs: Sequence[tuple[str, dict[str, Any], list[Record]]]) -> dict[str, list[go.Figure]]:
+    timed = _distinguished(
+        [(name, [one for one in records if one.median_us and one.gbps]) for name, _, records in runs]
+    )
+    results = [one for one in timed if one.tuning is None]
+    sweeps = [group for group in _grouped(results, _family).values() if len({one.label for one in group}) > 1]
+    problems = _grouped(results, lambda one: (one.op, one.label)).values()
+    ladders = [group for group in problems if sum(not one.is_peer for one in group) > 1 or not sweeps]
+    trials = _grouped((one for one in timed if one.tuning == "trial"), lambda one: (one.op, one.label, one.kernel))
+    heat_maps = [figure for group in trials.values() for figure in _heat_maps(group)]
+    return {
+        "Throughput and speed-up by size": [_by_size(group, ratio) for group in sweeps for ratio in (False, True)],
+        "Ladders": [_ladder(group) for group in ladders],
+        "Roofline": [_roofline(points, runs[0][1])]
+        if (points := [one for one in timed if one.tflops and one.tuning != "trial"])
+        else [],
+        "Tuning": heat_maps[:_MOST_HEAT_MAPS],
+    }
+
+
+def _text(value: object) -> str:
+    """Plotly reads some HTML in its labels."""
+    return html.escape(str(value), quote=False)
+
+
+def _grouped(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, list[Record]]:
+    groups: dict[K, list[Record]] = {}
+    for record in records:
+        groups.setdefault(key(record), []).append(record)
+    return groups
+
+
+def _distinguished(runs: Sequence[tuple[str, list[Record]]]) -> list[Record]:
+    """Where two files timed a kernel on the same problem, each is named after its file."""
+    seen = _grouped(
+        (one for _, records in runs for one in records), lambda one: (one.op, one.label, one.name, one.tuning)
+    )
+    return [
+        dataclasses.replace(one, settings=f"{one.settings or ''} in {name}")
+        if len(seen[one.op, one.label, one.name, one.tuning]) > 1 and one.tuning is None
+        else one
+        for name, records in runs
+        for one in records
+    ]
+
+
+def _sizes(record: Record) -> list[int]:
+    return [value for value in record.problem.values() if type(value) is int]
+
+
+def _family(record: Record) -> str:
+    """The op and the label, without its sizes."""
+    return f"{record.op} {record.label.partition(' ')[2]}"
+
+
+def _figure(title: str, traces: Sequence[Any], height: int = 400, **layout: Any) -> go.Figure:
+    heading = {"text": _text(title), "font": {"size": 14}}
+    margin = {"l": 10, "r": 10, "t": 40, "b": 10}
+    return go.Figure(
+        traces, {"title": heading, "template": "plotly_white", "height": height, "margin": margin, **layout}
+    )
+
+
+def _rate(records: Sequence[Record]) -> tuple[str, Callable[[Record], float]]:
+    if all(one.is_memory_bound for one in records):
+        return "GB/s", lambda one: one.gbps or 0
+    return "TFLOPS", lambda one: one.tflops or 0
+
+
+def _by_size(records: Sequence[Record], ratio: bool) -> go.Figure:
+    ordered = sorted(records, key=lambda one: math.prod(_sizes(one)))
+    unit, rate = (f"speed-up over {records[0].peer}", lambda one: one.ratio) if ratio else _rate(records)
+    shapes = {
+        one.label: "x".join(map(str, dict.fromkeys(_sizes(one)) if len(set(_sizes(one))) == 1 else _sizes(one)))
+        for one in ordered
+    }
+    traces = [
+        go.Scatter(
+            x=[shapes[one.label] for one in group],
+            y=[rate(one) for one in group],
+            name=_text(name),
+            mode="lines+markers",
+            line={"dash": "dash", "color": _GREY} if group[0].is_peer else {},
+        )
+        for name, group in _grouped(ordered, lambda one: one.name).items()
+    ]
+    across = {"type": "category", "categoryarray": list(shapes.values()), "title": "size"}
+    return _figure(_family(records[0]), traces, xaxis=across, yaxis={"title": _text(unit), "rangemode": "tozero"})
+
+
+def _ladder(records: Sequence[Record]) -> go.Figure:
+    unit, rate = _rate(records)
+    bars = go.Bar(
+        y=[_text(one.name) for one in records],
+        x=[rate(one) for one in records],
+        text=[f"{one.ratio:.0%}" if one.ratio else "" for one in records],
+        textposition="outside",
+        cliponaxis=False,
+        orientation="h",
+        marker_color=[
+            _GREY if one.is_peer else _BLUE if one.kernel.startswith("lesson/") else _ORANGE for one in records
+        ],
+    )
+    axes = {
+        "xaxis": {"title": unit, "range": [0, 1.12 * max(map(rate, records))]},
+        "yaxis": {"autorange": "reversed", "type": "category"},
+    }
+    return _figure(f"{records[0].op} {records[0].label}", [bars], 110 + 26 * len(records), **axes)
+
+
+def _roofline(records: Sequence[Record], environment: dict[str, Any]) -> go.Figure:
+    def intensity(one: Record) -> float:
+        return 1e3 * (one.tflops or 0) / (one.gbps or 1)
+
+    traces = [
+        go.Scatter(
+            x=[intensity(one) for one in group],
+            y=[one.tflops for one in group],
+            text=[_text(f"{one.name} on {one.label}") for one in group],
+            name=_text(name),
+            mode="markers",
+        )
+        for name, group in _grouped(records, lambda one: f"{one.op} {one.problem.get('dtype', '')}").items()
+    ]
+    known = (gpu.bandwidth / 1e9 for gpu in KNOWN_GPUS.values() if gpu.name in str(environment.get("gpu")))
+    bandwidth: Any = environment.get("peak_gbps") or next(known, None)
+    low, high = min(map(intensity, records)) / 2, 2 * max(map(intensity, records))
+    products = (one for one in records if one.is_peer and not one.is_memory_bound)
+    roofs = {
+        dtype: max(one.tflops or 0 for one in group)
+        for dtype, group in _grouped(products, lambda one: one.problem.get("dtype")).items()
+    }
+    for dtype, peak in (roofs or {None: math.inf}).items() if isinstance(bandwidth, int | float) else ():
+        across = sorted([min(low, 500 * peak / bandwidth), min(high, 1e3 * peak / bandwidth), high])
+        name = f"roof: best {dtype} peer" if dtype else "roof: memory"
+        up = [min(peak, x * bandwidth / 1e3) for x in across]
+        traces.append(go.Scatter(x=across, y=up, name=_text(name), mode="lines", line={"color": _GREY, "width": 1}))
+    axes = {
+        "xaxis": {"type": "log", "title": "FLOPs for each byte that must move"},
+        "yaxis": {"type": "log", "title": "TFLOPS"},
+    }
+    return _figure("Under the memory's peak and the best peer", traces, 460, **axes)
+
+
+def _heat_maps(trials: Sequence[Record]) -> list[go.Figure]:
+    """The best rate for each pair of values: of the first two settings that vary, and of the tile order."""
+    varied = [key for key in trials[0].config if len({one.config.get(key) for one in trials}) > 1]
+    pairs = [varied[:2]] + [["order", "band"]] * ({"order", "band"} <= set(varied[2:]))
+    return [_heat_map(trials, *pair) for pair in pairs if pair]
+
+
+def _heat_map(trials: Sequence[Record], down: str, across: str = "") -> go.Figure:
+    unit, rate = _rate(trials)
+    cells = _grouped(trials, lambda one: (one.config.get(down, ""), one.config.get(across, "")))
+    rows, cols = (sorted({key[i] for key in cells}, key=lambda value: (isinstance(value, str), value)) for i in (0, 1))
+    heat = go.Heatmap(
+        y=[*map(_text, rows)],
+        x=[*map(_text, cols)],
+        z=[[max(map(rate, cells[row, col])) if (row, col) in cells else None for col in cols] for row in rows],
+        texttemplate="%{z:.3~r}",
+        colorscale="Viridis",
+        colorbar={"title": unit},
+        hoverongaps=False,
+    )
+    axes = {
+        name: {"type": "category", "title": _text(key), "showgrid": False}
+        for name, key in (("xaxis", across), ("yaxis", down))
+    }
+    return _figure(f"{trials[0].kernel} on {trials[0].op} {trials[0].label}", [heat], 360, **axes)

@@ -1,0 +1,136 @@
+"""A child process to run kernels in, so that a crash or a hang costs only the kernel that caused it.
+
+It guards against mistakes and is no sandbox: the child can do all that its parent can.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+PATIENCE = 900.0  # seconds for what is not a kernel's run: starting up, and compiling
+
+
+class WorkerLostError(RuntimeError):
+    """The child crashed, ran out of time, or met an error that may have left its GPU context unusable."""
+
+
+def child_environment(changes: Mapping[str, str] | None = None) -> dict[str, str]:
+    """One in which a new Python imports this same Warpsmith."""
+    places = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(places), **(changes or {})}
+
+
+class Worker:
+    """It starts when it is first needed, and again after it is lost."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment
+        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._is_ready = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Returns at once, so that several can start together."""
+        if self._child is None:
+            ours, theirs = Pipe()
+            with theirs:
+                command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
+                # Its own session keeps Ctrl-C from it, and lets us end whatever it starts. It prints to our stderr.
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,
+                    pass_fds=[theirs.fileno()],
+                    env=child_environment(self._environment),
+                    start_new_session=True,
+                )
+            self._child, self._is_ready = (process, ours), False
+
+    def call(self, function: Callable[..., T], *args: Any, seconds: float = PATIENCE) -> T:
+        """`function(*args)` in the child. A ValueError there is raised here, as the user's mistake that it is."""
+        self.start()
+        if not self._is_ready:
+            self._is_ready = self._receive(PATIENCE)
+        assert self._child is not None
+        with contextlib.suppress(OSError):  # if it has died, receiving says how
+            self._child[1].send((function, args))
+        outcome, value = self._receive(seconds)
+        if outcome == "mistake":
+            raise ValueError(value)
+        if outcome == "error":
+            self.stop()
+            raise WorkerLostError(value)
+        return value
+
+    def stop(self) -> None:
+        if self._child is not None:
+            (process, connection), self._child = self._child, None
+            connection.close()  # an idle child now leaves by itself, and removes its temporary files
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.3)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _receive(self, seconds: float) -> Any:
+        assert self._child is not None
+        process, connection = self._child
+        if not connection.poll(seconds):
+            self.stop()
+            raise WorkerLostError(f"did not end within {seconds:g} s")
+        try:
+            return connection.recv()
+        except (EOFError, OSError):
+            self.stop()
+            status = process.returncode
+            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise WorkerLostError(f"crashed its process ({how})") from None
+
+
+def _serve(connection: Connection) -> None:
+    import torch
+
+    connection.send(True)
+    while True:
+        try:
+            function, args = connection.recv()
+            connection.send(("done", function(*args)))
+        except (EOFError, ConnectionError):
+            return
+        except ValueError as mistake:
+            connection.send(("mistake", str(mistake)))
+        except torch.OutOfMemoryError:
+            connection.send(("mistake", "the problem does not fit in the GPU memory that is free"))
+        except Exception as error:
+            connection.send(("error", "".join(traceback.format_exception_only(error)).strip()))
+
+
+def _leave_with(parent: int) -> None:
+    """A kernel that never ends must not outlive a parent that was killed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_leave_with, args=[int(sys.argv[2])], daemon=True).start()
+    _serve(Connection(int(sys.argv[1])))
+    atexit._run_exitfuncs()
+    os._exit(0)  # taking PyTorch apart would take a second

@@ -1,0 +1,160 @@
+"""A user's own op, from a `.py` file that gives its inputs and its reference. docs/own-kernels.md has the form."""
+
+import dataclasses
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from warpsmith.ops.common import solve
+from warpsmith.ops.common.request import Problem, Request
+from warpsmith.ops.common.spec import FLOAT32, RequestSpec, rounded
+from warpsmith.runtime import files, registry
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.form import Form
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.python_kernel import run_file
+from warpsmith.runtime.spec import Call, Cost, Expected, Route
+
+_SMALL = 64  # each size of a case that a CPU emulates
+
+
+class FileSpec(RequestSpec[Any]):
+    def __init__(self, name: str) -> None:
+        self.name, self.suites, self.functions = name, {}, (self._solve,)
+        text = files.read_text(Path(name))
+        self._file = self._guarded("loading it", run_file, Path(name).resolve(), text)
+        if missing := [one for one in ("SHAPE", "inputs", "reference") if one not in self._file]:
+            raise ValueError(
+                f"the spec {name} has no {missing[0]}; `warpsmith new spec FILE.py` writes one to start from"
+            )
+        shape = self._file["SHAPE"]
+        if not (isinstance(shape, dict) and shape and all(type(size) is int and size > 0 for size in shape.values())):
+            raise ValueError(f"{name}: SHAPE must map the name of each size to its default, such as {{'rows': 4096}}")
+        self.summary = (self._file.get("__doc__") or "").partition("\n")[0]
+        self.default_shapes = (tuple(shape.values()),)
+        self.default_dtypes = [self.check_dtype(dtype) for dtype in self._file.get("DTYPES", ["fp32"])]
+        members = {"__str__": _label, "__reduce__": lambda case: (_rebuild, (name, dataclasses.astuple(case)))}
+        fields = [*((size, int) for size in shape), ("dtype", str)]
+        self.case_type = dataclasses.make_dataclass("Case", fields, namespace=members, frozen=True)
+        self._results: dict[Any, tuple[tuple[int, ...], torch.dtype]] = {}
+
+    @property
+    def stored_name(self) -> str:
+        return Path(self.name).name
+
+    def case(self, shape: tuple[int, ...], dtype: str) -> Any:
+        names = list(self._file["SHAPE"])
+        if len(shape) not in (1, len(names)):
+            raise ValueError(f"a shape for {self.name} is {'x'.join(names).upper()}; got {len(shape)} sizes")
+        return self.case_type(*shape * (len(names) // len(shape)), self.check_dtype(dtype))
+
+    def shrink(self, case: Any) -> Any:
+        *sizes, dtype = dataclasses.astuple(case)
+        return self.case_type(*(min(size, _SMALL + size % 16) for size in sizes), dtype)
+
+    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        rank = len(self.default_shapes[0])
+        rows = [(64,), (32, 128, 64), (72, 40, 24), (35, 79, 19), (1,), (1, 131, 3), (131, 1, 2)]
+        return [tuple(row[i % len(row)] for i in range(rank)) for row in rows] + [*self.default_shapes] * (not emulated)
+
+    def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:
+        sizes = dataclasses.asdict(case) | {"dtype": self.dtypes[case.dtype], "device": place}
+        with torch.random.fork_rng([place] if place.type == "cuda" else []):
+            torch.manual_seed(seed)
+            inputs = self._call("inputs", sizes)
+        kinds = (torch.Tensor, numbers.Real)
+        if not (isinstance(inputs, dict) and all(isinstance(value, kinds) for value in inputs.values())):
+            raise ValueError(f"{self.name}: inputs must return a dict of tensors and numbers")
+        if not any(isinstance(value, torch.Tensor) for value in inputs.values()) or {"out", "kernel"} & set(inputs):
+            raise ValueError(f"{self.name}: inputs must return a tensor, and nothing named out or kernel")
+        return Call(self._solve, (), {name: value for name, value in sizes.items() if type(value) is int} | inputs)
+
+    def peer(self, case: Any, device: Device) -> str:
+        return "torch"
+
+    def request(self, call: Call) -> Request:
+        given = {name: value for name, value in call.kwargs.items() if name != "kernel"}
+        tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
+        scalars = {name: x for name, x in given.items() if isinstance(x, float)}
+        integers = {name: x for name, x in given.items() if name not in tensors | scalars}
+        key = (*((x.shape, x.dtype) for x in tensors.values()), *integers.values())
+        if key not in self._results:
+            if not isinstance(result := self._call("reference", given), torch.Tensor):
+                raise ValueError(f"{self.name}: reference must return one tensor, not {type(result).__name__}")
+            self._results[key] = tuple(result.shape), result.dtype
+        shape, dtype = self._results[key]
+        return Request(self.name, self._in_pytorch, tensors, shape, scalars, integers, dtype)
+
+    def route(self, call: Call, device: Device | None = None) -> Route:
+        return solve.route(self.request(call), call.kwargs.get("kernel"), device)
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        def widened(dtype: torch.dtype) -> dict[str, Any]:
+            given = call.kwargs.items()
+            return {
+                name: x.to(dtype, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in given
+            }
+
+        value, dtype = self._call("reference", widened(torch.float64)).double(), self.request(call).result_dtype
+        if "bound" in self._file:
+            bound = torch.as_tensor(self._call("bound", widened(torch.float64) | {"value": value})).to(value)
+        elif dtype.is_floating_point and value.numel():  # from the data's size, and from PyTorch's own error
+            finite = value.nan_to_num(0, 0, 0)
+            own = (self._call("reference", widened(torch.float32)) - value).nan_to_num(0, 0, 0).abs().max()
+            bound = 256 * FLOAT32 * (finite.abs() + finite.square().mean().sqrt()) + 8 * own
+        else:
+            bound = value.new_zeros(())
+        exact = Expected((...,), value, bound.expand_as(value))
+        yield rounded(*exact, dtype) if dtype.is_floating_point else exact
+
+    def flops(self, request: Request) -> int:
+        return math.prod(request.shape)
+
+    def cost(self, call: Call) -> Cost:
+        if "cost" not in self._file:
+            return super().cost(call)
+        try:
+            return Cost(*map(int, self._call("cost", dict(call.kwargs))))
+        except TypeError:
+            raise ValueError(f"{self.name}: cost must return two numbers, FLOPs and bytes") from None
+
+    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
+        def lower(named: Any) -> dict[str, Any]:
+            return {name.lower(): value for name, value in dict(named).items()}
+
+        form = Form(lower(problem.modes), lower(problem.buffers()), lower(problem.scalar_slots()))
+        return Plan(device, problem.slots), form
+
+    def _solve(self, kernel: str | None = None, **inputs: Any) -> torch.Tensor:
+        request = self.request(Call(self._solve, (), inputs))
+        return solve.solve(request, kernel, [request.first])
+
+    def _in_pytorch(self, **inputs: Any) -> torch.Tensor:
+        return self._call("peer" if "peer" in self._file else "reference", inputs)
+
+    def _call(self, name: str, offered: dict[str, Any]) -> Any:
+        """Each of the file's functions takes, by name, just what it needs."""
+        wanted = inspect.signature(self._file[name]).parameters
+        return self._guarded(name, self._file[name], **{key: offered[key] for key in wanted if key in offered})
+
+    def _guarded(self, what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise ValueError(f"in the spec, {what} failed: {files.describe(error, Path(self.name))}") from error
+
+
+def _label(case: Any) -> str:
+    *sizes, dtype = dataclasses.astuple(case)
+    return f"{'x'.join(map(str, sizes))} {dtype}"
+
+
+def _rebuild(op: str, values: tuple[Any, ...]) -> Any:
+    return registry.find_spec(op).case(values[:-1], values[-1])

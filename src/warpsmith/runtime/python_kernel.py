@@ -1,0 +1,120 @@
+"""A function on tensors, in a user's `.py` file, as a Kernel. The file is read here, and run only by a plan."""
+
+import ast
+import contextlib
+import functools
+import linecache
+import sys
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from warpsmith.runtime import registry
+from warpsmith.runtime.device import Device, package_fault
+from warpsmith.runtime.kernel import DeclaredKernel, Tunable
+from warpsmith.runtime.plan import LibraryPlan, Plan
+from warpsmith.runtime.program import KernelFault
+
+
+@functools.cache
+def run_file(path: Path, text: str) -> dict[str, Any]:
+    """The names that a user's file defines. It can import the files beside it."""
+    module = types.ModuleType(f"warpsmith_user_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    linecache.cache.pop(str(path), None)  # Triton reads a kernel's source from there
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    exec(compile(text, path, "exec"), vars(module))
+    return vars(module)
+
+
+class PythonKernel(DeclaredKernel):
+    def __init__(self, op: str, name: str, text: str) -> None:
+        self.path, self._text = Path(name).resolve(), text
+        try:
+            tree = ast.parse(text, name)
+        except SyntaxError as error:
+            raise ValueError(f"{name}:{error.lineno}: {error.msg}") from None
+        functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+        if "run" not in functions:
+            raise ValueError(f"{name} must define a function `run`; `warpsmith new {op} FILE.py` writes one")
+        arguments = functions["run"].args
+        self._defaults = dict(zip([one.arg for one in arguments.args[::-1]], arguments.defaults[::-1], strict=False))
+        self._defaults |= {
+            one.arg: at for one, at in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if at
+        }
+        self._parameters = [one.arg for one in arguments.args + arguments.kwonlyargs]
+        self._dtypes = _literal(name, tree, "DTYPES", registry.find_spec(op).default_dtypes[:1])
+        tunables = self._read_tunables(name, _literal(name, tree, "TUNE", {}))
+        super().__init__(op, name, (ast.get_docstring(tree) or "").partition("\n")[0], tunables, text)
+
+    def _read_tunables(self, name: str, declared: Any) -> dict[str, Tunable]:
+        if not isinstance(declared, dict) or not all(
+            key in self._parameters and isinstance(values, list | tuple) and values
+            and all(type(value) is int and value > 0 for value in values)
+            for key, values in declared.items()
+        ):  # fmt: skip
+            raise ValueError(f"{name}: TUNE must map parameters of `run` to lists of positive integers")
+        found = {}
+        for key, values in declared.items():
+            default = getattr(self._defaults.get(key), "value", None)
+            default = default if type(default) is int else values[0]
+            found[key] = Tunable(default, tuple(sorted({default, *values})))
+        return found
+
+    def suits(self, dtype: str) -> bool:
+        return dtype in self._dtypes
+
+    def plan(self, problem: Any, config: Any, device: Device) -> Plan:
+        slots, modes, needed = registry.find_spec(self.op).names(problem)
+        fixed, passed = dict(zip(self.tunables, config, strict=True)), {}
+        for name in self._parameters:
+            if name.lower() in slots:
+                passed[name] = slots[name.lower()]
+            elif name.lower() in modes:
+                fixed[name] = modes[name.lower()]
+            elif name not in fixed and name not in self._defaults:
+                raise ValueError(f"{self.name}: this op has no {name}; it has {', '.join([*slots, *modes])}")
+        if left_out := [name for name in needed if name not in map(str.lower, self._parameters)]:
+            raise NotImplementedError(f"it takes no {left_out[0]}")
+
+        def run(operands: Sequence[Any]) -> Any:
+            function: Callable[..., Any] = run_file(self.path, self._text)["run"]
+            with _triton_on(device):
+                result = function(**{name: operands[slot] for name, slot in passed.items()}, **fixed)
+            if result is not None or slots["out"] not in passed.values():
+                _check_result(result, operands[slots["out"]])
+            return result
+
+        return LibraryPlan(device, run)
+
+
+def _triton_on(device: Device) -> contextlib.AbstractContextManager[Any]:
+    """On the CPU, the Triton kernels that the function launches run in our interpreter."""
+    if not device.emulated or package_fault():
+        return contextlib.nullcontext()
+    from warpsmith.runtime.triton_launches import intercepted
+
+    return intercepted(lambda launch, values: launch.program.emulate(launch, values))
+
+
+def _check_result(result: Any, like: torch.Tensor) -> None:
+    if not isinstance(result, torch.Tensor):
+        raise KernelFault(f"returned {type(result).__name__}: return the result, or take a parameter `out` and fill it")
+    got, wanted = (f"{tuple(x.shape)} {x.dtype} on {x.device}" for x in (result, like))
+    if got != wanted:
+        raise KernelFault(f"returned {got}, and should return {wanted}")
+
+
+def _literal(name: str, tree: ast.Module, variable: str, default: Any) -> Any:
+    for node in tree.body:
+        if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) == variable:
+            try:
+                return ast.literal_eval(node.value)
+            except ValueError:
+                raise ValueError(f"{name}:{node.lineno}: {variable} must be written out, not computed") from None
+    return default

@@ -1,0 +1,236 @@
+"""The judge passes honest kernels, and fails each kind of bad one with its cause."""
+
+import json
+import shlex
+
+import pytest
+import torch
+from support import command
+
+import warpsmith as ws
+from warpsmith.lab.judge import Judge
+from warpsmith.lab.worker import Worker
+from warpsmith.runtime import registry
+from warpsmith.runtime.cuda import nvcc
+from warpsmith.runtime.device import default_device
+
+ON_GPU = torch.cuda.is_available()
+pytestmark = [pytest.mark.gpu, pytest.mark.heavy] if ON_GPU else []  # with a GPU, these join the GPU tests
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+needs_nvcc = pytest.mark.skipif(nvcc.version() is None, reason="needs nvcc")
+
+GEMM = """#include <cstdio>
+#include <cuda_runtime.h>
+#include <warpsmith/launch.cuh>
+using namespace warpsmith;
+constexpr Launch launch(int M, int N) { return {.grid = {ceil_div(N, 32), ceil_div(M, 4)}, .block = {32, 4}}; }
+__global__ void mine(int M, int N, int K, float alpha, const float* A, const float* B, float beta, float* C) {
+  const int row = blockIdx.y * 4 + threadIdx.y, col = blockIdx.x * 32 + threadIdx.x;
+  if (row >= M || col >= N) return;
+  float sum = 0;
+  for (int i = 0; i < K; ++i) sum += A[row * K + i] * B[i * N + col];
+  C[row * N + col] = alpha * sum + (beta ? beta * C[row * N + col] : 0);
+}
+"""
+TF32 = "__uint_as_float(__float_as_uint(A[row * K + i]) & ~0x1fff)"
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker() as shared:
+        yield shared
+
+
+@pytest.fixture
+def judge(worker, tmp_path, monkeypatch):
+    """Judges a file's text. A wrong result would cost the child, and starting another takes seconds."""
+    stop = worker.stop
+
+    def examine(text, shape=(36, 72, 40), op="gemm", suffix=".cu", time_limit=60, fatal=False):
+        monkeypatch.setattr(worker, "stop", stop if fatal else lambda: None)
+        (path := tmp_path / f"mine{suffix}").write_text(text)
+        spec = registry.find_spec(op)
+        cases = spec.variants(spec.case(shape, "fp32"))
+        return Judge(worker, default_device(), 7, time_limit).examine(spec, str(path), cases)
+
+    return examine
+
+
+def changed(old, new):
+    assert GEMM.count(old) == 1
+    return GEMM.replace(old, new)
+
+
+def test_an_honest_loop_over_a_long_k_passes(judge):
+    judgement = judge(GEMM, (8, 32, 4096))
+    assert (judgement.passed, judgement.replay, len(judgement.findings)) == (True, None, 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("row >= M ||", "true ||", "2,592 of 2,592 elements are wrong: it wrote nothing"),
+        ("row >= M ||", "row >= M / 8 * 8 ||", "in the last 4 rows: they were never written"),
+        ("col >= N)", "col >= N || col % 32 == 31)", "in every 32nd column from 31"),
+        ("B[i * N + col]", "B[i * M + col]", "gave"),  # right only when square
+        ("i < K;", "i < K - 1;", "it leaves out the last element of K"),
+        ("A[row * K + i]", TF32, "only as exact as tf32"),
+        ("sum += A", "sum = float(bfloat16(sum)) + A", "as if summed in 16 bits"),
+        ("alpha * sum +", "(row == 3 && col == 5 ? NAN : alpha * sum) +", "gave nan for element (3, 5)"),
+        ("alpha * sum +", "sum +", "it ignores alpha"),
+        ("(beta ? beta * C[row * N + col] : 0)", "beta * C[row * N + col]", "gave nan"),
+        ("  float sum = 0;", "  C[M * N] = 0; float sum = 0;", "out of bounds"),
+        ("float sum = 0;", "float sum = zero;", "does not compile:"),
+    ],
+)
+def test_a_bad_cuda_kernel_fails_with_its_cause(judge, old, new, cause):
+    judgement = judge(changed(old, new))
+    assert judgement.passed is False
+    assert cause in judgement.fault
+    assert "zero" not in new or "mine.cu(9)" in judgement.fault
+    assert shlex.split(judgement.replay)[-6:] == ["--shape", "36x72x40", "--dtype", "fp32", "--seed", "7"]
+
+
+def test_summing_in_fp16_fails(judge):
+    text = changed("sum += A[row * K + i] * B[i * N + col]", "sum = half(sum + A[row * K + i] * B[i * N + col])")
+    assert "as if summed in 16 bits" in judge(text, (8, 32, 4096)).fault
+
+
+def test_a_missing_barrier_fails_even_where_the_gpu_forgives_it(judge):
+    text = registry.find_kernel("transpose", "lesson/padded").source.text.replace("__syncthreads();", "")
+    fault = judge(text, (8, 8), "transpose").fault
+    assert "races on shared memory" in fault or (ON_GPU and "gave" in fault)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return torch.empty_like(x)", "it wrote nothing"),
+        ("return torch.zeros_like(x)", "it wrote zeros"),
+        ("y = x.softmax(-1); x.zero_(); return y", "changed its input"),
+        ("return run.__dict__.setdefault('y', x.softmax(-1))", "right on its first call and wrong on its second"),
+        ("return x.softmax(-1).half()", "should return (3, 8192) torch.float32"),
+        ("x.softmax(-1)", "returned NoneType"),
+        ("return x.softmax(5)", "mine.py:3: IndexError"),
+    ],
+)
+def test_a_bad_function_fails_with_its_cause(judge, body, cause):
+    assert cause in judge(f"import torch\ndef run(x):\n    {body}\n", (3, 8192), "softmax", ".py").fault
+
+
+def test_a_crash_or_a_hang_costs_only_that_kernel(judge):
+    crash = judge("import ctypes\ndef run(a, b):\n    ctypes.string_at(0)\n", suffix=".py", fatal=True)
+    assert "crashed its process (Segmentation fault)" in crash.fault
+    assert judge(GEMM).passed
+    hang = judge(changed("++i)", "i += (K < 0))"), time_limit=4, fatal=True)
+    assert "did not end within 4 s" in hang.fault
+    assert hang.replay.endswith("--time-limit 4")
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("before", "after", "passes"),
+    [
+        ("pass", "pass", False),
+        ("pass", "torch.cuda.synchronize()", False),
+        ("side.wait_stream(main)", "pass", False),
+        ("side.wait_stream(main)", "main.wait_stream(side)", True),  # which the timer sees in full
+    ],
+)
+def test_work_on_another_stream(judge, before, after, passes):
+    text = f"""import torch
+side = torch.cuda.Stream()
+def run(a, b, out):
+    main = torch.cuda.current_stream()
+    {before}
+    with torch.cuda.stream(side):
+        torch.mm(a, b, out=out)
+    {after}
+"""
+    assert judge(text, (2048,), suffix=".py").passed is passes
+
+
+@needs_gpu
+def test_a_fault_on_the_gpu_is_named_and_the_sanitizer_finds_its_line(tmp_path):
+    (path := tmp_path / "mine.cu").write_text(changed("A[row * K + i]", "A[row * K + i + (1 << 29)]"))
+    (judgement,) = ws.lab.check("gemm", path, shapes="8", sanitize=True)
+    assert "faulted on the GPU" in judgement.findings[0].note
+    assert "mine.cu:10" in judgement.findings[1].note
+
+
+def test_from_new_to_a_verdict_that_replays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert command("new", "gemm", "my gemm.cu").exit_code == 0
+    text = (tmp_path / "my gemm.cu").read_text()
+    (tmp_path / "bad.cu").write_text(text.replace("row >= m || col >= n", "row >= m / 16 * 16 || col >= n"))
+    result = command("check", "--kernel", "bad.cu", "--kernel", "my gemm.cu", "--json", "verdicts.json")
+    bad, good = json.loads((tmp_path / "verdicts.json").read_text())
+    assert (result.exit_code, bad["passed"], good["passed"]) == (1, False, True)
+    assert "FAILED on 131x264x72" in result.output
+    assert "the last 3 rows" in result.output
+    again = command(*shlex.split(bad["replay"])[1:])
+    assert again.exit_code == 1
+    assert bad["findings"][-1]["note"] in again.output
+
+
+@pytest.mark.parametrize("op", registry.op_names())
+def test_every_starter_works(worker, op, tmp_path):
+    spec = registry.find_spec(op)
+    for path in (tmp_path / "mine.cu", tmp_path / "mine.py"):
+        ws.lab.new(op, path)
+        dtype = next(one for one in spec.dtypes if registry.find_kernel(op, str(path)).suits(one))
+        cases = spec.variants(spec.case(spec.hard_shapes(True)[4 if op == "gemm" else 2], dtype))
+        judgement = Judge(worker, default_device(), 0).examine(spec, str(path), cases)
+        assert judgement.passed, judgement
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("op", "shape"), [("gemm", (35, 79, 19)), ("attention", (1, 2, 35, 40))])
+def test_a_file_with_host_code_and_a_header(worker, op, shape, tmp_path):
+    ws.lab.new(op, path := tmp_path / "mine.cu", host=True)
+    (tmp_path / "mine.h").write_text("static_assert(FLAG == 3);")
+    path.write_text(path.read_text().replace("-DNDEBUG", "-DFLAG=3") + '#include "mine.h"\n')
+    spec = registry.find_spec(op)
+    judgement = Judge(worker, default_device(), 0).examine(spec, str(path), spec.variants(spec.case(shape, "fp32")))
+    assert judgement.passed if ON_GPU else "runs only on a GPU" in judgement.findings[0].note
+    (tmp_path / "mine.h").write_text("\nstatic_assert(FLAG == 4);")
+    assert "mine.h(2)" in Judge(worker, default_device(), 0).examine(spec, str(path), [spec.case(shape, "fp32")]).fault
+
+
+ROW_SUMS = """#include <warpsmith/reduce.cuh>
+using namespace warpsmith;
+constexpr Launch launch(int rows, int cols, Gpu) { return {.grid = {rows}, .block = {64}}; }
+__global__ void row_sums(const float* x, float* out, int cols, float scale) {
+  float sum = 0;
+  for (int i = threadIdx.x; i < cols; i += 64) sum += x[blockIdx.x * cols + i];
+  sum = block_reduce<64>(sum, Sum());
+  if (threadIdx.x == 0) out[blockIdx.x] = scale * sum;
+}
+"""
+
+
+def test_an_op_of_ones_own_is_judged_and_only_what_passes_is_benchmarked(tmp_path):
+    spec, good, bad = (tmp_path / name for name in ("op.py", "good.cu", "bad.py"))
+    ws.lab.new("spec", spec)
+    good.write_text(ROW_SUMS)
+    bad.write_text("def run(x, scale):\n    return (scale * x.half()).sum(1).float()\n")
+    records = ws.lab.bench(spec, [good, bad], shapes=[(512, 1000)])
+    assert [(one.kernel, one.passed) for one in records] == [(str(bad), False), (str(good), True), ("torch", True)]
+    assert "too inexact" in records[0].note
+    assert [one.median_us is not None for one in records] == [False, ON_GPU, ON_GPU]
+
+
+def test_an_edited_file_is_read_again(tmp_path):
+    a, path = torch.ones(4, 4, device=default_device().place), tmp_path / "mine.cu"
+    for text, value in ((GEMM, 4), (changed("sum = 0", "sum = 10"), 14)):
+        path.write_text(text)
+        assert ws.gemm(a, a, kernel=str(path))[0, 0] == value
+
+
+def test_new_keeps_what_is_there(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "compile_commands.json").write_text('[{"file": "other.cpp"}]')
+    assert [command("new", "softmax", "mine.cu", "--from", "online").exit_code for _ in range(2)] == [0, 2]
+    other, ours = json.loads((tmp_path / "compile_commands.json").read_text())
+    assert (other, ours["file"]) == ({"file": "other.cpp"}, str(tmp_path / "mine.cu"))
+    assert "include(row" in (tmp_path / "mine.cu").read_text()
