@@ -16,6 +16,7 @@ nav:
       - GEMM on CUDA cores: learn/cuda-cores.md
       - GEMM on tensor cores: learn/tensor-cores.md
       - GEMM on Hopper: learn/hopper.md
+      - CUTLASS: learn/cutlass.md
       - Memory: learn/memory.md
       - Reductions: learn/reductions.md
       - Attention: learn/attention.md
@@ -24,11 +25,16 @@ nav:
       - learn/coalescing.md
       - learn/bank-conflicts.md
       - learn/occupancy.md
+  - Lab:
+      - guide.md
+      - own-kernels.md
+      - tuning.md
+      - lab.md
   - Reference:
       - gemm.md
       - ops.md
       - kernel-files.md
       - emulator.md
-      - lab.md
+      - cpp.md
       - benchmarks.md
       - architecture.md

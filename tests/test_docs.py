@@ -38,7 +38,7 @@ def test_links(page):
 def test_every_lesson_is_on_a_page():
     included = set(re.findall(r'--8<-- "(lessons/.*)"', "".join(page.read_text() for page in PAGES)))
     package = ROOT / "src" / "warpsmith"
-    assert included == {str(path.relative_to(package)) for path in package.glob("lessons/*/*.cu")}
+    assert included == {str(path.relative_to(package)) for path in package.glob("lessons/*/*.cu*")}
 
 
 def test_the_notebook_runs(capsys):

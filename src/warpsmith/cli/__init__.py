@@ -1,5 +1,6 @@
 """The `warpsmith` command. Exit status: 0 fine, 1 a kernel failed, 2 bad usage or input."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -28,10 +29,25 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _print_cmake_dir(asked: bool) -> None:
+    if asked:
+        typer.echo(Path(__file__).parents[1] / "cmake")
+        raise typer.Exit
+
+
 @app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    cmake_dir: Annotated[
+        bool,
+        typer.Option(
+            "--cmake-dir",
+            callback=_print_cmake_dir,
+            is_eager=True,
+            help="Print where the CMake package is.",
+        ),
     ] = False,
 ) -> None:
     """GPU kernels for deep learning, and a lab that checks and times them."""

@@ -17,6 +17,8 @@ def listing(op: options.Op = None) -> None:
             try:
                 kernel = registry.find_kernel(spec.name, name)
                 kernels.add_row(name, role, kernel.summary)
+                if missing := kernel.missing():
+                    kernels.add_row("", "", f"not available: {missing}")
                 if settings := kernel.config_type._fields:
                     kernels.add_row("", "", f"settings: {', '.join(settings)}")
             except NotImplementedError as error:

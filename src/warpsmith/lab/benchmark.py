@@ -67,7 +67,7 @@ def run_jobs(
             job = dataclasses.replace(job, kernels=[kernel for kernel in job.kernels if kernel not in failed])
             try:
                 if job.kernels:
-                    yield from _isolated(worker, job, method) if own else run_job(job, device, method)
+                    yield from _isolated(worker, job, method) if own else run_job(job, device, method, progress)
             except torch.OutOfMemoryError:
                 raise ValueError(f"{job.label} does not fit in the memory that is free on {device.name}") from None
 

@@ -15,6 +15,7 @@ K = TypeVar("K", bound=Hashable)
 
 _BLUE, _ORANGE, _GREY = "#4c78a8", "#f58518", "#9d9d9d"
 _MOST_HEAT_MAPS = 12
+_TOGETHER = (["order", "band"], ["order", "swizzle"], ["decomposition", "splits"])
 
 
 def sections(runs: Sequence[tuple[str, dict[str, Any], list[Record]]]) -> dict[str, list[go.Figure]]:
@@ -162,9 +163,9 @@ def _roofline(records: Sequence[Record], environment: dict[str, Any]) -> go.Figu
 
 
 def _heat_maps(trials: Sequence[Record]) -> list[go.Figure]:
-    """The best rate for each pair of values: of the first two settings that vary, and of the tile order."""
+    """The best rate for each pair of values: of the first two settings that vary, and of the schedule."""
     varied = [key for key in trials[0].config if len({one.config.get(key) for one in trials}) > 1]
-    pairs = [varied[:2]] + [["order", "band"]] * ({"order", "band"} <= set(varied[2:]))
+    pairs = [varied[:2]] + [pair for pair in _TOGETHER if set(pair) <= set(varied) and pair != varied[:2]]
     return [_heat_map(trials, *pair) for pair in pairs if pair]
 
 

@@ -11,7 +11,6 @@ from typing import Any, Self
 from warpsmith.lab.worker import Worker, WorkerLostError
 from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.device import NOWHERE, Device
-from warpsmith.runtime.program import check_fit
 from warpsmith.runtime.spec import Spec
 
 _MOST_WORKERS = 16  # each holds its own PyTorch
@@ -19,16 +18,11 @@ _MOST_WORKERS = 16  # each holds its own PyTorch
 Build = tuple[Spec[Any], Any, str | None]  # a spec, a case and a kernel
 
 
-def compile_call(spec: Spec[Any], case: Any, kernel: str | None, device: Device) -> int:
-    """Returns how many binaries the call has. Raises what keeps it from running on `device`."""
+def compile_call(spec: Spec[Any], case: Any, kernel: str | None, device: Device) -> None:
+    """Raises what keeps the call from running on `device`."""
     route = spec.route(spec.make(case, NOWHERE).using(kernel), device)
-    if route.choice is None:
-        return 0
-    plan = route.choice.plan(route.problem, device)
-    binaries = plan.binaries()
-    for launch, binary in zip(plan.launches, binaries, strict=False):
-        check_fit(launch, binary, device)
-    return len(binaries)
+    if route.choice is not None:
+        route.choice.plan(route.problem, device).compiled()
 
 
 def _attempt(*build: Any) -> Exception | None:

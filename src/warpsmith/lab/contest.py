@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from warpsmith.lab import roofline, timer
@@ -11,6 +11,7 @@ from warpsmith.lab.checker import check
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.jobs import COPY, Job, suited
 from warpsmith.lab.results import Record
+from warpsmith.lab.selection import Progress
 from warpsmith.lab.trial import compile_fault, reason_of
 from warpsmith.runtime import registry
 from warpsmith.runtime.binary import CompileError
@@ -18,22 +19,22 @@ from warpsmith.runtime.cpu import traffic
 from warpsmith.runtime.cpu.toolchain import EmulationError
 from warpsmith.runtime.device import H100, NOWHERE, Device
 from warpsmith.runtime.dispatch import strict
-from warpsmith.runtime.program import check_fit, shared_bytes
+from warpsmith.runtime.program import shared_bytes
 from warpsmith.runtime.spec import Call, Cost, Spec
 
 
-def run_job(job: Job, device: Device, method: timer.Method) -> list[Record]:
+def run_job(job: Job, device: Device, method: timer.Method, progress: Progress | None = None) -> list[Record]:
     with strict():
-        return _without_gpu(job, device) if device.emulated else _on_gpu(job, device, method)
+        return _without_gpu(job, device, progress) if device.emulated else _on_gpu(job, device, method, progress)
 
 
-def _on_gpu(job: Job, device: Device, method: timer.Method) -> list[Record]:
+def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress | None) -> list[Record]:
     spec = job.spec
     calls = [spec.make(case, device.place) for case in job.cases]
     cost = spec.cost(calls[0])
     peer_is_kernel = job.timing == "device" and job.peer != COPY
     kernels = list(dict.fromkeys([*job.kernels, job.peer] if peer_is_kernel else job.kernels))
-    _compile_together(job, kernels, device)
+    _compile_together(job, kernels, device, progress)
     records = {kernel: checked(job, calls[0], kernel) for kernel in kernels}
     # A peer is timed even if it is less accurate than we allow ourselves to be.
     timed = [
@@ -75,13 +76,13 @@ def add_timing(
             record.suspect = roofline.impossibility(cost, seconds, record.problem["dtype"], device)
 
 
-def _without_gpu(job: Job, device: Device) -> list[Record]:
+def _without_gpu(job: Job, device: Device, progress: Progress | None) -> list[Record]:
     """Checks a small version of the problem on the CPU, and compiles the real one for an H100."""
     spec, case = job.spec, job.cases[0]
     small, unplaced = spec.shrink(case), spec.make(case, NOWHERE)
     library = suited(spec.name, registry.library_names(spec.name), case.dtype)
     kernels = [name for kernel in job.kernels for name in ([kernel] if kernel else library)]
-    _compile_together(job, kernels, H100)
+    _compile_together(job, kernels, H100, progress)
     records = []
     for kernel in dict.fromkeys([*kernels, spec.peer(small, device)]):
         with traffic.counting() as counted:
@@ -96,16 +97,18 @@ def _without_gpu(job: Job, device: Device) -> list[Record]:
     return records
 
 
-def _compile_together(job: Job, kernels: Sequence[str | None], device: Device) -> None:
-    """Fills the cache on every core. What goes wrong here goes wrong again when that kernel's turn comes."""
+def _compile_together(job: Job, kernels: Sequence[str | None], device: Device, progress: Progress | None) -> None:
+    """Fills the cache with CUDA C++ on every core. What goes wrong here goes wrong again in that kernel's turn."""
 
     def compile_one(kernel: str | None) -> None:
         with contextlib.suppress(RuntimeError, ValueError):
             compile_call(job.spec, job.cases[0], kernel, device)
 
-    lessons = [kernel for kernel in kernels if kernel in registry.lesson_names(job.spec.name)]
+    rungs = [kernel for kernel in kernels if kernel and kernel.startswith(("lesson/", "cutlass/"))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(compile_one, lessons))
+        for done, future in enumerate([pool.submit(compile_one, kernel) for kernel in rungs]):
+            while progress and not wait([future], timeout=1).done:
+                progress(done, len(rungs), f"compiling {rungs[done]}")
 
 
 def checked(job: Job, call: Call, kernel: str | None) -> Record:
@@ -130,9 +133,7 @@ def _add_code(record: Record, spec: Spec[Any], call: Call) -> None:
         return
     assert route.choice is not None
     plan = route.choice.plan(route.problem, H100)
-    if steps := list(zip(plan.launches, plan.binaries(), strict=False)):
-        for step in steps:
-            check_fit(*step, H100)
+    if steps := plan.compiled():
         launch, main = max(steps, key=lambda step: (step[1].matrix_instruction is not None, shared_bytes(*step)))
         record.config = route.choice.config._asdict()
         record.code = {

@@ -12,6 +12,7 @@ from warpsmith._version import __version__
 from warpsmith.lab import logs, ncu, sanitizer
 from warpsmith.lab.checker import check
 from warpsmith.lab.results import package_version
+from warpsmith.lessons import cutlass_kernel
 from warpsmith.runtime import cache, registry, tuning
 from warpsmith.runtime.cpu import toolchain
 from warpsmith.runtime.cuda import nvcc, nvrtc
@@ -55,6 +56,8 @@ def examine() -> Iterator[Finding]:
         ("compute-sanitizer", sanitizer.find(), "check --sanitize"),
     ):
         yield Finding(tool, found or "missing", "" if found else f"for `{use}`, install the CUDA toolkit")
+    headers, fault = cutlass_kernel.include_folder(), cutlass_kernel.fault()
+    yield Finding("CUTLASS", str(headers or "missing"), f"for the cutlass kernels, {fault}" if fault else "")
     yield Finding("logs", str(logs.directory()))
     try:
         yield Finding("tuning", f"{len(tuning.read())} configs in {tuning.path()}")

@@ -1,7 +1,6 @@
 """What a kernel compiles to, and how it would fill an SM. It needs no GPU."""
 
 import collections
-import itertools
 import math
 import re
 import shlex
@@ -124,12 +123,11 @@ def _compile(spec: Spec[Any], case: Any, kernel: str | None, device: Device) -> 
         with intercepted(lambda launch, _: launches.append(launch)):
             spec.make(case, CPU.place).using(kernel).run()
         return [(one, one.program.compile(split(one.arguments, []), device)) for one in launches]
-    plan = route.choice.plan(route.problem, device)
-    return list(itertools.zip_longest(plan.launches, plan.binaries()))  # host code's launches are its own
+    return route.choice.plan(route.problem, device).compiled()
 
 
 def _describe(launch: Launch | None, binary: Binary, device: Device, debugger: str | None) -> Code:
-    shared = shared_bytes(launch, binary) if launch else binary.static_shared_bytes
+    shared = shared_bytes(launch, binary)
     threads = math.prod(launch.block or (binary.threads,)) if launch else None
     opcodes, loop = _opcodes(binary.sass)
     return Code(

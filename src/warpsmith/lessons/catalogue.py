@@ -5,6 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from warpsmith.lessons.cutlass_kernel import CutlassKernel
 from warpsmith.runtime.cuda.kernel import CudaKernel
 from warpsmith.runtime.cuda.source import Source
 from warpsmith.runtime.device import Device
@@ -77,6 +78,12 @@ COURSES = {
     ),
 }
 
+# These take a compile of about a minute each, so they run only when they are asked for.
+CUTLASS = {
+    f"cutlass/{name}": f"{number:02}_{name}.cu"
+    for number, name in enumerate(("ampere", "specialised", "cooperative", "pingpong", "stream_k", "blackwell"), 1)
+}
+
 
 class Lesson(CudaKernel):
     def __init__(self, op: str, course: str, rung: Rung) -> None:
@@ -106,10 +113,14 @@ class Lesson(CudaKernel):
 
 
 def names(op: str, courses: Collection[str] | None = None) -> list[str]:
+    """Of the `courses`; by default, of all but "cutlass"."""
     chosen = COURSES if courses is None else courses
-    return [PREFIX + rung.name for course in chosen for rung in COURSES[course] if op in rung.ops]
+    lessons = [PREFIX + rung.name for course in chosen for rung in COURSES.get(course, ()) if op in rung.ops]
+    return lessons + [*CUTLASS] * (op == "gemm" and "cutlass" in chosen)
 
 
-def find(op: str, name: str) -> Lesson:
+def find(op: str, name: str) -> CudaKernel:
+    if name in CUTLASS:
+        return CutlassKernel(op, name, Source.read(Path(__file__).parent / "cutlass" / CUTLASS[name]))
     rungs = ((course, rung) for course, rungs in COURSES.items() for rung in rungs)
     return next(Lesson(op, course, rung) for course, rung in rungs if op in rung.ops and PREFIX + rung.name == name)

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -48,6 +48,10 @@ class Kernel(ABC, Generic[Problem, Config]):
         """The same, for a kernel whose settings can change the answer."""
         return self.refusal(problem, device)
 
+    def missing(self) -> str | None:
+        """What must be installed before it can run on any device."""
+        return None
+
     def suits(self, dtype: str) -> bool:
         """Whether a benchmark of a case with this dtype should list it without being asked."""
         return dtype != "fp8"
@@ -69,8 +73,8 @@ class Kernel(ABC, Generic[Problem, Config]):
 
 
 class Tunable(NamedTuple):
-    default: int
-    values: tuple[int, ...]
+    default: Any  # an integer, or a word
+    values: tuple[Any, ...]
 
 
 class DeclaredKernel(Kernel[Any, Any]):
@@ -79,11 +83,13 @@ class DeclaredKernel(Kernel[Any, Any]):
     Its `plan` raises NotImplementedError for a problem that it refuses.
     """
 
+    options: Sequence[Mapping[str, Tunable]] = ()  # the settings that need no compile, in groups to vary together
+
     def __init__(self, op: str, name: str, summary: str, tunables: Mapping[str, Tunable], text: str) -> None:
         self.op, self.name, self.summary, self.tunables = op, name, summary, tunables
         self._digest = hashlib.sha256(text.encode()).hexdigest()[:12]
         self._settings = {key.lower(): tunable for key, tunable in tunables.items()}
-        self.config_type = NamedTuple("Config", [(key, int) for key in self._settings])  # type: ignore[misc, assignment]
+        self.config_type = NamedTuple("Config", [(key, type(one.default)) for key, one in self._settings.items()])  # type: ignore[misc, assignment]
 
     @property
     def identity(self) -> str:
@@ -108,7 +114,8 @@ class DeclaredKernel(Kernel[Any, Any]):
         return self.config_type(**{key: tunable.default for key, tunable in self._settings.items()} | dict(settings))
 
     def configs(self, problem: Any, device: Device) -> list[Any]:
-        choices = [tunable.values for tunable in self._settings.values()]
+        varied = {key.lower() for group in self.options for key in group}
+        choices = [[one.default] if key in varied else one.values for key, one in self._settings.items()]
         if (count := math.prod(map(len, choices))) > MOST_CONFIGS:
             raise ValueError(f"{self.name} declares {count:,} configs, and the limit is {MOST_CONFIGS}")
         found = []
@@ -117,6 +124,13 @@ class DeclaredKernel(Kernel[Any, Any]):
                 self.plan(problem, config, device)
                 found.append(config)
         return found
+
+    def variations(self, config: Any) -> list[Settings]:
+        return [
+            dict(zip(map(str.lower, group), values, strict=True))
+            for group in self.options
+            for values in itertools.product(*(one.values for one in group.values()))
+        ]
 
 
 class Choice(NamedTuple):

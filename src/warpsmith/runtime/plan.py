@@ -1,5 +1,6 @@
 """A Plan is compiled code with its launches laid out. Calling one only fills in addresses and scalars."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from warpsmith.runtime.arguments import split
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.program import Launch, Runner
+from warpsmith.runtime.program import Launch, Runner, check_fit
 
 
 class Plan:
@@ -33,6 +34,13 @@ class Plan:
     def binaries(self) -> list[Binary]:
         """Compiles every launch, which needs no GPU."""
         return [step.program.compile(split(step.arguments, []), self.device) for step in self.launches]
+
+    def compiled(self) -> list[tuple[Launch | None, Binary]]:
+        """Each binary with its launch, if that is ours. Raises ValueError if one does not fit the device."""
+        steps = list(itertools.zip_longest(self.launches, self.binaries()))
+        for launch, binary in steps:
+            check_fit(launch, binary, self.device)
+        return steps
 
     def load(self) -> Runner:
         if self.device.emulated:

@@ -70,7 +70,7 @@ def call_key(tensors: tuple[Any, ...], modes: tuple[Any, ...]) -> tuple[Any, ...
             elif type(x) not in PLAIN_TYPES or (x.requires_grad and is_grad_enabled()) or x.is_neg():
                 return None
             elif address := x.data_ptr():
-                key += (x.shape, x.stride(), x.dtype, x.device, address % ALIGNMENT)
+                key += (x.shape, x.stride(), x.dtype, x.is_cuda, x.get_device(), address % ALIGNMENT)
             else:  # it is empty, or it is one of autograd's zeros, which have no memory
                 return None
         if tensors[0].dtype is torch.float32:

@@ -41,12 +41,12 @@ class Launch(NamedTuple):
     shared_bytes: int = 0  # of dynamic shared memory, beyond what the compiler asks for
 
 
-def shared_bytes(launch: Launch, binary: Binary) -> int:
-    """All the shared memory of one block."""
-    return launch.shared_bytes + binary.shared_bytes + binary.static_shared_bytes
+def shared_bytes(launch: Launch | None, binary: Binary) -> int:
+    """All the shared memory of one block, as far as it is known."""
+    return (launch.shared_bytes if launch else 0) + binary.shared_bytes + binary.static_shared_bytes
 
 
-def check_fit(launch: Launch, binary: Binary, device: Device) -> None:
+def check_fit(launch: Launch | None, binary: Binary, device: Device) -> None:
     if (needed := shared_bytes(launch, binary)) > device.shared_bytes:
         raise ValueError(
             f"{binary.name} needs {needed} bytes of shared memory with this config, "

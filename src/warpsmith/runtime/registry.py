@@ -50,7 +50,7 @@ def op_names() -> list[str]:
 
 
 def kernel_names(op: str) -> list[str]:
-    return [*lesson_names(op), *_kernels(op)]
+    return [*lesson_names(op), *lesson_names(op, ["cutlass"]), *_kernels(op)]
 
 
 def lesson_names(op: str, courses: Collection[str] | None = None) -> list[str]:
@@ -108,10 +108,10 @@ def _find_kernel(op: str, name: str, _stamp: object) -> Kernel[Any, Any]:
 
         read = source.Source(Path(name).resolve(), files.read_text(Path(name)))
         return (host.HostKernel if read.has_host_code else kernel.CudaKernel)(op, name, read)
-    if name.startswith("lesson/") and name in lesson_names(op):
+    if "/" in name and name in kernel_names(op):
         return importlib.import_module(_LESSONS).find(op, name)
     if name not in _kernels(op):
-        known = ", ".join([*_kernels(op), *lesson_names(op)])
+        known = ", ".join(dict.fromkeys([*_kernels(op), *kernel_names(op)]))
         owners = [other for other in _SPECS if name in kernel_names(other)]
         hint = f"{' and '.join(owners)} has one, so name that op" if owners else f"its kernels are {known}, or a file"
         raise ValueError(f"{op} has no kernel {name!r}; {hint}")

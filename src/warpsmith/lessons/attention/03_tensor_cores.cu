@@ -84,7 +84,8 @@ __global__ __launch_bounds__(THREADS) void attention(const T* q, const T* k, con
 #pragma unroll
     for (int j = 0; j < KEYS / 16; ++j) {
       const uint32_t weights[4] = {pack<T>(s[2 * j][0], s[2 * j][1]), pack<T>(s[2 * j][2], s[2 * j][3]),
-                                   pack<T>(s[2 * j + 1][0], s[2 * j + 1][1]), pack<T>(s[2 * j + 1][2], s[2 * j + 1][3])};
+                                   pack<T>(s[2 * j + 1][0], s[2 * j + 1][1]),
+                                   pack<T>(s[2 * j + 1][2], s[2 * j + 1][3])};
       for (int i = 0; i < D / 16; ++i) {
         ldmatrix<true>(pair, tiles.v.at(16 * j + lane % 16, 16 * i + lane / 16 * 8));
         mma<T>(totals[2 * i], weights, pair[0], pair[1]);

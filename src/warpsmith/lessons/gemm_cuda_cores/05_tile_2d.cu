@@ -15,8 +15,10 @@ constexpr Launch launch(int m, int n, int k, Gpu) {
 }
 
 // The bounds hold the compiler to the 128 registers a thread at which two blocks fit on an SM.
-__global__ __launch_bounds__(THREADS, 2) void gemm(const float* a, const float* b, float* c, int m, int n, int k,
-                                                   float alpha, float beta) {
+// As a template it also takes fp16 and bf16, which no later rung does at every size.
+template <typename T>
+__global__ __launch_bounds__(THREADS, 2) void gemm(const T* a, const T* b, T* c, int m, int n, int k, float alpha,
+                                                   float beta) {
   __shared__ float a_tile[TILE_M][TILE_K], b_tile[TILE_K][TILE_N];
   const int top = blockIdx.y * TILE_M, left = blockIdx.x * TILE_N;
   const int a_y = threadIdx.x / TILE_K, a_x = threadIdx.x % TILE_K;
@@ -27,11 +29,11 @@ __global__ __launch_bounds__(THREADS, 2) void gemm(const float* a, const float* 
   for (int depth = 0; depth < k; depth += TILE_K) {
     for (int down = 0; down < TILE_M; down += THREADS / TILE_K) {
       const int row = top + a_y + down, col = depth + a_x;
-      a_tile[a_y + down][a_x] = row < m && col < k ? a[row * k + col] : 0;
+      a_tile[a_y + down][a_x] = row < m && col < k ? float(a[row * k + col]) : 0;
     }
     for (int down = 0; down < TILE_K; down += THREADS / TILE_N) {
       const int row = depth + b_y + down, col = left + b_x;
-      b_tile[b_y + down][b_x] = row < k && col < n ? b[row * n + col] : 0;
+      b_tile[b_y + down][b_x] = row < k && col < n ? float(b[row * n + col]) : 0;
     }
     __syncthreads();  // the tiles are whole
 

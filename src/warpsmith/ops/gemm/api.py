@@ -61,8 +61,9 @@ def gemm(
     if out is None and kernel is None and type(alpha) is float and type(beta) is float:
         key = call_key((a, b, bias, c), ("gemm", activation, out_dtype, precision, beta == 0))
     if key is not None and (prepared := plans.get(key)) is not None:
-        result = prepared.allocate(a)
-        prepared.runner((a, b, bias, c, result, None, alpha, beta))
+        runner, shape, strides, dtype = prepared
+        result = a.new_empty_strided(shape, strides) if dtype is None else prepared.allocate(a)
+        runner((a, b, bias, c, result, None, alpha, beta))
         return result
     request = make_request(a, b, bias, c, out, alpha, beta, activation, out_dtype, precision, kernel)
     result = _solve(request, key)

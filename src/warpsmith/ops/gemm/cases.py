@@ -108,6 +108,7 @@ SUITES: dict[str, Suite[GemmCase]] = {
         courses=("gemm_hopper",),
     ),
     "lessons-fp8": Suite(_cubes(4096, 8192, dtype="fp8"), "cublaslt", courses=("gemm_hopper",)),
+    "cutlass": Suite(_cubes(4096, 8192, layout="nn"), "cublas", courses=("cutlass",)),
     "ampere": Suite(
         [GemmCase(4096, 4096, 4096, dtype, "nn") for dtype in ("fp32", "fp16")],
         "cublas",

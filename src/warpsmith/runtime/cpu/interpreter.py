@@ -45,6 +45,8 @@ def _interpreting(builder: InterpreterBuilder) -> Iterator[None]:
         upstream.interpreter_builder = builder
         patches = upstream._patch_lang(interpret)
         undo.callback(patches.restore)
+        if hasattr(upstream, "interpreter_semantic"):  # from Triton 3.7 on, this holds the builder too
+            patches.set_attr(upstream.interpreter_semantic, "builder", builder)
         patches.set_attr(JITFunction, "__call__", call)
         patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())  # for NumPy 2.4
         yield

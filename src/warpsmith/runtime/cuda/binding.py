@@ -11,8 +11,10 @@ import torch
 from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Int, Pointer, Scalar, TensorMap
 from warpsmith.runtime.cuda import expressions
 from warpsmith.runtime.cuda.expressions import Lookup
+from warpsmith.runtime.cuda.geometry import Geometry
 from warpsmith.runtime.cuda.program import CudaProgram
 from warpsmith.runtime.cuda.source import DTYPES, Parameter, Source
+from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Buffer, Form
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Launch
@@ -30,12 +32,7 @@ def buffer_name(parameter: Parameter) -> str:
 def add_launch(plan: Plan, source: Source, settings: Mapping[str, int], form: Form) -> None:
     """Raises NotImplementedError if the file refuses the problem, and ValueError if it does not fit the op."""
     types, constant = specialise(source, settings, form)
-    with source.reading("launch", source.launch_position):
-        sizes = [_integer(name, form) for name in source.launch.sizes]
-        geometry = source.launch(sizes, plan.device, constant)
-    if isinstance(geometry, str):
-        raise NotImplementedError(geometry)
-
+    geometry = geometry_of(source, form, plan.device, constant)
     workspace = plan.allocate(geometry.workspace + -geometry.workspace % 4) if geometry.workspace else None
     if workspace is not None and geometry.zeroed:
         count = -(-geometry.zeroed // 4)
@@ -45,6 +42,14 @@ def add_launch(plan: Plan, source: Source, settings: Mapping[str, int], form: Fo
         entry = source.name + template_arguments(source, form, types)
     program = CudaProgram(source.with_settings(settings), source.path, entry, tuple(source.parameters))
     plan.launches.append(Launch(program, geometry.grid, arguments, False, geometry.block, geometry.shared))
+
+
+def geometry_of(source: Source, form: Form, device: Device, constant: Lookup) -> Geometry:
+    with source.reading("launch", source.launch_position):
+        geometry = source.launch([_integer(name, form) for name in source.launch.sizes], device, constant)
+    if isinstance(geometry, str):
+        raise NotImplementedError(geometry)
+    return geometry
 
 
 def specialise(source: Source, settings: Mapping[str, int], form: Form) -> tuple[dict[str, torch.dtype], Lookup]:

@@ -51,12 +51,13 @@ class HostKernel(CudaKernel):
         return self.source.flags
 
     def plan(self, problem: Any, config: Any, device: Device) -> Plan:
-        source, settings = self.source, dict(zip(self.tunables, config, strict=True))
-        before, form = self.form(problem, device)
+        source, (before, form, settings) = self.source, self.bind(problem, config, device)
         types, constant = binding.specialise(source, settings, form)
+        if source.has_launch:  # only for its refusals
+            binding.geometry_of(source, form, device, constant)
         ours = [Parameter("workspace", "pointer", "void"), Parameter("stream", "value", "cudaStream_t")]
 
-        def bind(parameter: Parameter) -> Any:
+        def argument(parameter: Parameter) -> Any:
             if parameter.type == "cudaStream_t" or parameter.name.lower() == "workspace":
                 return ours[parameter.type == "cudaStream_t"]
             if parameter.kind == "map":
@@ -64,7 +65,7 @@ class HostKernel(CudaKernel):
             return binding.argument(parameter, form, None, constant)
 
         with source.reading("the parameters of run", source.kernel_position):
-            arguments, sizes = [*map(bind, source.parameters)], [*map(bind, source.workspace_parameters or ())]
+            arguments, sizes = [*map(argument, source.parameters)], [*map(argument, source.workspace_parameters or ())]
             spelt = binding.template_arguments(source, form, types)
         size_call = f"warpsmith_glue::call(&workspace_size{spelt * source.workspace_is_template}, arguments)"
         glue = _GLUE % (spelt, "0" if source.workspace_parameters is None else size_call)

@@ -18,8 +18,9 @@ def compiler_fault(device: Device) -> str | None:
 
 class CudaKernel(DeclaredKernel):
     def __init__(self, op: str, name: str, source: Source) -> None:
-        super().__init__(op, name, source.summary, source.tunables, source.text)
-        self.source = source
+        self.source, self.options = source, source.options
+        tunables = source.tunables | {key: one for group in source.options for key, one in group.items()}
+        super().__init__(op, name, source.summary, tunables, source.text)
 
     def suits(self, dtype: str) -> bool:
         return dtype != "tf32" and binding.takes_dtype(self.source, registry.find_spec(self.op).dtypes[dtype])
@@ -28,14 +29,31 @@ class CudaKernel(DeclaredKernel):
         return compiler_fault(device)
 
     def refusal_under(self, settings: Settings, problem: Any, device: Device) -> str | None:
-        return package_fault() or super().refusal_under(settings, problem, device) or self.compiler_fault(device)
+        return (
+            package_fault()
+            or self.missing()
+            or super().refusal_under(settings, problem, device)
+            or self.compiler_fault(device)
+        )
 
-    def form(self, problem: Any, device: Device) -> tuple[Plan, Form]:
+    def bind(self, problem: Any, config: Any, device: Device) -> tuple[Plan, Form, dict[str, int]]:
+        """A plan with any copies, the form with this config's options among its integers, and its constants."""
         wanted = {binding.buffer_name(one) for one in self.source.parameters}
         wanted |= {name.lower() for _, name in self.source.template}
-        return registry.find_spec(self.op).form(problem, device, wanted)
+        plan, form = registry.find_spec(self.op).form(problem, device, wanted)
+        chosen = dict(zip(self.tunables, config, strict=True))
+        options = {
+            key.lower(): one.values.index(chosen[key]) if isinstance(one.default, str) else chosen[key]
+            for group in self.options
+            for key, one in group.items()
+        }
+        return (
+            plan,
+            form._replace(integers={**form.integers, **options}),
+            {key: chosen[key] for key in self.source.tunables},
+        )
 
     def plan(self, problem: Any, config: Any, device: Device) -> Plan:
-        plan, form = self.form(problem, device)
-        binding.add_launch(plan, self.source, dict(zip(self.tunables, config, strict=True)), form)
+        plan, form, constants = self.bind(problem, config, device)
+        binding.add_launch(plan, self.source, constants, form)
         return plan

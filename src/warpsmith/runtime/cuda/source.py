@@ -70,6 +70,7 @@ class Source:
         self._code = _COMMENT_OR_STRING.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
 
         self.flags = [flag for line in re.findall(r"^// *nvcc:(.*)", text, re.MULTILINE) for flag in shlex.split(line)]
+        self.options = [_options(line) for line in re.findall(r"^// *tune: *(\w+ *=.*)", text, re.MULTILINE)]
         self.workspace_parameters: list[Parameter] | None = None
         self.workspace_is_template = False
         host = _HOST.search(self._code)
@@ -87,7 +88,8 @@ class Source:
             if host and (sized := _WORKSPACE_SIZE.search(self._code)):
                 self.workspace_is_template = bool(sized[1])
                 self.workspace_parameters = [_parameter(one) for one in _split(sized[2])]
-        if not host:
+        self.has_launch = not host or _LAUNCH.search(self._code) is not None
+        if self.has_launch:
             self._read_launch()
 
     def _read_launch(self) -> None:
@@ -155,6 +157,16 @@ class Source:
         for name, value in pairs:
             found.setdefault(name.strip(), []).append(value)
         return found
+
+
+def _options(line: str) -> dict[str, Tunable]:
+    """From "order = m, n; band = 8, 4". The first value of each is its default."""
+    found = {}
+    for name, _, text in (part.partition("=") for part in line.split(";") if part.strip()):
+        words = [word.strip() for word in text.split(",")]
+        values = tuple(map(int, words)) if all(map(str.isdecimal, words)) else tuple(words)
+        found[name.strip()] = Tunable(values[0], values)
+    return found
 
 
 def _split(text: str, brackets: str = "()<>") -> list[str]:

@@ -7,6 +7,7 @@ namespace warpsmith {
 
 // This block's place in its cluster.
 __device__ __forceinline__ int cluster_rank() {
+  only_if(SM_90);
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;

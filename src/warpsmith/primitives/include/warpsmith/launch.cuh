@@ -48,4 +48,23 @@ __host__ __device__ constexpr int ceil_div(int total, int part) { return (total 
 __host__ __device__ constexpr int at_most(int value, int limit) { return value < limit ? value : limit; }
 __host__ __device__ constexpr int at_least(int value, int limit) { return value > limit ? value : limit; }
 
+// For code that only some GPUs can run. On the others it leaves nothing after it to assemble, so that one program can
+// be compiled for them all. A `launch` that refuses those GPUs keeps this from being reached.
+__device__ __forceinline__ void only_if(bool compiled) {
+  if (compiled) return;
+  __trap();
+  __builtin_unreachable();
+}
+
+#ifdef __CUDA_ARCH__
+constexpr bool SM_80 = __CUDA_ARCH__ >= 800, SM_90 = __CUDA_ARCH__ >= 900;
+#else
+constexpr bool SM_80 = true, SM_90 = true;
+#endif
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+constexpr bool SM_90A = true;
+#else
+constexpr bool SM_90A = false;
+#endif
+
 }  // namespace warpsmith

@@ -20,13 +20,17 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // --8<-- [start:cp_async]
 // Starts to copy 16 bytes from global to shared memory, or zeros if not `inside`. No register holds them.
 __device__ __forceinline__ void cp_async(void* to, const void* from, bool inside) {
+  only_if(SM_80);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(inside ? 16 : 0)
                : "memory");
 }
 
 // Makes one group of this thread's copies since the last commit.
-__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit() {
+  only_if(SM_80);
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits for all but this thread's newest PENDING groups. Other threads need a barrier after it to see them.
 template <int PENDING>

@@ -20,6 +20,7 @@ struct Barrier {
 
   // A barrier of the block, or of the cluster, must follow before it is used.
   __device__ __forceinline__ void init(int arrivals) {
+    only_if(SM_90);
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }

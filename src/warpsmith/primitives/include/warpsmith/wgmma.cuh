@@ -13,7 +13,10 @@ struct e4m3 {
 };
 
 // The shuffle tells the compiler that the whole warp agrees, so addresses made from it go in uniform registers.
-__device__ __forceinline__ int warpgroup_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0); }
+__device__ __forceinline__ int warpgroup_index() {
+  only_if(SM_90A);
+  return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+}
 
 // A warpgroup hands registers back to the block's pool, or waits for more from it.
 template <int REGISTERS>

@@ -35,7 +35,8 @@ std::vector<Tally> tallies;
 // The different pieces of `unit` bytes that these lanes' accesses begin in. Returns how many there are.
 int distinct(const Request& request, unsigned lanes, int unit, uintptr_t* pieces) {
   int count = 0;
-  for (lanes &= request.lanes; lanes; lanes &= lanes - 1) pieces[count++] = request.addresses[__builtin_ctz(lanes)] / unit;
+  for (lanes &= request.lanes; lanes; lanes &= lanes - 1)
+    pieces[count++] = request.addresses[__builtin_ctz(lanes)] / unit;
   std::sort(pieces, pieces + count);
   return std::unique(pieces, pieces + count) - pieces;
 }
@@ -48,7 +49,8 @@ void settle_global(const Request& request, Tally& tally) {
 
 bool lanes_pair_up(const Request& request, int distance) {
   for (int i = 0; i < LANES; ++i)
-    if (request.lanes >> i & request.lanes >> (i ^ distance) & 1 && request.addresses[i] != request.addresses[i ^ distance])
+    if (request.lanes >> i & request.lanes >> (i ^ distance) & 1 &&
+        request.addresses[i] != request.addresses[i ^ distance])
       return false;
   return true;
 }

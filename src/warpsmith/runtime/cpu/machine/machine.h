@@ -60,7 +60,8 @@ bool is_ordered(const Moment& earlier);
 const char* name_of_thread(int thread);
 const char* last_barrier();  // in words, with {2} for its position
 unsigned gather_at(Position position, unsigned mask, const void* mine, int size, void* all);
-[[noreturn]] __attribute__((format(printf, 3, 4))) void fail(Position position, Position other, const char* format, ...);
+[[noreturn]] __attribute__((format(printf, 3, 4))) void fail(Position position, Position other, const char* format,
+                                                             ...);
 
 // memory.cpp
 enum class Access { load, store, atomic, matrix_load };

@@ -84,7 +84,9 @@ void load_matrices(uint32_t* to, const void* row, bool transposed) {
   gather_warp(CALLER, mine, rows);
   const int line = lane() / 4, along = lane() % 4 * 2;
   for (int i = 0; i < 4; ++i) {
-    auto at = [&](int next) { return transposed ? rows[8 * i + along + next].at[line] : rows[8 * i + line].at[along + next]; };
+    auto at = [&](int next) {
+      return transposed ? rows[8 * i + along + next].at[line] : rows[8 * i + line].at[along + next];
+    };
     to[i] = at(0) | uint32_t(at(1)) << 16;
   }
 }
@@ -96,7 +98,8 @@ void multiply_m16n8k16(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1,
     float pairs[6][2];
   } mine, lanes[LANES];
   const uint32_t registers[6] = {a[0], a[1], a[2], a[3], b0, b1};
-  for (int i = 0; i < 12; ++i) mine.pairs[i / 2][i % 2] = (bfloat16 ? from_bfloat16 : from_half)(registers[i / 2] >> i % 2 * 16);
+  for (int i = 0; i < 12; ++i)
+    mine.pairs[i / 2][i % 2] = (bfloat16 ? from_bfloat16 : from_half)(registers[i / 2] >> i % 2 * 16);
   gather_warp(CALLER, mine, lanes);
   for (int i = 0; i < 4; ++i) {
     const int row = lane() / 4, col = lane() % 4 * 2 + i % 2;

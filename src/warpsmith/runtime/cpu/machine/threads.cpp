@@ -192,7 +192,8 @@ bool is_ordered(const Moment& earlier) {
 }
 
 const char* last_barrier() {
-  return passed ? "a barrier is missing after the one at {2}" : "a barrier is missing, and the block has passed none yet";
+  return passed ? "a barrier is missing after the one at {2}"
+                : "a barrier is missing, and the block has passed none yet";
 }
 
 const char* name_of_thread(int thread) {

@@ -1,0 +1,32 @@
+// CUTLASS for Hopper, persistent and cooperative: two consumers share each tile.
+//
+// Change:  another schedule. The tile order is now an argument, so trying another needs no compile.
+// Left:    both consumers write at the same time.
+// nvcc: --expt-relaxed-constexpr -DNDEBUG
+#include "collective.cuh"
+using namespace warpsmith;
+
+constexpr int TILE_M = 128;   // tune: 128, 256
+constexpr int TILE_N = 256;   // tune: 128, 256
+constexpr int CLUSTER_M = 2;  // tune: 1, 2
+static_assert(TILE_M * TILE_N <= 128 * 256, "two warpgroups hold the tile");
+
+constexpr Launch launch(int m, int n, int k, Gpu gpu) {
+  if (gpu.arch != 90) return refuse("wgmma needs sm_90");
+  if (k == 0 || n % 8 || k % 8) return refuse("N and K must be positive multiples of 8, for TMA");
+  return {};
+}
+
+template <Float16 T>
+using Parts = Collective<T, cutlass::arch::Sm90, Sizes<TILE_M, TILE_N, 64>, Sizes<CLUSTER_M, 1, 1>,
+                         cutlass::gemm::KernelTmaWarpSpecializedCooperative,
+                         cutlass::epilogue::TmaWarpSpecializedCooperative>;
+
+// tune: order = heuristic, m, n; swizzle = 8, 1, 2, 4
+template <Float16 T>
+cudaError_t run(const T* a, const T* b, T* c, int m, int n, int k, float alpha, float beta, int order, int swizzle,
+                cudaStream_t stream) {
+  auto arguments = Parts<T>::arguments(a, b, c, m, n, k, alpha, beta);
+  set_tile_order(arguments.scheduler, order, swizzle);
+  return start<typename Parts<T>::Gemm>(arguments, nullptr, stream);
+}

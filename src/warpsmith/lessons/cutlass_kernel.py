@@ -1,0 +1,33 @@
+"""The CUTLASS kernels: files with host code of their own, whose headers come from an optional package."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+from warpsmith.runtime.cuda.host import HostKernel
+
+
+def include_folder() -> Path | None:
+    """That of the checkout that CUTLASS_PATH names, or else of the `nvidia-cutlass` package."""
+    if root := os.environ.get("CUTLASS_PATH"):
+        folders = [Path(root, "include"), Path(root)]
+    else:
+        spec = importlib.util.find_spec("cutlass_library")
+        folders = [Path(place, "source", "include") for place in (spec and spec.submodule_search_locations) or ()]
+    return next((folder.resolve() for folder in folders if (folder / "cutlass" / "cutlass.h").is_file()), None)
+
+
+def fault() -> str | None:
+    if include_folder():
+        return None
+    if root := os.environ.get("CUTLASS_PATH"):
+        return f"CUTLASS_PATH is {root}, which holds no include/cutlass/cutlass.h"
+    return "the CUTLASS headers are needed: pip install 'nvidia-cutlass>=4.2', which is the extra `cutlass`"
+
+
+class CutlassKernel(HostKernel):
+    def missing(self) -> str | None:
+        return fault()
+
+    def flags(self) -> list[str]:
+        return [*super().flags(), f"-I{include_folder()}"]
