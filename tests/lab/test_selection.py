@@ -41,6 +41,7 @@ def test_options_and_columns_of_ones_own(tmp_path):
         ("m,n,k\n1,2,3\n\n4,096,2,3", "csv:4: it has 4 cells for 3 columns"),
         ("m;n;k\n4.000;2;3", "csv:2: m is '4.000', which may be 4 or 4000"),
         ("title\nm,n,k\n1,2.5,3", "csv:3: n must be a positive whole number, got '2.5'"),
+        ("m,n,k\n#REF!,2,3", "csv:2: m must be"),
         ("m,n,k\n1,2", "csv:2: k must be"),
         ("m,n,k,M\n1,2,3,4", "csv:1: two columns are named m"),
         ("m,n,k,dtype\n1,2,3,int4", "csv:2: .*not 'int4'"),

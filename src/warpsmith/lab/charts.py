@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import plotly.graph_objects as go
+from plotly.colors.qualitative import Dark24
 
 from warpsmith.lab.results import Record
 from warpsmith.runtime.device import KNOWN_GPUS
@@ -14,7 +15,6 @@ from warpsmith.runtime.device import KNOWN_GPUS
 K = TypeVar("K", bound=Hashable)
 
 _BLUE, _ORANGE, _GREY = "#4c78a8", "#f58518", "#9d9d9d"
-_MOST_HEAT_MAPS = 12
 _TOGETHER = (["order", "band"], ["order", "swizzle"], ["decomposition", "splits"])
 
 
@@ -34,7 +34,7 @@ def sections(runs: Sequence[tuple[str, dict[str, Any], list[Record]]]) -> dict[s
         "Roofline": [_roofline(points, runs[0][1])]
         if (points := [one for one in timed if one.tflops and one.tuning != "trial"])
         else [],
-        "Tuning": heat_maps[:_MOST_HEAT_MAPS],
+        "Tuning": heat_maps,
     }
 
 
@@ -77,7 +77,15 @@ def _figure(title: str, traces: Sequence[Any], height: int = 400, **layout: Any)
     heading = {"text": _text(title), "font": {"size": 14}}
     margin = {"l": 10, "r": 10, "t": 40, "b": 10}
     return go.Figure(
-        traces, {"title": heading, "template": "plotly_white", "height": height, "margin": margin, **layout}
+        traces,
+        {
+            "title": heading,
+            "template": "plotly_white",
+            "height": height,
+            "margin": margin,
+            "colorway": Dark24,
+            **layout,
+        },
     )
 
 
@@ -163,10 +171,19 @@ def _roofline(records: Sequence[Record], environment: dict[str, Any]) -> go.Figu
 
 
 def _heat_maps(trials: Sequence[Record]) -> list[go.Figure]:
-    """The best rate for each pair of values: of the first two settings that vary, and of the schedule."""
-    varied = [key for key in trials[0].config if len({one.config.get(key) for one in trials}) > 1]
-    pairs = [varied[:2]] + [pair for pair in _TOGETHER if set(pair) <= set(varied) and pair != varied[:2]]
-    return [_heat_map(trials, *pair) for pair in pairs if pair]
+    """The best rate for each pair of values of the first two settings that vary; then the best config's schedules."""
+
+    def varied(some: Sequence[Record]) -> list[str]:
+        return [key for key in some[0].config if len({one.config.get(key) for one in some}) > 1]
+
+    first, best = varied(trials)[:2], min(trials, key=lambda one: one.median_us or 0)
+    figures = [_heat_map(trials, *first)] if first else []
+    for pair in _TOGETHER:
+        others = [key for key in best.config if not any(key in one for one in _TOGETHER)]
+        alike = [one for one in trials if all(one.config.get(key) == best.config[key] for key in others)]
+        if pair != first and set(pair) <= set(varied(alike)):
+            figures.append(_heat_map(alike, *pair))
+    return figures
 
 
 def _heat_map(trials: Sequence[Record], down: str, across: str = "") -> go.Figure:

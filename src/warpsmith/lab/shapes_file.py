@@ -14,6 +14,7 @@ from warpsmith.runtime import files
 from warpsmith.runtime.spec import Spec
 
 _SEPARATORS = ",;\t| "
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$|#+$)")  # but not a spreadsheet's error, such as #REF!
 _GROUPED = re.compile(
     r"[1-9]\d{0,2}(?P<mark>[,.'\N{RIGHT SINGLE QUOTATION MARK}_\s])\d{3}(?:(?P=mark)\d{3})*(?:(?!(?P=mark))[.,]0+)?"
 )
@@ -38,7 +39,7 @@ def read_cases(path: Path, spec: Spec[Any], dtypes: Sequence[str]) -> list[Any]:
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
-            if any(cells) and not cells[0].startswith("#") and _names(cells) != header:
+            if any(cells) and not _COMMENT.match(cells[0]) and _names(cells) != header:
                 row = _by_name(header, cells)
                 shape = tuple(_size(name, row[name]) for name in sizes)
                 own = selection.dtypes_of(row["dtype"]) if row.get("dtype") else dtypes

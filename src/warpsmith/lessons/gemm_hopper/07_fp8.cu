@@ -12,7 +12,7 @@ using namespace warpsmith;
 
 constexpr int TILE_M = 128, TILE_N = 128, TILE_K = 128, STAGES = 6;
 constexpr int CONSUMER_WARPS = 8, THREADS = 128 + 32 * CONSUMER_WARPS;
-constexpr int BAND = 16;  // tune: 1, 4, 8, 16
+constexpr int BAND = 8;  // tune: 1, 4, 8, 16
 
 constexpr Launch launch(int m, int n, int k, Gpu gpu) {
   if (gpu.arch != 90) return refuse("wgmma needs sm_90");
