@@ -110,12 +110,19 @@ def test_a_missing_barrier_fails_even_where_the_gpu_forgives_it(judge):
         ("y = x.softmax(-1); x.zero_(); return y", "changed its input"),
         ("return run.__dict__.setdefault('y', x.softmax(-1))", "right on its first call and wrong on its second"),
         ("return x.softmax(-1).half()", "should return (3, 8192) torch.float32"),
+        ("return x.exp() / x.exp().sum(-1, keepdim=True)", "was wrong with values near 100"),
+        ("return x.as_strided(x.shape, (x.shape[1], 1)).softmax(-1)", "was wrong with its input stored transposed"),
         ("x.softmax(-1)", "returned NoneType"),
         ("return x.softmax(5)", "mine.py:3: IndexError"),
     ],
 )
 def test_a_bad_function_fails_with_its_cause(judge, body, cause):
-    assert cause in judge(f"import torch\ndef run(x):\n    {body}\n", (3, 8192), "softmax", ".py").fault
+    shape = (3, 64) if "was wrong" in cause else (3, 8192)
+    assert cause in judge(f"import torch\ndef run(x):\n    {body}\n", shape, "softmax", ".py").fault
+
+
+def test_an_option_that_a_function_takes_and_ignores(judge):
+    assert "was wrong with a bias" in judge("def run(a, b, bias):\n    return a @ b\n", suffix=".py").fault
 
 
 def test_a_crash_or_a_hang_costs_only_that_kernel(judge):
@@ -191,7 +198,7 @@ def test_every_starter_works(worker, op, tmp_path):
 def test_a_file_with_host_code_and_a_header(worker, op, shape, tmp_path):
     ws.lab.new(op, path := tmp_path / "mine.cu", host=True)
     (tmp_path / "mine.h").write_text("static_assert(FLAG == 3);")
-    path.write_text(path.read_text().replace("-DNDEBUG", "-DFLAG=3") + '#include "mine.h"\n')
+    path.write_text(path.read_text().replace("-DNDEBUG", "-DFLAG=3") + "#include <mine.h>\n")
     spec = registry.find_spec(op)
     judgement = Judge(worker, default_device(), 0).examine(spec, str(path), spec.variants(spec.case(shape, "fp32")))
     assert judgement.passed if ON_GPU else "runs only on a GPU" in judgement.findings[0].note

@@ -43,6 +43,7 @@ def saved(path, *records):
         (record(us=90), "faster", 0),
         (record("portable", us=150), "slower", 1),  # an ordinary call now chooses another kernel
         (record(passed=False, median_us=None), "fails", 1),
+        (record(passed=None, median_us=None), "refuses", 1),
     ],
 )
 def test_compare(tmp_path, new, verdict, status):

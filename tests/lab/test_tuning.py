@@ -18,7 +18,7 @@ from warpsmith.runtime.device import H100, KNOWN_GPUS, default_device
 
 everywhere = [pytest.mark.gpu, pytest.mark.heavy] if torch.cuda.is_available() else []
 
-# Its passes decide its speed, on any device. 3 crashes, and 5 is fastest but wrong.
+# Its passes decide its speed, on any device. 3 crashes, and 5 is fastest but computes only once.
 KERNEL = """import ctypes, os, time, torch
 TUNE = {"passes": [1, 3, 5, 20, 60, 80]}
 def run(x, passes=40):
@@ -27,9 +27,11 @@ def run(x, passes=40):
     if passes == 60 and os.environ.get("STALL"):
         open(os.environ["STALL"], "w").close()
         time.sleep(100)
-    for _ in range(1 if passes == 5 else 4 * passes):
+    if passes == 5:
+        return run.__dict__.setdefault("y", x.sigmoid())
+    for _ in range(4 * passes):
         y = x.sigmoid()
-    return y + (passes == 5)
+    return y
 """
 
 # As the first release wrote it. Every later one must read it.

@@ -16,7 +16,7 @@ def compare(
     tolerance: Annotated[float, typer.Option(help="A change below this share never counts.")] = comparison.TOLERANCE,
     json_file: options.JsonFile = None,
 ) -> None:
-    """Exit with 1 if a kernel has slowed by more than the noise, or now fails."""
+    """Exit with 1 if a kernel has slowed by more than the noise, fails, or no longer runs."""
     with options.user_errors():
         options.check_writable(json_file, inputs=[old, new])
         found = comparison.compare(old, new, tolerance=tolerance)
@@ -27,7 +27,12 @@ def compare(
         times = (f"{time:,.1f}" if time else "" for time in (before, after))
         change = (f"{after / before - 1:+.1%}", f"{threshold:.1%}") if before and after else ("", "")
         table.add_row(
-            problem, kernel, *times, *change, verdict, style="red" if verdict in ("slower", "fails") else None
+            problem,
+            kernel,
+            *times,
+            *change,
+            verdict,
+            style="red" if verdict in ("slower", "fails", "refuses") else None,
         )
     options.console().print(table, *(f"The runs differ in {one}." for one in found.differences), sep="\n")
     if found.regressed:

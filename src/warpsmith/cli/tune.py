@@ -57,6 +57,8 @@ def tune(
 
 
 def _describe(outcome: Tuned) -> str:
+    if outcome.note:
+        return f"{outcome.note}\n"
     trials, winner, untuned = outcome.trials, outcome.winner, outcome.heuristic
     faults = [one for one in trials if not one.passed]
     counts = f"{len(trials)} configs" + f", {outcome.resumed} from before" * bool(outcome.resumed)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import plotly.graph_objects as go
-from plotly.colors.qualitative import Dark24
+from plotly.colors import qualitative
 
 from warpsmith.lab.results import Record
 from warpsmith.runtime.device import KNOWN_GPUS
@@ -83,7 +83,7 @@ def _figure(title: str, traces: Sequence[Any], height: int = 400, **layout: Any)
             "template": "plotly_white",
             "height": height,
             "margin": margin,
-            "colorway": Dark24,
+            "colorway": qualitative.Dark24,
             **layout,
         },
     )

@@ -18,7 +18,7 @@ class Change(NamedTuple):
     old_us: float | None
     new_us: float | None
     threshold: float  # the share by which the times must differ to count
-    verdict: str  # "slower", "faster", "unchanged", "fails", "missing" or "new"
+    verdict: str  # "slower", "faster", "unchanged", "fails", "refuses", "missing" or "new"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Comparison:
 
     @property
     def regressed(self) -> bool:
-        return any(change.verdict in ("slower", "fails") for change in self.changes)
+        return any(change.verdict in ("slower", "fails", "refuses") for change in self.changes)
 
 
 def compare(old: selection.Name, new: selection.Name, *, tolerance: float = TOLERANCE) -> Comparison:
@@ -54,7 +54,7 @@ def compare(old: selection.Name, new: selection.Name, *, tolerance: float = TOLE
 def _by_problem(records: Sequence[Record]) -> dict[tuple[object, ...], dict[str, Record]]:
     found: dict[tuple[object, ...], dict[str, Record]] = {}
     for one in records:
-        if (one.median_us or one.passed is False) and not one.is_peer and one.tuning in (None, "winner"):
+        if (one.median_us or not one.passed) and not one.is_peer and one.tuning in (None, "winner"):
             on_host = one.suite if one.median_us and one.gbps is None else None
             found.setdefault((one.op, one.label, one.warm_cache, on_host), {})[one.name] = one
     return found
@@ -76,8 +76,10 @@ def _change(old: Record | None, new: Record | None, tolerance: float) -> Change:
     before, after = (one.median_us if one else None for one in (old, new))
     if new and new.passed is False:
         verdict = "fails"
+    elif before and new and new.passed is None:
+        verdict = "refuses"
     elif not (before and after):
-        verdict = "missing" if before or not new else "new"
+        verdict = "new" if after else "missing"
     else:
         verdict = (
             "slower"

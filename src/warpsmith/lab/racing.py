@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from warpsmith.lab import timer
+from warpsmith.lab.checker import Verdict
 from warpsmith.lab.contest import add_timing, checked
 from warpsmith.lab.jobs import Job
 from warpsmith.lab.results import Record
+from warpsmith.lab.trial import trial
 from warpsmith.runtime import files, registry
 from warpsmith.runtime.device import Device, default_device
 from warpsmith.runtime.dispatch import strict
@@ -33,6 +35,10 @@ def attempt(spec: Spec[Any], case: Any, kernel: str, best_us: float | None) -> R
     with strict():
         record = checked(_job(spec, case, device), call, kernel)
         record.tuning = "trial"
+        if record.passed and files.is_file(record.kernel):  # a user's config could be fast by skipping work
+            verdict = trial(spec, case, kernel, 1, device.emulated)
+            if isinstance(verdict, Verdict):
+                record.passed, record.note = verdict.passed, verdict.fault
         if record.passed:
             timing = _time(call, [kernel], device, _GLANCE)[kernel]
             if timing.seconds * 1e6 < _HOPELESS * (best_us or math.inf):

@@ -36,6 +36,7 @@ class Tuned:
         trials: Every config that was tried.
         resumed: How many of those were taken over from a search that was stopped.
         ordinary: Whether calls without `kernel=` now use the winner.
+        note: Why the search could not be made or ended.
     """
 
     winner: Record | None
@@ -43,6 +44,7 @@ class Tuned:
     trials: list[Record]
     resumed: int = 0
     ordinary: bool = False
+    note: str | None = None
 
     @property
     def records(self) -> list[Record]:
@@ -77,7 +79,10 @@ class Search:
 
     def run(self) -> Tuned:
         resumed = len(self._trials)
-        starts = self._starting_points()
+        try:
+            starts = self._starting_points()
+        except NotImplementedError as refusal:
+            return Tuned(None, None, [], note=str(refusal))
         self._try(first := [*starts, *(config for name in self._names for config in self._configs(name))])
         # Ranked among the first configs alone, so that a resumed search varies the same ones.
         self._try([other for best in self._ranked(first)[:_REFINED] for other in self._variations(best)])
@@ -87,8 +92,12 @@ class Search:
         outcome = Tuned(None, None, list(self._trials.values()), resumed)
         if finalists:
             outcome = self._decide(outcome, finalists, heuristic, starts[0])
-        self._journal.unlink(missing_ok=True)
         return outcome
+
+    def forget(self) -> None:
+        """Once nothing is left to resume."""
+        with contextlib.suppress(OSError):
+            self._journal.unlink()
 
     def _choice(self, name: str | None) -> Any:
         with tuning.ignored():
@@ -104,7 +113,7 @@ class Search:
             except NotImplementedError as refusal:
                 reasons.append(str(refusal))
         if len(found) <= self._has_ordinary:
-            raise ValueError(
+            raise NotImplementedError(
                 f"nothing can be tuned on {self.case}: {'; '.join(reasons) or 'no kernel takes its dtype'}"
             )
         return list(dict.fromkeys(found))
@@ -161,7 +170,7 @@ class Search:
         try:
             final = self.worker.call(racing.race, self.spec, self.case, finalists, seconds=4 * self.time_limit)
         except WorkerLostError as loss:
-            raise RuntimeError(f"on {self.case}, a config that had passed alone {loss}") from None
+            return dataclasses.replace(outcome, note=f"on {self.case}, a config that had passed alone {loss}")
         if not final:
             return outcome
         best = min(final.values(), key=lambda record: record.median_us or 0)

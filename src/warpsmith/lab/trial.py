@@ -1,5 +1,6 @@
 """What the judge does to one kernel on one case. It runs in a worker."""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,8 @@ def trial(spec: Spec[Any], case: Any, kernel: str, seed: int, emulated: bool) ->
     except NotImplementedError as refusal:
         return reason_of(refusal)
     try:
-        return _tests(spec, call, spec.make(case, device.place, seed + 1), device)
+        verdict = _tests(spec, call, spec.make(case, device.place, seed + 1), device)
+        return (verdict.passed and spec.shrink(case) == case and _first_fault_under_stress(spec, call)) or verdict
     except EmulationError as error:
         return str(error)
     except NotImplementedError as refusal:
@@ -75,6 +77,15 @@ def _tests(spec: Spec[Any], call: Call, other: Call, device: Device) -> Verdict:
             fault=f"does not keep to the stream that it is given, so no timer sees all of it: {third.fault}"
         )
     return max(first, second, key=lambda verdict: verdict.error)
+
+
+def _first_fault_under_stress(spec: Spec[Any], call: Call) -> Verdict | None:
+    kernel = registry.find_kernel(spec.name, files.split_selector(call.kwargs["kernel"])[0])
+    for option, words, harder in spec.stresses(call):
+        with contextlib.suppress(NotImplementedError):  # it may refuse
+            if (option is None or kernel.takes(option)) and not (verdict := check(spec, harder)).passed:
+                return verdict._replace(fault=f"was wrong {words}: it {verdict.fault}")
+    return None
 
 
 def _on_a_busy_stream(spec: Spec[Any], call: Call, values: dict[str, torch.Tensor]) -> Verdict:

@@ -48,6 +48,9 @@ def tune(
             lambda: outcomes and logs.keep("tune", [one for tuned in outcomes for one in tuned.records], device)
         )
         worker.start()
-        for case in cases:
-            outcomes.append(Search(spec, case, chosen, device, worker, compilers, time_limit, progress).run())
+        searches = [Search(spec, case, chosen, device, worker, compilers, time_limit, progress) for case in cases]
+        for search in searches:
+            outcomes.append(search.run())
+    for search in searches:
+        search.forget()
     return outcomes

@@ -48,6 +48,10 @@ class Kernel(ABC, Generic[Problem, Config]):
         """The same, for a kernel whose settings can change the answer."""
         return self.refusal(problem, device)
 
+    def takes(self, option: str) -> bool:
+        """Whether it heeds this argument of its op, or with "strides", the strides of its tensors."""
+        return True
+
     def missing(self) -> str | None:
         """What must be installed before it can run on any device."""
         return None

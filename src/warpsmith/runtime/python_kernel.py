@@ -48,7 +48,12 @@ class PythonKernel(DeclaredKernel):
             one.arg: at for one, at in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if at
         }
         self._parameters = [one.arg for one in arguments.args + arguments.kwonlyargs]
-        self._dtypes = _literal(name, tree, "DTYPES", registry.find_spec(op).default_dtypes[:1])
+        spec = registry.find_spec(op)
+        self._dtypes = _literal(name, tree, "DTYPES", [spec.default_dtypes[0]])
+        if not (isinstance(self._dtypes, list | tuple) and all(one in [*spec.dtypes] for one in self._dtypes)):
+            raise ValueError(f"{name}: DTYPES must be a list of some of {', '.join(spec.dtypes)}; got {self._dtypes!r}")
+        if "c" in self._parameters and "beta" not in self._parameters and op == "gemm":
+            raise ValueError(f"{name}: c is what beta scales, so run must take both. The result goes to `out`")
         tunables = self._read_tunables(name, _literal(name, tree, "TUNE", {}))
         super().__init__(op, name, (ast.get_docstring(tree) or "").partition("\n")[0], tunables, text)
 
@@ -65,6 +70,9 @@ class PythonKernel(DeclaredKernel):
             default = default if type(default) is int else values[0]
             found[key] = Tunable(default, tuple(sorted({default, *values})))
         return found
+
+    def takes(self, option: str) -> bool:
+        return option in ("strides", *map(str.lower, self._parameters))
 
     def suits(self, dtype: str) -> bool:
         return dtype in self._dtypes
@@ -112,9 +120,10 @@ def _check_result(result: Any, like: torch.Tensor) -> None:
 
 def _literal(name: str, tree: ast.Module, variable: str, default: Any) -> Any:
     for node in tree.body:
-        if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", None) == variable:
+        target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+        if getattr(target, "id", None) == variable and (value := getattr(node, "value", None)):
             try:
-                return ast.literal_eval(node.value)
+                return ast.literal_eval(value)
             except ValueError:
                 raise ValueError(f"{name}:{node.lineno}: {variable} must be written out, not computed") from None
     return default

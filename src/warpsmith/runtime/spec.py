@@ -30,6 +30,10 @@ class Call(NamedTuple):
         """The call with none of this class's own time in it."""
         return functools.partial(self.function, *self.args, **self.kwargs)
 
+    def but(self, *args: Any, **kwargs: Any) -> "Call":
+        """The call with other first arguments, or other options."""
+        return Call(self.function, (*args, *self.args[len(args) :]), {**self.kwargs, **kwargs})
+
     def using(self, kernel: str | None) -> "Call":
         return self if kernel is None else self._replace(kwargs={**self.kwargs, "kernel": kernel})
 
@@ -98,6 +102,10 @@ class Spec(ABC, Generic[Case]):
     def variants(self, case: Case) -> list[Case]:
         """The case, and the same sizes with each option that a kernel may get wrong."""
         return [case]
+
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        """Harder calls of the same size: each with the option that a kernel must take to be given it, and in words."""
+        return iter(())
 
     def suspects(self, call: Call) -> Iterator[tuple[str, Call]]:
         """Common mistakes in words, each with the call that a kernel that makes it answers instead."""

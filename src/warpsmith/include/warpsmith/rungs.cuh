@@ -95,7 +95,10 @@ class Workspace {
   Workspace(const Launch& launch, cudaStream_t stream) : stream_(stream) {
     if (launch.refusal || !launch.workspace) return;
     check(cudaMallocAsync(&memory_, launch.workspace, stream), "allocating a workspace");
-    if (launch.zeroed) cudaMemsetAsync(memory_, 0, launch.zeroed, stream);
+    if (const cudaError_t error = launch.zeroed ? cudaMemsetAsync(memory_, 0, launch.zeroed, stream) : cudaSuccess) {
+      cudaFreeAsync(memory_, stream);
+      check(error, "clearing a workspace");
+    }
   }
   Workspace(const Workspace&) = delete;
   ~Workspace() {

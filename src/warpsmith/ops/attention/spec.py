@@ -55,6 +55,15 @@ class AttentionSpec(RequestSpec[AttentionCase]):
     def variants(self, case: AttentionCase) -> list[AttentionCase]:
         return list(dict.fromkeys([case, dataclasses.replace(case, causal=True)]))
 
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        q, k, _ = call.args
+        views = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in call.args)
+        yield "strides", "with transposed heads", call.but(*views)
+        yield "scale", "with another scale", call.but(scale=0.05)
+        if not call.kwargs["is_causal"]:
+            keys = torch.arange(k.shape[-2], device=q.device)
+            yield "mask", "with a mask", call.but(attn_mask=(keys % 3 == 0).expand(q.shape[-2], -1))
+
     def names(self, problem: Problem) -> Names:
         names = super().names(problem)
         return names._replace(needed=[*names.needed, *(name for name, value in problem.modes if value)])

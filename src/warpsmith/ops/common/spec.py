@@ -106,6 +106,9 @@ class MatrixSpec(RequestSpec[MatrixCase]):
         shapes = [(128, 128), (64, 1024), (37, 264), (35, 79), (1, 1), (1, 4099), (515, 3), (3, 8192)]
         return [*shapes, *[(1001, 3001), (16384, 4096), (7, 50260)] * (not emulated)]
 
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        yield "strides", "with its input stored transposed", call.but(call.args[0].T.contiguous().T)
+
     def shrink(self, case: MatrixCase) -> MatrixCase:
         rows, cols = min(case.rows, 128 + case.rows % 32), min(case.cols, 1024 + case.cols % 32)
         return dataclasses.replace(case, rows=rows, cols=cols)

@@ -26,6 +26,10 @@ class AddSpec(MatrixSpec):
         normal = self.normal(case.dtype, place, seed)
         return Call(api.add, (normal(case.rows, case.cols), normal(case.rows, case.cols)), {})
 
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        yield from super().stresses(call)
+        yield "alpha", "with alpha", call.but(alpha=-2)
+
     def expected(self, call: Call) -> Iterator[Expected]:
         request = self.request(call)
         for where in pieces(request.shape):
@@ -78,6 +82,10 @@ class GeluSpec(_ActivationSpec):
     make_request = api.gelu_request
     suites = MatrixSpec.suites
     flops_an_element = 8
+
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        yield from super().stresses(call)
+        yield "approximate", "by tanh", call.but(approximate="tanh")
 
     def error(self, x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return 8 * FLOAT32 * x.abs()  # 1 + erf cancels, so far below zero the error stays that of x

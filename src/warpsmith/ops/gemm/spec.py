@@ -81,15 +81,22 @@ class GemmSpec(Spec[GemmCase]):
     def variants(self, case: GemmCase) -> list[GemmCase]:
         return list(dict.fromkeys([case, dataclasses.replace(case, scaled=True)]))
 
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        a, b = call.args
+        if a.dtype != FP8 and not call.kwargs.get("beta"):
+            yield "strides", "with A and B stored transposed", call.but(a.T.contiguous().T, b.T.contiguous().T)
+            yield "bias", "with a bias", call.but(bias=b[0].clone())
+            yield "activation", "with an activation", call.but(activation="relu")
+
     def suspects(self, call: Call) -> Iterator[tuple[str, Call]]:
-        (a, b), options = call.args, dict(call.kwargs)
-        yield "it leaves out the last element of K", call._replace(args=(a[..., :-1], b[..., :-1, :]))
-        yield "it leaves out the first element of K", call._replace(args=(a[..., 1:], b[..., 1:, :]))
+        (a, b), options = call.args, call.kwargs
+        yield "it leaves out the last element of K", call.but(a[..., :-1], b[..., :-1, :])
+        yield "it leaves out the first element of K", call.but(a[..., 1:], b[..., 1:, :])
         if options.get("beta"):
-            yield "it ignores beta", call._replace(kwargs=options | {"beta": 0})
-            yield "it ignores alpha", call._replace(kwargs=options | {"alpha": 1})
+            yield "it ignores beta", call.but(beta=0)
+            yield "it ignores alpha", call.but(alpha=1)
         if options.get("precision") == "ieee":
-            tf32 = call._replace(kwargs=options | {"precision": "tf32"})
+            tf32 = call.but(precision="tf32")
             yield "it is only as exact as tf32, which keeps 10 bits of each input, and fp32 was asked for", tf32
 
     def tuning_key(self, problem: Any) -> dict[str, Any]:

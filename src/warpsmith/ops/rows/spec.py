@@ -39,6 +39,11 @@ class SoftmaxSpec(MatrixSpec):
     def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
         return Call(api.softmax, (*super().make(case, place, seed).args, -1), {})
 
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        yield from super().stresses(call)
+        yield None, "with values near 100, where exp overflows", call.but(call.args[0] + 100)
+        yield "dim", "along the first dimension", call.but(call.args[0], 0)
+
     def expected(self, call: Call) -> Iterator[Expected]:
         request = self.request(call)
         modes: Any = request.modes
@@ -66,6 +71,11 @@ class _NormSpec(MatrixSpec):
         normal = self.normal(case.dtype, place, seed)
         parameters = [normal(case.cols) for _ in range(1 + self.centred)]
         return Call(self.functions[0], (normal(case.rows, case.cols) + 1, (case.cols,), *parameters), {})
+
+    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+        yield from super().stresses(call)
+        yield None, "with a mean far above the spread", call.but(call.args[0] + 1000)
+        yield "eps", "with another eps", call.but(eps=0.5)
 
     def expected(self, call: Call) -> Iterator[Expected]:
         request = self.request(call)

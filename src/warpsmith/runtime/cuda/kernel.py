@@ -25,6 +25,9 @@ class CudaKernel(DeclaredKernel):
     def suits(self, dtype: str) -> bool:
         return dtype != "tf32" and binding.takes_dtype(self.source, registry.find_spec(self.op).dtypes[dtype])
 
+    def takes(self, option: str) -> bool:
+        return any(one.name.lower() == option for one in self.source.parameters)
+
     def compiler_fault(self, device: Device) -> str | None:
         return compiler_fault(device)
 

@@ -68,15 +68,13 @@ def build(text: str, path: Path, flags: Sequence[str], device: Device) -> Built:
         f"-gencode=arch=compute_{arch},code=sm_{arch}",
     ]
     options += ["-g", "-G"] if headers.is_debugging() else ["-O3", "-lineinfo"]
-    search = [headers.OURS, *(path.parent / flag[2:] for flag in flags if flag.startswith("-I"))]
-    # Where the headers are does not matter, so long as they say the same.
-    others = [flag for flag in flags if not flag.startswith("-I")]
+    search, forced, others = _sort_flags(flags, path)
     identity = (
         text,
         headers.portable_name(path),
         options,
         others,
-        headers.reached(text, path.parent, search),
+        headers.reached(forced + text, path.parent, search),
         version(),
     )
 
@@ -99,3 +97,23 @@ def build(text: str, path: Path, flags: Sequence[str], device: Device) -> Built:
     general, *parts = re.split(r"Compiling entry function '(\w+)'", log)
     named = zip(parts[::2], parts[1::2], strict=True)
     return Built(code[size:], [Binary(name, 0, 0, [], ptx, general + own, code[:size]) for name, own in named])
+
+
+def _sort_flags(flags: Sequence[str], path: Path) -> tuple[list[Path], str, list[str]]:
+    """The folders to search for headers, the includes that the flags force, and the flags apart from those folders.
+
+    The cache knows headers by what they say, and not by where they are.
+    """
+    folders, forced, others = [headers.OURS, path.parent], "", []
+    rest = iter(flags)
+    for flag in rest:
+        if re.match(r"-(arch|gencode|code)\b|--(gpu-architecture|generate-code|gpu-code)", flag):
+            raise ValueError(f"{path}: leave out {flag}. The architecture is that of the GPU, or of --arch")
+        if found := re.fullmatch(r"(?:-I|-isystem|--include-path|--system-include)=?(.*)", flag):
+            folders += [path.parent / name for name in (found[1] or next(rest, "")).split(",")]
+        elif found := re.fullmatch(r"(?:-include|--pre-include)=?(.*)", flag):
+            others += [flag, name := found[1] or next(rest, "")]
+            forced += f'#include "{name}"\n'
+        else:
+            others.append(flag)
+    return folders, forced, others
