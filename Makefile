@@ -8,7 +8,7 @@ bench: $(READY)
 	$(BIN)/warpsmith bench
 
 test: $(READY)
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

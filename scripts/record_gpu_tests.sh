@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the GPU tests, then again under compute-sanitizer, and writes their summaries to FOLDER/tests.txt.
+# Runs the GPU tests, also under compute-sanitizer, and writes their summaries to FOLDER/tests.txt.
 #   scripts/record_gpu_tests.sh FOLDER
 set -uo pipefail
 summary=$1/tests.txt
@@ -27,7 +27,8 @@ sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --kernel-
 # cuda-bindings probes for functions that the driver may lack, and each miss would count as an error.
 memcheck=("${sanitizer[@]}" --tool memcheck --report-api-errors no)
 
-run tests "${pytest[@]}" -n auto -m gpu || status=1
+run tests "${pytest[@]}" -n auto --dist worksteal -m gpu &
+testing=$!
 # With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
 run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 4 -m "gpu and not heavy" &
 checking=$!
@@ -35,6 +36,7 @@ checking=$!
 run gluon "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" -k gpu-hopper &
 run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 2 -m "gpu and races" -k "not gpu-hopper" || status=1
 wait $checking || status=1
+wait $testing || status=1
 wait
 
 python3 -c '

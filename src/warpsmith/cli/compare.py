@@ -32,7 +32,7 @@ def compare(
             *times,
             *change,
             verdict,
-            style="red" if verdict in ("slower", "fails", "refuses") else None,
+            style="red" if verdict in comparison.REGRESSIONS else None,
         )
     options.console().print(table, *(f"The runs differ in {one}." for one in found.differences), sep="\n")
     if found.regressed:

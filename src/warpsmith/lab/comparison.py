@@ -10,6 +10,7 @@ from warpsmith.lab import results, selection
 from warpsmith.lab.results import Record
 
 TOLERANCE = 0.03  # two runs on one GPU differ by about this, however quiet each is
+REGRESSIONS = ("slower", "fails", "refuses")
 
 
 class Change(NamedTuple):
@@ -33,7 +34,7 @@ class Comparison:
 
     @property
     def regressed(self) -> bool:
-        return any(change.verdict in ("slower", "fails", "refuses") for change in self.changes)
+        return any(change.verdict in REGRESSIONS for change in self.changes)
 
 
 def compare(old: selection.Name, new: selection.Name, *, tolerance: float = TOLERANCE) -> Comparison:

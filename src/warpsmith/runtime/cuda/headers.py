@@ -1,5 +1,6 @@
 """Where the headers of CUDA C++ code are, and which of them a file depends on."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -18,16 +19,26 @@ def portable_name(path: Path) -> str:
 
 def reached(text: str, folder: Path, search: Sequence[Path]) -> list[str]:
     """The text of each header that `text` includes, at any depth, from its `folder` or from `search`."""
+
+    @functools.cache
+    def find(name: str, places: tuple[Path, ...]) -> Path | None:
+        return next((path.resolve() for place in places if (path := place / name).is_file()), None)
+
     seen: set[Path] = set()
     files = [(text, folder)]
     for content, beside in files:  # which grows
-        for bracket, name in _INCLUDE.findall(content):
+        for bracket, name in _includes(content):
             places = [beside, *search] if bracket == '"' else search
-            path = next((path for place in places if (path := (place / name).resolve()).is_file()), None)
+            path = find(name, tuple(places))
             if path is not None and path not in seen:
                 seen.add(path)
                 files.append((path.read_text(encoding="utf-8", errors="replace"), path.parent))
     return [content for content, _ in files[1:]]
+
+
+@functools.lru_cache(maxsize=4096)
+def _includes(text: str) -> list[tuple[str, str]]:
+    return _INCLUDE.findall(text)
 
 
 def located(text: str, path: Path) -> str:
