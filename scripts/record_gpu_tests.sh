@@ -27,17 +27,13 @@ sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --kernel-
 # cuda-bindings probes for functions that the driver may lack, and each miss would count as an error.
 memcheck=("${sanitizer[@]}" --tool memcheck --report-api-errors no)
 
-run tests "${pytest[@]}" -n auto --dist worksteal -m gpu &
-testing=$!
+# One after another: together they need more memory than the GPU has.
+run tests "${pytest[@]}" -n auto --dist worksteal -m gpu || status=1
 # With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
-run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 4 -m "gpu and not heavy" &
-checking=$!
+run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 4 -m "gpu and not heavy" || status=1
 # This one does not decide the status: docs/architecture.md says which reports to expect.
-run gluon "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" -k gpu-hopper &
+run gluon "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" -k gpu-hopper
 run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 2 -m "gpu and races" -k "not gpu-hopper" || status=1
-wait $checking || status=1
-wait $testing || status=1
-wait
 
 python3 -c '
 import warpsmith.lab.results as results, warpsmith.runtime.device as device

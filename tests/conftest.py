@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -42,6 +43,15 @@ def _no_fallback(request):
     else:
         with strict():
             yield
+
+
+@pytest.fixture(autouse=True)
+def _memory_returned(request):
+    """The workers share one GPU, so none may keep the gigabytes of a heavy test."""
+    yield
+    if request.node.get_closest_marker("heavy"):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

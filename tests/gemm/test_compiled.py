@@ -1,5 +1,6 @@
 """What the kernels compile to, read with no GPU."""
 
+import re
 import struct
 
 import pytest
@@ -76,7 +77,7 @@ def test_portable_on_every_architecture(arch, dtype, request):
     a, b = META.factors(4096, 4096, 4096, "nt", dtype)
     binary = compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, kernel="portable")["gemm_portable"]
     assert binary.matrix_instruction.startswith("FFMA" if dtype == FP32 else TENSOR_CORES[arch])
-    assert ("LDGSTS.E.BYPASS.128" if arch >= 80 else "LDG.E.128") in binary.sass
+    assert re.search(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128" if arch >= 80 else r"LDG\.E\.128", binary.sass)
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)

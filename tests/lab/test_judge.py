@@ -121,6 +121,11 @@ def test_a_bad_function_fails_with_its_cause(judge, body, cause):
     assert cause in judge(f"import torch\ndef run(x):\n    {body}\n", shape, "softmax", ".py").fault
 
 
+def test_a_full_gpu_is_not_the_kernels_fault(judge):
+    with pytest.raises(ValueError, match="does not fit in the GPU memory that is free"):
+        judge("def run(a, b):\n    raise RuntimeError('CUDA error: out of memory')\n", suffix=".py")
+
+
 def test_an_option_that_a_function_takes_and_ignores(judge):
     assert "was wrong with a bias" in judge("def run(a, b, bias):\n    return a @ b\n", suffix=".py").fault
 

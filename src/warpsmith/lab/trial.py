@@ -10,6 +10,7 @@ import torch
 from warpsmith.lab.checker import Verdict, check, tensors_of, verify
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.guards import GuardedMemory
+from warpsmith.lab.worker import is_out_of_memory
 from warpsmith.runtime import files, registry
 from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.cpu.toolchain import EmulationError
@@ -55,9 +56,9 @@ def trial(spec: Spec[Any], case: Any, kernel: str, seed: int, emulated: bool) ->
         return str(error)
     except NotImplementedError as refusal:
         return reason_of(refusal)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):  # which is no fault of the kernel
+            raise
         return Verdict(math.inf, _describe(error, spec, kernel))
 
 

@@ -6,6 +6,7 @@ It guards against mistakes and is no sandbox: the child can do all that its pare
 import atexit
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -104,9 +105,12 @@ class Worker:
             raise WorkerLostError(f"crashed its process ({how})") from None
 
 
-def _serve(connection: Connection) -> None:
-    import torch
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch's allocator has a class for it, but a context that does not fit raises a plain CUDA error."""
+    return re.search(r"CUDA\b.*out of memory|CUDA_ERROR_OUT_OF_MEMORY", str(error)) is not None
 
+
+def _serve(connection: Connection) -> None:
     connection.send(True)
     while True:
         try:
@@ -116,10 +120,11 @@ def _serve(connection: Connection) -> None:
             return
         except ValueError as mistake:
             connection.send(("mistake", str(mistake)))
-        except torch.OutOfMemoryError:
-            connection.send(("mistake", "the problem does not fit in the GPU memory that is free"))
         except Exception as error:
-            connection.send(("error", "".join(traceback.format_exception_only(error)).strip()))
+            if is_out_of_memory(error):
+                connection.send(("mistake", "the problem does not fit in the GPU memory that is free"))
+            else:
+                connection.send(("error", "".join(traceback.format_exception_only(error)).strip()))
 
 
 def _leave_with(parent: int) -> None:

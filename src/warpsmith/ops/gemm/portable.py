@@ -4,7 +4,7 @@ from warpsmith.ops.gemm import split_k
 from warpsmith.ops.gemm.config import PortableConfig, schedule_variations
 from warpsmith.ops.gemm.epilogue import make_epilogue
 from warpsmith.ops.gemm.operands import extent, strided
-from warpsmith.ops.gemm.portable_choice import choose_config, ladder
+from warpsmith.ops.gemm.portable_choice import choose_config, ladder, register_limit
 from warpsmith.ops.gemm.portable_kernel import gemm_portable
 from warpsmith.ops.gemm.problem import ALPHA, OUT, SAVED, SLOTS, A, B, GemmProblem
 from warpsmith.ops.gemm.request import FP8
@@ -55,7 +55,7 @@ class Portable(Kernel[GemmProblem, PortableConfig]):
             Const("tf32" if problem.tf32 and device.arch >= 80 else "ieee"),
             Const(early),
         )
-        program = TritonProgram(gemm_portable, config.warps, config.stages)
+        program = TritonProgram(gemm_portable, config.warps, config.stages, register_limit(problem, config))
         plan.launches.append(Launch(program, (count, 1, 1), arguments, early))
         if slices > 1:
             split_k.sum_slices(plan, problem, slices, slot, product.out.row)

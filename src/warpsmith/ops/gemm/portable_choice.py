@@ -84,5 +84,10 @@ def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> P
     return config._replace(**raster(problem, config.tile_m, config.tile_n, settings))
 
 
+def register_limit(problem: GemmProblem, config: PortableConfig) -> int | None:
+    """Given no limit, ptxas squeezes the tile for few rows into 64 registers, and spills if it must."""
+    return 255 if config[:5] == (_FEW, 64, 128, 2, 4) and _loads_vectors(problem) else None
+
+
 def _loads_vectors(problem: GemmProblem) -> bool:
     return problem.a.has_whole_vectors and problem.b.has_whole_vectors
