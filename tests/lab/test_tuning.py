@@ -93,7 +93,9 @@ def test_tuning_a_file(tmp_path):
     arguments = ["tune", "sigmoid", "--kernel", str(path), "--shape", "256x1024", "--json", str(tmp_path / "r.json")]
     stalled = tmp_path / "stalled"
     with subprocess.Popen(
-        [sys.executable, "-m", "warpsmith", *arguments], env=os.environ | {"STALL": str(stalled)}
+        [sys.executable, "-m", "warpsmith", *arguments],
+        env=os.environ | {"STALL": str(stalled)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores it
     ) as first:
         while not stalled.exists() and first.poll() is None:
             time.sleep(0.05)
