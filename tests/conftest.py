@@ -1,5 +1,6 @@
 import gc
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -41,15 +42,16 @@ def _no_fallback(request):
     if "fallback_allowed" in request.fixturenames:
         yield
     else:
-        with strict():
+        with strict(), warnings.catch_warnings(action="error", category=ws.FallbackWarning):  # for autograd's threads
             yield
 
 
 @pytest.fixture(autouse=True)
 def _memory_returned(request):
-    """The workers share one GPU, so none may keep the gigabytes of a heavy test."""
+    """The workers share one GPU, so none may keep the gigabytes of a heavy test, nor what it compiled."""
     yield
     if request.node.get_closest_marker("heavy"):
+        torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
 

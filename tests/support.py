@@ -1,5 +1,7 @@
 """What the tests share."""
 
+import math
+import struct
 import subprocess
 import sys
 from typing import NamedTuple
@@ -11,19 +13,35 @@ import warpsmith as ws
 from warpsmith.cli import app
 from warpsmith.lab.checker import check, compare
 from warpsmith.runtime import registry
+from warpsmith.runtime.arguments import parameter_codes, split
 from warpsmith.runtime.device import H100
+from warpsmith.runtime.program import shared_bytes
 from warpsmith.runtime.spec import Call
 
 GEMM = registry.find_spec("gemm")
+MEMORY_BOUND = [op for op in registry.op_names() if op not in ("gemm", "attention")]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+VIEWS = {
+    "transposed": lambda t, *shape: t.randn(*shape[::-1]).permute(*reversed(range(len(shape)))),
+    "sliced": lambda t, *shape: t.randn(*(size + 5 for size in shape))[(slice(1, -4),) * len(shape)],
+    "stepped": lambda t, *shape: t.randn(*(3 * size for size in shape))[(slice(None, None, 3),) * len(shape)],
+    "rows expanded": lambda t, *shape: t.randn(shape[-1]).expand(shape),
+    "columns expanded": lambda t, *shape: t.randn(*shape[:-1], 1).expand(shape),
+    "scalar expanded": lambda t, *shape: t.randn().expand(shape),
+    "overlapping": lambda t, *shape: t.randn(8 * sum(shape)).as_strided(shape, (*[8] * len(shape[1:]), 1)),
+    "one element in": lambda t, *shape: t.randn(math.prod(shape) + 1)[1:].view(shape),
+    "negated lazily": lambda t, *shape: torch._neg_view(t.randn(*shape)),
+}
 
 
 class Target(NamedTuple):
     place: str
     kernel: str | None = None
+    dtype: torch.dtype = BF16
 
-    def randn(self, *shape, dtype=BF16, **options):
-        return torch.randn(shape, dtype=dtype, device=self.place, **options)
+    def randn(self, *shape, dtype=None, **options):
+        return torch.randn(shape, dtype=dtype or self.dtype, device=self.place, **options)
 
     def factors(self, m, n, k, layout="nn", dtype=BF16):
         a = self.randn(m, k, dtype=dtype) if layout[0] == "n" else self.randn(k, m, dtype=dtype).T
@@ -65,6 +83,23 @@ def route_of(a, b, gpu=H100, **options):
 def plan_of(a, b, gpu=H100, **options):
     _, choice, problem, _, _ = route_of(a, b, gpu, **options)
     return choice.kernel.plan(problem, choice.config, gpu)
+
+
+def sound_binaries(plan):
+    """Each launch's binary, once it has passed what every kernel must."""
+    for launch, binary in plan.compiled():
+        packed = [struct.calcsize(code) for code in parameter_codes(split(launch.arguments, []))]
+        assert binary.parameter_bytes == packed + [8] * launch.program.hidden_pointers
+        assert shared_bytes(launch, binary) <= plan.device.shared_bytes
+        assert binary.spilled_bytes == 0, binary.name
+        assert not binary.serialises_wgmma
+        assert ("griddepcontrol.wait" in binary.ptx) == launch.starts_early
+    return plan.binaries()
+
+
+def compiled(function, device, **options):
+    backend = "inductor" if device.place == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def command(*arguments):

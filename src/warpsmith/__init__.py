@@ -5,16 +5,21 @@ from warpsmith._version import __version__
 from warpsmith.lab.explain import explain
 from warpsmith.lab.measure import measure
 from warpsmith.ops.attention.api import attention
-from warpsmith.ops.elementwise.api import add, gelu, relu, sigmoid, transpose
+from warpsmith.ops.elementwise.api import add, gelu, relu, sigmoid, silu, swiglu, transpose
 from warpsmith.ops.gemm.api import gemm, linear
-from warpsmith.ops.rows.api import layer_norm, rms_norm, softmax
+from warpsmith.ops.loss.api import cross_entropy, linear_cross_entropy
+from warpsmith.ops.rope.api import rope
+from warpsmith.ops.rows.api import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
+from warpsmith.ops.topk.api import topk
 from warpsmith.runtime.dispatch import FallbackWarning, emulate
 
 __all__ = [
     "FallbackWarning",
     "__version__",
     "add",
+    "add_rms_norm",
     "attention",
+    "cross_entropy",
     "emulate",
     "explain",
     "gelu",
@@ -22,10 +27,16 @@ __all__ = [
     "lab",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
+    "log_softmax",
     "measure",
     "relu",
     "rms_norm",
+    "rope",
     "sigmoid",
+    "silu",
     "softmax",
+    "swiglu",
+    "topk",
     "transpose",
 ]

@@ -1,13 +1,11 @@
 """What the kernels compile to, read with no GPU."""
 
 import re
-import struct
 
 import pytest
-from support import BF16, FP16, FP32, Target, route_of
+from support import BF16, FP16, FP32, Target, route_of, sound_binaries
 
 from warpsmith.ops.gemm.hopper_choice import TILES
-from warpsmith.runtime.arguments import parameter_codes, split
 from warpsmith.runtime.device import H100, KNOWN_GPUS
 
 pytestmark = pytest.mark.compiles
@@ -17,20 +15,11 @@ TENSOR_CORES = {75: "FFMA", 80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HGMMA", 100
 
 
 def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
-    """Each launch's binary by name, once it has passed what every kernel must."""
+    """Each launch's binary by name."""
     _, (kernel, config, _), problem, _, _ = route_of(a, b, gpu, **options)
-    binaries = {}
     for one in [*(kernel.configs(problem, gpu) if every_config else []), config]:
-        plan = kernel.plan(problem._replace(saves=saves), one, gpu)
-        for launch, binary in zip(plan.launches, plan.binaries(), strict=True):
-            packed = [struct.calcsize(code) for code in parameter_codes(split(launch.arguments, []))]
-            assert binary.parameter_bytes == packed + [8] * launch.program.hidden_pointers
-            assert binary.shared_bytes <= gpu.shared_bytes, one
-            assert binary.spilled_bytes == 0, one
-            assert not binary.serialises_wgmma, one
-            assert ("griddepcontrol.wait" in binary.ptx) == launch.starts_early
-            binaries[binary.name] = binary
-    return binaries
+        binaries = sound_binaries(kernel.plan(problem._replace(saves=saves), one, gpu))
+    return {binary.name: binary for binary in binaries}
 
 
 @pytest.mark.parametrize(("tile_m", "tile_n", "step_bytes", "consumers"), TILES)

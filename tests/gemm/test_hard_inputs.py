@@ -2,22 +2,11 @@
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, Target, assert_product
+from support import BF16, FP16, FP32, VIEWS, Target, assert_product
 
 import warpsmith as ws
 from warpsmith.lab.checker import same_bits
 from warpsmith.ops.gemm.request import ACTIVATIONS
-
-VIEWS = {
-    "sliced": lambda t, r, c: t.randn(r + 3, c + 5)[2:-1, 1:-4],
-    "stepped": lambda t, r, c: t.randn(2 * r, 3 * c)[::2, ::3],
-    "rows expanded": lambda t, r, c: t.randn(1, c).expand(r, c),
-    "columns expanded": lambda t, r, c: t.randn(r, 1).expand(r, c),
-    "scalar expanded": lambda t, r, c: t.randn().expand(r, c),
-    "overlapping": lambda t, r, c: t.randn(8 * r + c).as_strided((r, c), (8, 1)),
-    "one element in": lambda t, r, c: t.randn(r * c + 1)[1:].view(r, c),
-    "negated lazily": lambda t, r, c: torch._neg_view(t.randn(r, c)),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -6,23 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import FP32, Target, assert_product
+from support import FP32, Target, assert_product, compiled
 
 import warpsmith as ws
 from warpsmith.ops.gemm import eager
 
 CPU = Target("cpu")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    yield
-    torch.compiler.reset()
-
-
-def compiled(function, device, **options):
-    backend = "inductor" if device.place == "cuda" else "aot_eager"
-    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 @pytest.mark.heavy

@@ -48,21 +48,35 @@ def check(spec: Spec[Any], call: Call) -> Verdict:
             return Verdict(torch.inf, f"changed its input {name}")
     if breach := memory.breach():
         return Verdict(torch.inf, breach)
-    return verify(spec, call, result.detach())
+    return verify(spec, call, result)
 
 
-def verify(spec: Spec[Any], call: Call, result: torch.Tensor) -> Verdict:
-    """Compares, and diagnoses what is wrong."""
-    verdict = compare(result, spec.expected(call))
-    if verdict.fault and not verdict.fault.startswith("gave shape"):
-        return verdict._replace(fault=f"{verdict.fault}. {diagnose(spec, call, result)}")
-    return verdict
+def outputs_of(result: Any) -> tuple[Any, ...]:
+    return tuple(x if x is None else x.detach() for x in (result if isinstance(result, tuple) else [result]))
+
+
+def verify(spec: Spec[Any], call: Call, result: Any) -> Verdict:
+    """Compares each output, and diagnoses what is wrong."""
+    try:
+        outputs = outputs_of(spec.observe(call, result))
+    except KernelFault as fault:
+        return Verdict(torch.inf, str(fault))
+    worst = Verdict(0.0)
+    for piece in spec.expected(call):
+        if (verdict := compare(outputs[piece.output], [piece])).passed:
+            worst = Verdict(max(worst.error, verdict.error))
+            continue
+        words = f"{verdict.fault}, in output {piece.output}" if outputs[1:] else str(verdict.fault)
+        if not words.startswith("gave shape"):
+            words += f". {diagnose(spec, call, outputs[piece.output], piece.output)}"
+        return verdict._replace(fault=words)
+    return worst
 
 
 def compare(result: torch.Tensor, expected: Iterable[Expected]) -> Verdict:
     worst = 0.0
     for piece in expected:
-        index, value, bound = piece
+        index, value, bound, _ = piece
         if (got := result[index]).shape != value.shape:
             return Verdict(torch.inf, f"gave shape {tuple(got.shape)} where {tuple(value.shape)} is right")
         errors = distances(got, piece)

@@ -12,7 +12,7 @@ _NEARLY = 0.05  # errors below this share of the result's typical size come from
 
 def distances(got: torch.Tensor, expected: Expected) -> torch.Tensor:
     """Each element's distance from the reference, as a share of its bound. It is never NaN."""
-    _, value, bound = expected
+    _, value, bound, _ = expected
     wide = got.double()
     # Beyond the dtype's range, infinity is right; where the reference is NaN, only NaN is.
     exact = (wide == value.to(got.dtype)) | (wide.isnan() & value.isnan())
@@ -20,9 +20,9 @@ def distances(got: torch.Tensor, expected: Expected) -> torch.Tensor:
     return errors.masked_fill(exact & errors.isinf(), 0)
 
 
-def diagnose(spec: Spec[Any], call: Call, result: torch.Tensor) -> str:
+def diagnose(spec: Spec[Any], call: Call, result: torch.Tensor, output: int = 0) -> str:
     wrong, gap, size = torch.zeros_like(result, dtype=torch.bool), 0.0, 0.0
-    for piece in spec.expected(call):
+    for piece in (piece for piece in spec.expected(call) if piece.output == output):
         got = result[piece.where]
         wrong[piece.where] = distances(got, piece) > 1
         if got.numel():

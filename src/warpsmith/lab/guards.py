@@ -1,11 +1,12 @@
 """Memory that shows a kernel's mistakes: poisoned within, and fenced by guard bands."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from warpsmith.runtime.memory import extent
 
 GUARD_BYTES = 4096
 POISON = 0xFF  # in every floating-point format, these bytes are NaN
@@ -26,14 +27,14 @@ class GuardedMemory(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if func not in _ALLOCATORS or not result.is_contiguous():
+        if func not in _ALLOCATORS or result.is_meta:
             return result
-        shape, dtype, place = result.shape, result.dtype, result.device
+        shape, strides, dtype, place = result.shape, result.stride(), result.dtype, result.device
         del result
-        size = math.prod(shape) * dtype.itemsize
+        size = extent(shape, strides) * dtype.itemsize
         block = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=place)
         self._blocks.append(block)
-        return block[GUARD_BYTES:-GUARD_BYTES].view(dtype).view(shape).detach()
+        return block[GUARD_BYTES:-GUARD_BYTES].view(dtype).as_strided(shape, strides).detach()
 
     def breach(self) -> str | None:
         """Where something was written outside a buffer, or None."""

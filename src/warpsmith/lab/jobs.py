@@ -66,14 +66,19 @@ def shape_job(spec: Spec[Any], case: Any, kernels: Sequence[str | None], device:
     return Job(spec, [case], chosen, spec.peer(case, device))
 
 
-def suite_jobs(spec: Spec[Any], name: str, kernels: Sequence[str] = ()) -> list[Job]:
+def suite_jobs(spec: Spec[Any], name: str, kernels: Sequence[str] = (), others: bool = True) -> list[Job]:
+    """`others` adds the peers beside the main one."""
     suite = spec.suites[name]
 
     def own(dtype: str) -> Sequence[str | None]:
         return ladder(spec.name, dtype, suite.courses) if suite.courses else [suite.kernel]
 
     groups = [suite.cases] if suite.timing == "new-shape" else [[case] for case in suite.cases]
-    return [Job(spec, cases, kernels or own(cases[0].dtype), suite.peer, name, suite.timing) for cases in groups]
+    return [
+        Job(spec, cases, kernels or own(cases[0].dtype), peer, name, suite.timing)
+        for cases in groups
+        for peer in (suite.peer, *suite.beside * others)
+    ]
 
 
 def default_dtypes(spec: Spec[Any], kernels: Sequence[str]) -> list[str]:
@@ -114,7 +119,8 @@ def select_jobs(
         if not (owners := [spec for spec in specs if name in spec.suites]):
             known = ", ".join(dict.fromkeys(suite for spec in specs for suite in spec.suites))
             raise ValueError(f"there is no suite {name!r}; the suites are {known or 'none'}")
-        jobs += [job for spec in owners for job in suite_jobs(spec, name, selection.kernels_of(spec, kernels))]
+        for spec in owners:
+            jobs += suite_jobs(spec, name, selection.kernels_of(spec, kernels), others=not device.emulated)
     return jobs
 
 

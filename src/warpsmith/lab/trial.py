@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.lab.checker import Verdict, check, tensors_of, verify
+from warpsmith.lab.checker import Verdict, check, outputs_of, tensors_of, verify
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.guards import GuardedMemory
 from warpsmith.lab.worker import is_out_of_memory
@@ -96,15 +96,17 @@ def _on_a_busy_stream(spec: Spec[Any], call: Call, values: dict[str, torch.Tenso
     with torch.cuda.stream(stream):
         # The allocator keeps memory for each stream, and asking the driver for more would wait for the GPU.
         with GuardedMemory(), strict():
-            snapshot = call.run().clone()
+            snapshots = [x if x is None else x.clone() for x in outputs_of(call.run())]
         torch.cuda.synchronize()
         torch.cuda._sleep(_DELAY_CYCLES)
         for name, x in inputs.items():
             x.copy_(values[name])
         with GuardedMemory(), strict():
-            snapshot.copy_(call.run())
+            for snapshot, output in zip(snapshots, outputs_of(call.run()), strict=True):
+                if snapshot is not None:
+                    snapshot.copy_(output)
         torch.cuda.synchronize()
-    return verify(spec, call, snapshot)
+    return verify(spec, call, tuple(snapshots) if snapshots[1:] else snapshots[0])
 
 
 def _describe(error: Exception, spec: Spec[Any], kernel: str) -> str:

@@ -14,6 +14,29 @@ def gated(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tuple:
+    """The value and the slope. Both come from exp(-|x|), so nothing overflows and nothing cancels."""
+    small = tl.exp2(tl.abs(x) * -LOG2_E)
+    root = tl.rsqrt(1.0 + small)
+    upper = root * root
+    lower = small * upper
+    return tl.where(x > 0, upper, lower), upper * lower
+
+
+@triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """The normal distribution's share below x, in half the instructions of erf.
+
+    The polynomial is a minimax fit of log2 of the tail beyond |x|, to 2^-24 of the share. It falls without end.
+    """
+    size = tl.abs(x)
+    fit = (((-1.13431153e-06 * size + 1.9810288e-05) * size - 9.90690587e-05) * size - 3.28875384e-04) * size
+    fit = ((((fit + 7.28513774e-03) * size - 0.052626613) * size - 0.459173639) * size - 1.15110814) * size
+    tail = tl.exp2(fit - 1.0)
+    return tl.where(x > 0, 1.0 - tail, tail)
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)

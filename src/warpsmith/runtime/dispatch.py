@@ -120,6 +120,18 @@ def autocast(operands: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
+@_run_while_tracing
+def _autocasts(kind: str, names: tuple[str, ...]) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{x}", f"Autocast{kind.upper()}") for x in names)
+
+
+def autocast_result(x: torch.Tensor, *names: str) -> torch.dtype | None:
+    """float32 if autocast is on and has PyTorch's ops of these names give that, which depends on its release."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    applies = torch.is_autocast_enabled(kind) and x.dtype in (torch.float16, torch.bfloat16)
+    return torch.float32 if applies and _autocasts(kind, names) else None
+
+
 def float32_precision() -> str:
     """PyTorch's setting for float32 matrix products on a GPU, by whichever of its APIs it was made."""
     return "tf32" if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32" else "ieee"

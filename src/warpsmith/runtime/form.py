@@ -20,4 +20,4 @@ class Form(NamedTuple):
 
     integers: Mapping[str, int]
     buffers: Mapping[str, Buffer | None]  # None is a null pointer
-    scalars: Mapping[str, int] = MappingProxyType({})  # their slots
+    scalars: Mapping[str, int | None] = MappingProxyType({})  # their slots; None is a zero

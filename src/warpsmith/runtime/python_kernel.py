@@ -78,7 +78,7 @@ class PythonKernel(DeclaredKernel):
         return dtype in self._dtypes
 
     def plan(self, problem: Any, config: Any, device: Device) -> Plan:
-        slots, modes, needed = registry.find_spec(self.op).names(problem)
+        slots, modes, needed, outputs = registry.find_spec(self.op).names(problem)
         fixed, passed = dict(zip(self.tunables, config, strict=True)), {}
         for name in self._parameters:
             if name.lower() in slots:
@@ -94,9 +94,9 @@ class PythonKernel(DeclaredKernel):
             function: Callable[..., Any] = run_file(self.path, self._text)["run"]
             with _triton_on(device):
                 result = function(**{name: operands[slot] for name, slot in passed.items()}, **fixed)
-            if result is not None or slots["out"] not in passed.values():
-                _check_result(result, operands[slots["out"]])
-            return result
+            wanted = [operands[slots[name]] for name in outputs]
+            unfilled = [operands[slots[name]] for name in outputs if slots[name] not in passed.values()]
+            return None if result is None and all(x is None for x in unfilled) else _checked(result, wanted)
 
         return LibraryPlan(device, run)
 
@@ -108,6 +108,16 @@ def _triton_on(device: Device) -> contextlib.AbstractContextManager[Any]:
     from warpsmith.runtime.triton_launches import intercepted
 
     return intercepted(lambda launch, values: launch.program.emulate(launch, values))
+
+
+def _checked(result: Any, wanted: list[torch.Tensor | None]) -> Any:
+    if wanted[1:] and not (isinstance(result, tuple | list) and len(result) == len(wanted)):
+        raise KernelFault(f"returned {type(result).__name__}, and should return a tuple of {len(wanted)} results")
+    results = tuple(result) if wanted[1:] else (result,)
+    for one, like in zip(results, wanted, strict=True):
+        if like is not None:
+            _check_result(one, like)
+    return results if wanted[1:] else result
 
 
 def _check_result(result: Any, like: torch.Tensor) -> None:

@@ -15,22 +15,36 @@ from warpsmith.runtime.kernel import Choice, Kernel, format_settings, parse_sett
 if TYPE_CHECKING:
     from warpsmith.runtime.spec import Spec
 
+_OPS = "warpsmith.ops"
+_TORCH = {"torch": f"{_OPS}.common.peers:Torch"}
+_COMPILED = {"compiled": f"{_OPS}.common.peers:Compiled"}
+
+# Each class of portable kernel, with the ops that it solves. An op's spec is OpNameSpec, in its family's `spec`.
+_PORTABLE = {
+    "elementwise.portable:Portable": (
+        *("add", "relu", "sigmoid", "gelu", "silu", "swiglu", "transpose", "add_backward", "relu_backward"),
+        *("sigmoid_backward", "gelu_backward", "silu_backward", "swiglu_backward"),
+    ),
+    "rows.portable:Softmax": ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward"),
+    "rows.portable:Norm": ("layer_norm", "rms_norm", "add_rms_norm"),
+    "rows.portable:NormBackward": ("layer_norm_backward", "rms_norm_backward"),
+    "loss.portable:Portable": ("cross_entropy",),
+    "loss.portable:Backward": ("cross_entropy_backward",),
+    "loss.chunked:Chunked": ("linear_cross_entropy", "linear_cross_entropy_backward"),
+    "rope.portable:Portable": ("rope", "rope_backward"),
+    "topk.portable:Portable": ("topk",),
+    "topk.portable:Backward": ("topk_backward",),
+}
+_FAMILIES = {op: kernel.partition(".")[0] for kernel, ops in _PORTABLE.items() for op in ops}
 _SPECS = {
-    "gemm": "warpsmith.ops.gemm.spec:GemmSpec",
-    "add": "warpsmith.ops.elementwise.spec:AddSpec",
-    "gelu": "warpsmith.ops.elementwise.spec:GeluSpec",
-    "relu": "warpsmith.ops.elementwise.spec:ReluSpec",
-    "sigmoid": "warpsmith.ops.elementwise.spec:SigmoidSpec",
-    "transpose": "warpsmith.ops.elementwise.spec:TransposeSpec",
-    "softmax": "warpsmith.ops.rows.spec:SoftmaxSpec",
-    "layer_norm": "warpsmith.ops.rows.spec:LayerNormSpec",
-    "rms_norm": "warpsmith.ops.rows.spec:RmsNormSpec",
-    "attention": "warpsmith.ops.attention.spec:AttentionSpec",
+    op: f"{_OPS}.{family}.spec:{op.title().replace('_', '')}Spec"
+    for op, family in {"gemm": "gemm", **_FAMILIES, "attention": "attention"}.items()
 }
 
 # In the order that listings show them, after the lessons.
-_TORCH = {"torch": "warpsmith.ops.common.peers:Torch"}
-_KERNELS = {op: dict(_TORCH) for op in _SPECS}
+_KERNELS = {
+    op: {"portable": f"{_OPS}.{kernel}"} | _TORCH | _COMPILED for kernel, ops in _PORTABLE.items() for op in ops
+}
 _KERNELS["gemm"] = {
     "portable": "warpsmith.ops.gemm.portable:Portable",
     "simt": "warpsmith.ops.gemm.simt:Simt",
@@ -39,7 +53,9 @@ _KERNELS["gemm"] = {
     "cublaslt": "warpsmith.ops.gemm.peers:CublasLt",
     "cblas": "warpsmith.ops.gemm.peers:Cblas",
 }
-_KERNELS["attention"]["flash2"] = "warpsmith.ops.attention.peers:Flash2"
+for _op in (op for op, family in _FAMILIES.items() if family == "rows" and op != "add_rms_norm"):
+    _KERNELS[_op] = {"cluster": f"{_OPS}.rows.cluster:Cluster"} | _KERNELS[_op]
+_KERNELS["attention"] = _TORCH | {"flash2": "warpsmith.ops.attention.peers:Flash2"}
 
 _FILE_SPEC = "warpsmith.ops.common.file_spec:FileSpec"
 _LESSONS = "warpsmith.lessons.catalogue"

@@ -44,6 +44,7 @@ class Expected(NamedTuple):
     where: tuple[Any, ...]
     value: torch.Tensor
     bound: torch.Tensor
+    output: int = 0  # which result, of an op that has several
 
 
 class Cost(NamedTuple):
@@ -57,6 +58,7 @@ class Names(NamedTuple):
     slots: Mapping[str, int]  # of the tensors, the scalars, and "out"
     modes: Mapping[str, Any]
     needed: Sequence[str]  # those that it cannot solve this problem without
+    outputs: Sequence[str] = ("out",)
 
 
 class Route(NamedTuple):
@@ -77,6 +79,7 @@ class Suite(Generic[Case]):
     courses: tuple[str, ...] = ()  # their lessons run too
     # "call" is the host's time for one call, repeated. "new-shape" is that for each case in turn, once.
     timing: Literal["device", "call", "new-shape"] = "device"
+    beside: tuple[str, ...] = ()  # more peers, each timed in a contest of its own
 
 
 class Spec(ABC, Generic[Case]):
@@ -110,6 +113,10 @@ class Spec(ABC, Generic[Case]):
     def suspects(self, call: Call) -> Iterator[tuple[str, Call]]:
         """Common mistakes in words, each with the call that a kernel that makes it answers instead."""
         return iter(())
+
+    def observe(self, call: Call, result: Any) -> Any:
+        """What to hold against `expected`, where more than one result is right. May raise KernelFault."""
+        return result
 
     @abstractmethod
     def hard_shapes(self, emulated: bool) -> Sequence[tuple[int, ...]]:

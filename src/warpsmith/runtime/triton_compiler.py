@@ -45,7 +45,7 @@ _REVISION = 1  # raise it when a change here or in Binary alters what the cache 
 def compile_triton(function: Any, signature: Signature, options: dict[str, Any], device: Device) -> Binary:
     ptxas = _ptxas_for(device)
     options = options | {"enable_fp_fusion": True, "ptx_version": ptx_get_version(ptxas.version)}
-    source = _sources(function)
+    source = _sources([function, *_functions_in(signature)])
     compiler = (_REVISION, triton.__version__, ptxas.version, get_cache_invalidating_env_vars())
     identity = repr((source, signature, sorted(options.items()), device.arch, compiler))
 
@@ -62,12 +62,19 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
     return Binary.from_bytes(cache.fetch(identity, build))
 
 
-def _sources(kernel: Any) -> list[str]:
+def _functions_in(node: Any) -> list[Any]:
+    """A kernel can be given Triton functions as constants."""
+    if isinstance(node, Const):
+        return [node.value] if isinstance(node.value, triton.JITFunction) else []
+    return [] if isinstance(node, Parameter) else [one for member in node for one in _functions_in(member)]
+
+
+def _sources(functions: list[Any]) -> list[str]:
     """All that a kernel's code depends on: its text, and the helpers, constants and tuples that it names.
 
     Triton's `cache_key` leaves out the tuples, and depends on which helper happened to be hashed first.
     """
-    functions, found = [kernel], []
+    found = []
     for function in functions:  # which grows
         found.append(function.src)
         words = dict.fromkeys(re.findall(r"\w+", function.src))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from warpsmith.ops.common.request import Request, check_devices
+from warpsmith.ops.common.request import Op, Request, Results, check_devices
 from warpsmith.ops.common.solve import solve
 from warpsmith.runtime.dispatch import autocast
 from warpsmith.runtime.interop import to_tensors
@@ -25,8 +25,7 @@ def attention(
     kernel: str | None = None,
 ) -> Any:
     """As `torch.nn.functional.scaled_dot_product_attention`."""
-    request = attention_request(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return solve(request, kernel, (query, key, value))
+    return solve(attention_request, kernel, (query, key, value, attn_mask), dropout_p, is_causal, scale, enable_gqa)
 
 
 def attention_request(
@@ -48,10 +47,10 @@ def attention_request(
         raise TypeError(f"scale must be a real number, got {type(scale).__name__}")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
-    shape = _result_shape(q, k, v, enable_gqa)
+    _result_shape(q, k, v, enable_gqa)
     scalars = {"scale": max(1, q.shape[-1]) ** -0.5 if scale is None else float(scale)}
     modes = {"dropout_p": dropout_p, "is_causal": bool(is_causal), "enable_gqa": bool(enable_gqa)}
-    return Request("attention", _attention, {"q": q, "k": k, "v": v, "mask": mask}, shape, scalars, modes)
+    return Request(_ATTENTION, {"q": q, "k": k, "v": v, "mask": mask}, scalars, modes)
 
 
 def _result_shape(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, grouped: bool) -> tuple[int, ...]:
@@ -71,3 +70,11 @@ def _result_shape(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, grouped: bo
 
 def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **options: Any) -> torch.Tensor:
     return functional.scaled_dot_product_attention(q, k, v, mask, **options)
+
+
+def _allocate(request: Request, place: torch.device) -> Results:
+    q, k, v, _ = request.tensors.values()
+    return (q.new_empty(_result_shape(q, k, v, request.modes["enable_gqa"]), device=place),)
+
+
+_ATTENTION = Op("attention", _attention, _allocate)

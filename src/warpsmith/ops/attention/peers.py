@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warpsmith.ops.common.peers import Torch
-from warpsmith.ops.common.request import Problem
+from warpsmith.ops.common.problem import Problem
 from warpsmith.runtime.device import Device
 
 

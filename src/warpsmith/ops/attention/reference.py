@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, rounded
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import CHUNK_ELEMENTS, FLOAT32, rounded
 from warpsmith.runtime.spec import Expected
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from warpsmith.ops.attention import api, reference
-from warpsmith.ops.common.request import Problem, Request
-from warpsmith.ops.common.spec import RequestSpec
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.request import Request
+from warpsmith.ops.common.spec import RequestSpec, sizes
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.plan import Plan
@@ -41,11 +42,7 @@ class AttentionSpec(RequestSpec[AttentionCase]):
     default_dtypes = ("fp16",)
 
     def case(self, shape: tuple[int, ...], dtype: str) -> AttentionCase:
-        if len(shape) == 1:
-            shape = (*self.default_shapes[0][:2], *shape, self.default_shapes[0][3])
-        if len(shape) != 4:
-            raise ValueError(f"an attention shape is BATCHxHEADSxLENGTHxD, or the length alone; got {len(shape)} sizes")
-        batch, heads, length, d = shape
+        batch, heads, length, d = sizes(self, shape, "BATCHxHEADSxLENGTHxD", alone=2)
         return AttentionCase(batch, heads, length, d, self.check_dtype(dtype))
 
     def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
@@ -100,6 +97,6 @@ class AttentionSpec(RequestSpec[AttentionCase]):
         q, k, v, _ = (buffer.shape for buffer in buffers.values() if buffer)
         if k != v or q[:-2] != k[:-2]:
             raise NotImplementedError(f"query, key and value may differ only in length, not as {q}, {k} and {v}")
-        sizes = {"heads": math.prod(q[:-2]), "queries": q[-2], "keys": k[-2], "d": q[-1]}
-        form = Form(sizes | {"causal": int(problem.mode("is_causal"))}, buffers, problem.scalar_slots())
+        integers = {"heads": math.prod(q[:-2]), "queries": q[-2], "keys": k[-2], "d": q[-1]}
+        form = Form(integers | {"causal": int(problem.mode("is_causal"))}, buffers, problem.scalar_slots())
         return Plan(device, problem.slots), form

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from warpsmith.ops.common import solve
-from warpsmith.ops.common.request import Problem, Request
-from warpsmith.ops.common.spec import FLOAT32, RequestSpec, rounded
+from warpsmith.ops.common.bounds import FLOAT32, rounded
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.request import Op, Request, Results
+from warpsmith.ops.common.spec import RequestSpec
 from warpsmith.runtime import files, registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.python_kernel import run_file
-from warpsmith.runtime.spec import Call, Cost, Expected, Route
+from warpsmith.runtime.spec import Call, Cost, Expected
 
 _SMALL = 64  # each size of a case that a CPU emulates
 
@@ -41,6 +43,7 @@ class FileSpec(RequestSpec[Any]):
         members = {"__str__": _label, "__reduce__": lambda case: (_rebuild, (name, dataclasses.astuple(case)))}
         fields = [*((size, int) for size in shape), ("dtype", str)]
         self.case_type = dataclasses.make_dataclass("Case", fields, namespace=members, frozen=True)
+        self._op = Op(name, self._in_pytorch, self._allocate)
         self._results: dict[Any, tuple[tuple[int, ...], torch.dtype]] = {}
 
     @property
@@ -82,16 +85,7 @@ class FileSpec(RequestSpec[Any]):
         tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
         scalars = {name: x for name, x in given.items() if isinstance(x, float)}
         integers = {name: x for name, x in given.items() if name not in tensors | scalars}
-        key = (*((x.shape, x.dtype) for x in tensors.values()), *integers.values())
-        if key not in self._results:
-            if not isinstance(result := self._call("reference", given), torch.Tensor):
-                raise ValueError(f"{self.name}: reference must return one tensor, not {type(result).__name__}")
-            self._results[key] = tuple(result.shape), result.dtype
-        shape, dtype = self._results[key]
-        return Request(self.name, self._in_pytorch, tensors, shape, scalars, integers, dtype)
-
-    def route(self, call: Call, device: Device | None = None) -> Route:
-        return solve.route(self.request(call), call.kwargs.get("kernel"), device)
+        return Request(self._op, tensors, scalars, integers)
 
     def expected(self, call: Call) -> Iterator[Expected]:
         def widened(dtype: torch.dtype) -> dict[str, Any]:
@@ -100,7 +94,7 @@ class FileSpec(RequestSpec[Any]):
                 name: x.to(dtype, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in given
             }
 
-        value, dtype = self._call("reference", widened(torch.float64)).double(), self.request(call).result_dtype
+        value, dtype = self._call("reference", widened(torch.float64)).double(), self.request(call).blanks[0].dtype
         if "bound" in self._file:
             bound = torch.as_tensor(self._call("bound", widened(torch.float64) | {"value": value})).to(value)
         elif dtype.is_floating_point and value.numel():  # from the data's size, and from PyTorch's own error
@@ -109,8 +103,8 @@ class FileSpec(RequestSpec[Any]):
             bound = 256 * FLOAT32 * (finite.abs() + finite.square().mean().sqrt()) + 8 * own
         else:
             bound = value.new_zeros(())
-        exact = Expected((...,), value, bound.expand_as(value))
-        yield rounded(*exact, dtype) if dtype.is_floating_point else exact
+        exact = ((...,), value, bound.expand_as(value))
+        yield rounded(*exact, dtype) if dtype.is_floating_point else Expected(*exact)
 
     def flops(self, request: Request) -> int:
         return math.prod(request.shape)
@@ -132,7 +126,16 @@ class FileSpec(RequestSpec[Any]):
 
     def _solve(self, kernel: str | None = None, **inputs: Any) -> torch.Tensor:
         request = self.request(Call(self._solve, (), inputs))
-        return solve.solve(request, kernel, [request.first])
+        return solve.solve(lambda: request, kernel, ())
+
+    def _allocate(self, request: Request, place: torch.device) -> Results:
+        key = (*((x.shape, x.dtype) for x in request.tensors.values()), *request.modes.values())
+        if key not in self._results:
+            if not isinstance(result := self._call("reference", request.arguments), torch.Tensor):
+                raise ValueError(f"{self.name}: reference must return one tensor, not {type(result).__name__}")
+            self._results[key] = tuple(result.shape), result.dtype
+        shape, dtype = self._results[key]
+        return (torch.empty(shape, dtype=dtype, device=place),)
 
     def _in_pytorch(self, **inputs: Any) -> torch.Tensor:
         return self._call("peer" if "peer" in self._file else "reference", inputs)

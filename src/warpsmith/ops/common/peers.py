@@ -1,12 +1,14 @@
-"""PyTorch's own op, as a peer."""
+"""PyTorch's own op, eager and compiled, as peers."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from warpsmith.ops.common.request import Problem
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.replay import Replay
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig
 from warpsmith.runtime.plan import LibraryPlan, Plan
@@ -21,13 +23,38 @@ class Torch(Kernel[Problem, NoConfig]):
         return None
 
     def plan(self, problem: Problem, config: NoConfig, device: Device) -> Plan:
-        names = [*(name for name, _ in problem.tensors), *problem.scalars]
+        names, function = [*(name for name, _ in problem.tensors), *problem.scalars], problem.op.in_pytorch
+        if isinstance(function, Replay):
+            function = function.with_forward_kept(self.transform)
+        else:
+            function = self.transform(function)
 
-        def run(operands: Sequence[Any]) -> torch.Tensor:
+        def run(operands: Sequence[Any]) -> Any:
             with self.settings():
-                return problem.in_pytorch(**dict(zip(names, operands[:-1], strict=True)), **dict(problem.modes))
+                return function(**dict(zip(names, operands, strict=False)), **dict(problem.modes))
 
         return LibraryPlan(device, run)
 
+    def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
     def settings(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+
+class Compiled(Torch):
+    name = "compiled"
+    summary = "PyTorch's op under torch.compile, for this shape alone"
+
+    def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = functools.cache(lambda: torch.compile(function, fullgraph=True, dynamic=False))
+        return lambda **arguments: compiled()(**arguments)
+
+    def settings(self) -> contextlib.AbstractContextManager[Any]:
+        from torch._dynamo import config as dynamo
+        from torch._functorch import config as autograd
+
+        stack = contextlib.ExitStack()
+        stack.enter_context(dynamo.patch(recompile_limit=dynamo.accumulated_recompile_limit))
+        stack.enter_context(autograd.patch(donated_buffer=False))  # one forward pass serves many backward ones
+        return stack

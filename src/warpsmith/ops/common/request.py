@@ -1,90 +1,115 @@
-"""A call as the user made it, and the Problem that kernels see of it."""
+"""An op on tensors, and a call of it as the user made it."""
 
+import numbers
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
-from warpsmith.runtime.arguments import ALIGNMENT
-from warpsmith.runtime.form import Buffer
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+Results = tuple[torch.Tensor | None, ...]
+Allocator = Callable[["Request", torch.device], Results]
+
+
+def floats_only(request: "Request") -> str | None:
+    for name, tensor in request.tensors.items():
+        if tensor is not None and tensor.dtype not in FLOATS:
+            return f"the kernels take float32, float16 and bfloat16, and {name} is {tensor.dtype}"
+    if (dtype := request.modes.get("dtype")) is not None and dtype not in FLOATS:
+        return f"the kernels give float32, float16 and bfloat16, not {dtype}"
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Each op is made once, so identity is equality.
+
+    Attributes:
+        in_pytorch: Takes the tensors, the scalars and the modes by name, and returns the outputs.
+        allocate: Makes the outputs and then the hidden results, uninitialised. One that is not wanted is None.
+        signature: As `torch.library` spells it: tensors, then floats, then modes. Empty if it has no kernels.
+        hidden: Results that only its backward pass reads.
+        fault: Why no kernel takes a valid request, or None.
+        keeps: The tensors and results that `backward` reads.
+        backward: From a `library.Kept` and the outputs' gradients to those of the tensors.
+        prefer: From a Problem and a Device to a kernel that is better than "portable", and why; or None.
+    """
+
+    name: str
+    in_pytorch: Callable[..., Any]
+    allocate: Allocator
+    signature: str = ""
+    outputs: tuple[str, ...] = ("out",)
+    hidden: tuple[str, ...] = ()
+    fault: Callable[["Request"], str | None] = floats_only
+    keeps: tuple[str, ...] = ()
+    backward: Callable[..., Results] | None = None
+    prefer: Callable[..., tuple[str, str] | None] | None = None
+
+    def request(self, *arguments: Any) -> "Request":
+        """From arguments in the order of the signature."""
+        tensors, scalars, modes = {}, {}, {}
+        for parameter, value in zip(self.signature.split(", "), arguments, strict=True):
+            kind, name = parameter.split(" ")
+            if kind.startswith("Tensor"):
+                tensors[name] = value
+            elif kind == "float":
+                scalars[name] = value
+            else:
+                modes[name] = tuple(value) if kind.endswith("[]") else value
+        return Request(self, tensors, scalars, modes)
+
+    def shown(self, results: Results) -> Any:
+        """The one output, or a tuple of them."""
+        return results[0] if len(self.outputs) == 1 else tuple(results[: len(self.outputs)])
 
 
 class Request(NamedTuple):
-    """A plan's operands are the tensors, then the scalars, then the result."""
+    """A plan's operands are the tensors, then the scalars, then the results."""
 
-    op: str
-    in_pytorch: Callable[..., torch.Tensor]  # takes the tensors, the scalars and the modes, by name
+    op: Op
     tensors: Mapping[str, Any]  # the first decides the device; an optional one may be None
-    shape: tuple[int, ...]  # of the result
-    scalars: Mapping[str, float] = MappingProxyType({})
-    modes: Mapping[str, Hashable] = MappingProxyType({})
-    dtype: torch.dtype | None = None  # of the result, if not that of the first tensor
+    scalars: Mapping[str, Any] = MappingProxyType({})
+    modes: Mapping[str, Any] = MappingProxyType({})
 
     @property
     def first(self) -> torch.Tensor:
         return next(iter(self.tensors.values()))
 
     @property
-    def result_dtype(self) -> torch.dtype:
-        return self.dtype or self.first.dtype
-
-    def run_pytorch(self) -> torch.Tensor:
-        return self.in_pytorch(**self.tensors, **self.scalars, **self.modes)
-
-
-class Operand(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    dense: bool  # contiguous, from a multiple of 16 bytes
-
-
-class Problem(NamedTuple):
-    in_pytorch: Callable[..., torch.Tensor]
-    tensors: tuple[tuple[str, Operand | None], ...]
-    shape: tuple[int, ...]
-    scalars: tuple[str, ...]
-    modes: tuple[tuple[str, Hashable], ...]
-    dtype: torch.dtype
-
-    @classmethod
-    def of(cls, request: Request) -> "Problem":
-        tensors = tuple((name, None if x is None else _describe(x)) for name, x in request.tensors.items())
-        scalars, modes = tuple(request.scalars), tuple(request.modes.items())
-        return cls(request.in_pytorch, tensors, request.shape, scalars, modes, request.result_dtype)
+    def arguments(self) -> dict[str, Hashable]:
+        return {**self.tensors, **self.scalars, **self.modes}
 
     @property
-    def is_empty(self) -> bool:
-        return 0 in self.shape
+    def blanks(self) -> tuple[Any, ...]:
+        """The results, with no memory."""
+        return self.op.allocate(self, torch.device("meta"))
 
     @property
-    def first(self) -> Operand:
-        operand = self.tensors[0][1]
-        assert operand is not None
-        return operand
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.blanks[0].shape)
 
-    @property
-    def slots(self) -> int:
-        return len(self.tensors) + len(self.scalars) + 1
-
-    def mode(self, name: str) -> Any:
-        return dict(self.modes)[name]
-
-    def scalar_slots(self) -> dict[str, int]:
-        return {name: len(self.tensors) + i for i, name in enumerate(self.scalars)}
-
-    def buffers(self) -> dict[str, Buffer | None]:
-        """The tensors, and the result as "out". Raises NotImplementedError unless they are dense."""
-        found: dict[str, Buffer | None] = {}
-        for slot, (name, operand) in enumerate(self.tensors):
-            if operand and not operand.dense:
-                raise NotImplementedError(f"{name} must be contiguous and start on 16 bytes, as a fresh copy does")
-            found[name] = operand and Buffer(slot, operand.dtype, operand.shape)
-        return found | {"out": Buffer(self.slots - 1, self.dtype, self.shape)}
+    def run_pytorch(self) -> Any:
+        return self.op.in_pytorch(**self.arguments)
 
 
-def _describe(tensor: torch.Tensor) -> Operand:
-    return Operand(tuple(tensor.shape), tensor.dtype, tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0)
+def alike(*names: str, dense: bool = False) -> Allocator:
+    """Results of the shapes of these tensors, in their order of dimensions unless `dense`.
+
+    A mode `dtype` overrides theirs.
+    """
+    layout = torch.contiguous_format if dense else torch.preserve_format
+
+    def allocate(request: Request, place: torch.device) -> Results:
+        models, dtype = (request.tensors[name] for name in names), request.modes.get("dtype")
+        return tuple(
+            None if x is None else torch.empty_like(x, dtype=dtype, device=place, memory_format=layout) for x in models
+        )
+
+    return allocate
 
 
 def check_devices(tensors: Mapping[str, torch.Tensor | None]) -> None:
@@ -92,3 +117,19 @@ def check_devices(tensors: Mapping[str, torch.Tensor | None]) -> None:
     for name, other in others:
         if other != place:
             raise ValueError(f"{name} is on {other}, but {first} is on {place}")
+
+
+def check_dim(dim: Any, tensor: torch.Tensor) -> int:
+    """`dim`, counted from the front. A tensor of no dimensions counts as having one."""
+    rank = max(1, tensor.dim())
+    if not isinstance(dim, numbers.Integral):
+        raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
+    if not -rank <= int(dim) < rank:
+        raise ValueError(f"dim must be from {-rank} to {rank - 1} for shape {tuple(tensor.shape)}, got {dim}")
+    return int(dim) % rank
+
+
+def check_real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
+    return float(value)

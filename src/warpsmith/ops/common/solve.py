@@ -1,67 +1,66 @@
-"""Takes a request to the kernel that was asked for, or else to PyTorch."""
+"""Takes a call of a public function to a kernel, or else to PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from warpsmith.ops.common.request import Problem, Request
-from warpsmith.runtime import files, interop, registry
+from warpsmith.ops.common import eager, library
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.request import Request
+from warpsmith.runtime import interop
 from warpsmith.runtime.device import Device, device_at
-from warpsmith.runtime.dispatch import announce_fallback, is_direct, mode, operand_fault
-from warpsmith.runtime.plan_cache import PlanCache
-from warpsmith.runtime.program import Runner
+from warpsmith.runtime.dispatch import announce_fallback, mode
+from warpsmith.runtime.plan_cache import call_key
 from warpsmith.runtime.spec import Route
 
-_NO_LIBRARY_KERNEL = "this op has only lesson kernels so far, and they run only when kernel= names one"
 
-_plans: PlanCache[Runner] = PlanCache()
+def solve(make_request: Callable[..., Request], kernel: str | None, arrays: tuple[Any, ...], *options: Any) -> Any:
+    """The outputs of `make_request(*arrays, *options)`, as arrays of the same kind as those given."""
+    key = call_key(arrays, (make_request, options)) if kernel is None and arrays else None
+    if key is not None and (shortcut := eager.shortcuts.get(key)) is not None:
+        return shortcut(arrays)
 
-
-def solve(request: Request, kernel: str | None, given: Sequence[Any]) -> Any:
-    """The result, as an array of the same kind as those that the user has `given`."""
-    if kernel is not None:
-        result = _run(request, kernel)
+    request = make_request(*arrays, *options)
+    if _runs_on_cpu_op(request, kernel):
+        outputs = request.run_pytorch()
+    elif reason := _fault(request, kernel):
+        announce_fallback(request.op.name, reason, forbidden=mode.strict or kernel is not None)
+        outputs = request.run_pytorch()
     else:
-        if not _runs_on_cpu_op(request):
-            announce_fallback(request.op, _NO_LIBRARY_KERNEL, forbidden=mode.strict)
-        result = request.run_pytorch()
-    return result if isinstance(given[0], torch.Tensor) else interop.answer_like(result, list(given), None)
+        is_repeatable = key is not None and list(map(id, arrays)) == list(map(id, request.tensors.values()))
+        outputs = library.call(request, kernel, key if is_repeatable else None)
+
+    if not arrays or isinstance(arrays[0], torch.Tensor):
+        return outputs
+    given = [array for array in arrays if hasattr(array, "shape")]
+    if isinstance(outputs, tuple):
+        return tuple(interop.answer_like(one, given, None) for one in outputs)
+    return interop.answer_like(outputs, given, arrays[0] if request.modes.get("inplace") else None)
 
 
 def route(request: Request, kernel: str | None, device: Device | None = None) -> Route:
-    if kernel is None:
-        on_cpu = device is None and _runs_on_cpu_op(request)
-        return Route("CPU tensors run PyTorch's CPU op, except with kernel=" if on_cpu else _NO_LIBRARY_KERNEL)
-    if device is None:
-        device = _device(request, kernel)
-    choice = registry.select(request.op, kernel, problem := Problem.of(request), device)
+    """Where the request goes, or would go if its tensors were on `device`."""
+    if device is not None:
+        reason = None if kernel else request.op.fault(request) if request.op.signature else library.NO_KERNEL
+    elif _runs_on_cpu_op(request, kernel):
+        reason = "CPU tensors run PyTorch's CPU op, except with kernel= or under emulate()"
+    else:
+        reason = _fault(request, kernel)
+    if reason:
+        if kernel is not None:
+            announce_fallback(request.op.name, reason, forbidden=True)
+        return Route(reason)
+    problem, device = Problem.of(request, request.blanks), device or device_at(request.first.get_device())
+    choice = eager.choose(problem, device, kernel)
     return Route(choice.reason, choice, problem, device)
 
 
-def _runs_on_cpu_op(request: Request) -> bool:
-    return request.first.is_cpu and not mode.emulating
+def _runs_on_cpu_op(request: Request, kernel: str | None) -> bool:
+    return kernel is None and not mode.emulating and all(x is None or x.is_cpu for x in request.tensors.values())
 
 
-def _device(request: Request, kernel: str) -> Device:
-    """Where the kernel would run. Raises if no kernel can take these tensors."""
-    if not isinstance(kernel, str):
-        raise TypeError(f"kernel must be a name such as 'lesson/naive', got {kernel!r}")
-    tensors = list(request.tensors.values())
-    reason = operand_fault(tensors)
-    if reason is None and not is_direct(tensors):
-        reason = "its kernels run eagerly on plain tensors, and have no backward pass"
-    if reason:
-        announce_fallback(request.op, reason, forbidden=True)
-    return device_at(request.first.get_device())
-
-
-def _run(request: Request, kernel: str) -> torch.Tensor:
-    device = _device(request, kernel)
-    problem = Problem.of(request)
-    key = (request.op, kernel, problem, device, files.stamp(kernel))
-    if (runner := _plans.get(key)) is None:
-        runner = _plans.keep(key, registry.select(request.op, kernel, problem, device).plan(problem, device).load())
-    out = torch.empty(request.shape, dtype=request.result_dtype, device=request.first.device)
-    own = runner((*request.tensors.values(), *request.scalars.values(), out))
-    return out if own is None else own
+def _fault(request: Request, kernel: str | None) -> str | None:
+    if not (kernel is None or isinstance(kernel, str)):
+        raise TypeError(f"kernel must be a name such as 'portable', got {kernel!r}")
+    return library.fault(request, kernel)

@@ -5,60 +5,78 @@ import functools
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from warpsmith.ops.common import solve
-from warpsmith.ops.common.request import Problem, Request
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.request import Op, Request
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.spec import Call, Cost, Expected, Names, Route, Spec, Suite
+from warpsmith.runtime.form import Form
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.spec import Call, Cost, Names, Route, Spec, Suite
 
 Case = TypeVar("Case")
-
-FLOAT32 = 2.0**-24  # half the spacing of float32 at 1
-CHUNK_ELEMENTS = 2**24  # of a reference, at a time
-
-
-def rounded(where: tuple[Any, ...], value: torch.Tensor, bound: torch.Tensor, dtype: torch.dtype) -> Expected:
-    """Widens `bound` by one rounding to `dtype`. A GPU's special functions flush float32's subnormals."""
-    result = torch.finfo(dtype)
-    floor = max(result.tiny * result.eps, torch.finfo(torch.float32).tiny)
-    return Expected(where, value, bound + result.eps / 2 * (value.abs() + bound) + floor)
+Stresses = Iterator[tuple[str | None, str, Call]]
 
 
 class RequestSpec(Spec[Case]):
     dtypes: Mapping[str, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+    suites: Mapping[str, Suite[Case]] = {}
     make_request: Callable[..., Request]  # takes the public function's arguments, apart from `kernel`
+    namesake: Callable[..., Any] | None = None  # PyTorch's function of the same arguments
 
     @abstractmethod
     def flops(self, request: Request) -> int: ...
 
     def request(self, call: Call) -> Request:
-        return type(self).make_request(**_arguments(call)[0])
+        bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
+        bound.apply_defaults()
+        del bound.arguments["kernel"]
+        return type(self).make_request(**bound.arguments)
 
     def native(self, call: Call) -> Callable[[], Any]:
-        return self.request(call).run_pytorch
+        if (namesake := type(self).namesake) is None:
+            return self.request(call).run_pytorch
+        return call._replace(function=namesake).bound()
 
     def cost(self, call: Call) -> Cost:
         request = self.request(call)
-        read = sum(x.numel() * x.itemsize for x in request.tensors.values() if x is not None)
-        return Cost(self.flops(request), read + math.prod(request.shape) * request.result_dtype.itemsize)
+        moved = [*request.tensors.values(), *request.blanks[: len(request.op.outputs)]]
+        return Cost(self.flops(request), sum(x.numel() * x.itemsize for x in moved if x is not None))
 
     def route(self, call: Call, device: Device | None = None) -> Route:
-        return solve.route(self.request(call), _arguments(call)[1], device)
+        return solve.route(self.request(call), call.kwargs.get("kernel"), device)
+
+    def peer(self, case: Case, device: Device) -> str:
+        """By default the limit of an op that only moves bytes."""
+        return "torch" if device.emulated else "copy"
 
     def tuning_key(self, problem: Problem) -> dict[str, Any]:
-        tensors = {name: x and [*x.shape, str(x.dtype).removeprefix("torch.")] for name, x in problem.tensors}
-        return tensors | {name: str(value) for name, value in problem.modes}
+        def facts(x: Operand) -> list[Any]:
+            return [*x.shape, str(x.dtype).removeprefix("torch."), *[list(x.strides)] * (not x.is_dense)]
+
+        return {name: x and facts(x) for name, x in problem.tensors} | {name: str(x) for name, x in problem.modes}
 
     def names(self, problem: Problem) -> Names:
-        slots = {name: slot for slot, (name, _) in enumerate(problem.tensors)} | problem.scalar_slots()
-        slots = {name.lower(): slot for name, slot in slots.items()} | {"out": problem.slots - 1}
+        outputs = problem.op.outputs
+        named = [*(name for name, _ in problem.tensors), *problem.scalars, *outputs]
         needed = [name.lower() for name, operand in problem.tensors if operand]
-        return Names(slots, {name.lower(): value for name, value in problem.modes}, needed)
+        modes = {name.lower(): value for name, value in problem.modes}
+        return Names({name.lower(): slot for slot, name in enumerate(named)}, modes, needed, outputs)
+
+    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
+        buffers = problem.buffers()
+        if left_out := [name for name, buffer in buffers.items() if buffer and name not in wanted]:
+            raise NotImplementedError(f"it takes no {left_out[0]}")
+        return Plan(device, problem.slots), Form(self.integers(problem, wanted), buffers, problem.scalar_slots())
+
+    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+        """The sizes that a CUDA kernel is given. Raises NotImplementedError if they cannot say what is asked."""
+        raise NotImplementedError(f"{self.name} has no form as a .cu file: write it in a .py file")
 
     def check_dtype(self, dtype: str) -> str:
         if dtype not in self.dtypes:
@@ -70,10 +88,29 @@ class RequestSpec(Spec[Case]):
         return functools.partial(torch.randn, dtype=self.dtypes[dtype], device=place, generator=generator)
 
 
-def _arguments(call: Call) -> tuple[dict[str, Any], Any]:
-    bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
-    bound.apply_defaults()
-    return bound.arguments, bound.arguments.pop("kernel")
+class BackwardSpec(RequestSpec[Case]):
+    """Of an op with no public function. Its calls name the arguments of its operator."""
+
+    op: Op
+
+    def __init__(self) -> None:
+        self.name, self.functions = self.op.name, (self._solve,)
+        self.summary = f"the gradients of {self.name.removesuffix('_backward')}"
+
+    def call(self, *arguments: Any) -> Call:
+        return Call(self._solve, (), self.op.request(*arguments).arguments)
+
+    def request(self, call: Call) -> Request:
+        return self.op.request(*(value for name, value in call.kwargs.items() if name != "kernel"))
+
+    def stresses(self, call: Call) -> Stresses:
+        grad = call.kwargs["grad"]
+        yield "strides", "with the gradient of a sum", call.but(grad=grad.new_ones(()).expand(grad.shape))
+
+    def _solve(self, kernel: str | None = None, **arguments: Any) -> Any:
+        count = self.op.signature.count("Tensor")
+        values = tuple(arguments.values())
+        return solve.solve(self.op.request, kernel, values[:count], *values[count:])
 
 
 @dataclass(frozen=True)
@@ -86,13 +123,21 @@ class MatrixCase:
         return f"{self.rows}x{self.cols} {self.dtype}"
 
 
+def against_a_copy(cases: Sequence[Any]) -> Suite[Any]:
+    return Suite(cases, "copy", beside=("torch", "compiled"))
+
+
+def in_bf16(*shapes: tuple[int, int]) -> list[MatrixCase]:
+    return [MatrixCase(*shape, "bf16") for shape in shapes]
+
+
 LESSONS_MEMORY = {"lessons-memory": Suite([MatrixCase(16384, 4096)], "copy", courses=("memory", "reductions"))}
+ROWS_CALL = {"rows-call": Suite(in_bf16((8, 1024)), "torch", timing="call")}
 
 
 class MatrixSpec(RequestSpec[MatrixCase]):
     """An op that is benchmarked on one matrix, and whose limit is the speed of a copy."""
 
-    suites: Mapping[str, Suite[MatrixCase]] = LESSONS_MEMORY
     default_shapes = ((16384, 4096),)
     default_dtypes = ("fp32",)
     flops_an_element = 1
@@ -106,7 +151,7 @@ class MatrixSpec(RequestSpec[MatrixCase]):
         shapes = [(128, 128), (64, 1024), (37, 264), (35, 79), (1, 1), (1, 4099), (515, 3), (3, 8192)]
         return [*shapes, *[(1001, 3001), (16384, 4096), (7, 50260)] * (not emulated)]
 
-    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+    def stresses(self, call: Call) -> Stresses:
         yield "strides", "with its input stored transposed", call.but(call.args[0].T.contiguous().T)
 
     def shrink(self, case: MatrixCase) -> MatrixCase:
@@ -116,20 +161,21 @@ class MatrixSpec(RequestSpec[MatrixCase]):
     def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
         return Call(self.functions[0], (self.normal(case.dtype, place, seed)(case.rows, case.cols),), {})
 
-    def peer(self, case: MatrixCase, device: Device) -> str:
-        return "torch" if device.emulated else "copy"
-
     def flops(self, request: Request) -> int:
-        return self.flops_an_element * math.prod(request.shape)
+        return self.flops_an_element * max(x.numel() for x in request.tensors.values() if x is not None)
 
 
-def pieces(shape: tuple[int, ...], whole_dims: range = range(0)) -> Iterator[tuple[Any, ...]]:
-    """Indexes that cut a tensor along its longest dimension outside `whole_dims`, into parts of modest size."""
-    free = [dim for dim in range(len(shape)) if dim not in whole_dims]
-    if not free:
-        yield (...,)
-        return
-    dim = max(free, key=shape.__getitem__)
-    step = max(1, CHUNK_ELEMENTS * shape[dim] // max(1, math.prod(shape)))
-    for start in range(0, shape[dim], step):
-        yield (*[slice(None)] * dim, slice(start, start + step))
+def sizes(spec: Spec[Any], shape: tuple[int, ...], names: str, alone: int) -> tuple[int, ...]:
+    """From `--shape`: all the sizes, or just the one at `alone`, with the spec's default for the others."""
+    default = spec.default_shapes[0]
+    if len(shape) not in (1, len(default)):
+        only = names.split("x")[alone]
+        raise ValueError(f"a shape for {spec.name} is {names}, or {only} alone; got {len(shape)} sizes")
+    return shape if shape[1:] else (*default[:alone], *shape, *default[alone + 1 :])
+
+
+def flattened(problem: Problem, cols: int) -> dict[str, int]:
+    """A row op's `integers`."""
+    if dict(problem.modes).get("dtype") not in (None, problem.first.dtype):
+        raise NotImplementedError("it does not change the dtype")
+    return {"rows": math.prod(problem.first.shape) // max(1, cols), "cols": cols}

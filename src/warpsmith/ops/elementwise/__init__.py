@@ -1,1 +1,1 @@
-"""Ops that move each element once: add, the activations, transpose."""
+"""Ops that move each element once: add, the activations, swiglu, transpose."""

@@ -1,99 +1,117 @@
-"""`add`, `gelu`, `relu`, `sigmoid` and `transpose`."""
+"""`add`, `relu`, `sigmoid`, `gelu`, `silu`, `swiglu` and `transpose`."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch.nn import functional
 
-from warpsmith.ops.common.request import Request, check_devices
+from warpsmith.ops.common.request import Op, Request, check_devices
 from warpsmith.ops.common.solve import solve
+from warpsmith.ops.elementwise import operators
+from warpsmith.runtime.dispatch import is_direct
 from warpsmith.runtime.interop import to_tensors
 
 
 def add(input: Any, other: Any, *, alpha: float = 1, kernel: str | None = None) -> Any:
     """`input + alpha * other`, as `torch.add`."""
-    return solve(add_request(input, other, alpha), kernel, (input,))
-
-
-def gelu(input: Any, approximate: Literal["none", "tanh"] = "none", *, kernel: str | None = None) -> Any:
-    """As `torch.nn.functional.gelu`."""
-    return solve(gelu_request(input, approximate), kernel, (input,))
+    return solve(add_request, kernel, (input, other), alpha)
 
 
 def relu(input: Any, inplace: bool = False, *, kernel: str | None = None) -> Any:
     """As `torch.nn.functional.relu`."""
-    return solve(relu_request(input, inplace), kernel, (input,))
+    if inplace and _is_watched(input):
+        return _write_back(relu, input, kernel)
+    return solve(relu_request, kernel, (input,), inplace)
 
 
 def sigmoid(input: Any, *, kernel: str | None = None) -> Any:
     """As `torch.sigmoid`."""
-    return solve(sigmoid_request(input), kernel, (input,))
+    return solve(sigmoid_request, kernel, (input,))
+
+
+def gelu(input: Any, approximate: Literal["none", "tanh"] = "none", *, kernel: str | None = None) -> Any:
+    """As `torch.nn.functional.gelu`."""
+    return solve(gelu_request, kernel, (input,), approximate)
+
+
+def silu(input: Any, inplace: bool = False, *, kernel: str | None = None) -> Any:
+    """As `torch.nn.functional.silu`."""
+    if inplace and _is_watched(input):
+        return _write_back(silu, input, kernel)
+    return solve(silu_request, kernel, (input,), inplace)
+
+
+def swiglu(gate: Any, up: Any, *, kernel: str | None = None) -> Any:
+    """`silu(gate) * up`, rounded once. They have one shape and dtype, and may be the halves of one tensor."""
+    return solve(swiglu_request, kernel, (gate, up))
 
 
 def transpose(x: Any, *, kernel: str | None = None) -> Any:
     """A contiguous copy of `x` with its last two dimensions swapped."""
-    return solve(transpose_request(x), kernel, (x,))
+    return solve(transpose_request, kernel, (x,))
 
 
-def add_request(input: Any, other: Any, alpha: float) -> Request:
+def add_request(input: Any, other: Any, alpha: Any) -> Request:
+    scaled = alpha != 1
     if not isinstance(alpha, numbers.Number):
         raise TypeError(f"alpha must be a number, got {type(alpha).__name__}")
     if isinstance(other, numbers.Number):
-        (x,) = to_tensors(("input",), (input,))
-        return Request("add", _add, {"x": x}, tuple(x.shape), modes={"y": other, "alpha": alpha})
+        return operators.ADD.request(*to_tensors(("input",), (input,)), None, other, alpha, scaled)
     x, y = to_tensors(("input", "other"), (input, other))
     if x.dim() and y.dim():  # a tensor of no dimensions may be on the CPU
         check_devices({"input": x, "other": y})
-    try:
-        shape = torch.broadcast_shapes(x.shape, y.shape)
-    except RuntimeError:
-        raise ValueError(f"the shapes {tuple(x.shape)} and {tuple(y.shape)} do not broadcast") from None
-    dtype = torch.promote_types(x.dtype, y.dtype) if bool(x.dim()) == bool(y.dim()) else None
-    return Request("add", _add, {"x": x, "y": y}, tuple(shape), modes={"alpha": alpha}, dtype=dtype)
+    if any(m != n and m != 1 and n != 1 for m, n in zip(x.shape[::-1], y.shape[::-1], strict=False)):
+        raise ValueError(f"the shapes {tuple(x.shape)} and {tuple(y.shape)} do not broadcast")
+    return operators.ADD.request(x, y, 0, alpha, scaled)
+
+
+def relu_request(input: Any, inplace: bool) -> Request:
+    return _maybe_in_place(operators.RELU, input, inplace)
+
+
+def sigmoid_request(input: Any) -> Request:
+    return operators.SIGMOID.request(*to_tensors(("input",), (input,)))
 
 
 def gelu_request(input: Any, approximate: str) -> Request:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
-    return _activation("gelu", _gelu, input, approximate=approximate)
+    return operators.GELU.request(*to_tensors(("input",), (input,)), approximate)
 
 
-def relu_request(input: Any, inplace: bool) -> Request:
-    return _activation("relu", _relu, input, inplace=bool(inplace))
+def silu_request(input: Any, inplace: bool) -> Request:
+    return _maybe_in_place(operators.SILU, input, inplace)
 
 
-def sigmoid_request(input: Any) -> Request:
-    return _activation("sigmoid", _sigmoid, input)
+def swiglu_request(gate: Any, up: Any) -> Request:
+    gate, up = to_tensors(("gate", "up"), (gate, up))
+    check_devices({"gate": gate, "up": up})
+    if gate.shape != up.shape:
+        raise ValueError(f"gate and up must have one shape, got {tuple(gate.shape)} and {tuple(up.shape)}")
+    if gate.dtype != up.dtype:
+        raise TypeError(f"gate and up must have one dtype, got {gate.dtype} and {up.dtype}")
+    return operators.SWIGLU.request(gate, up)
 
 
 def transpose_request(x: Any) -> Request:
     (x,) = to_tensors(("x",), (x,))
     if x.dim() < 2:
         raise ValueError(f"x needs at least two dimensions, got shape {tuple(x.shape)}")
-    return Request("transpose", _transpose, {"x": x}, (*x.shape[:-2], x.shape[-1], x.shape[-2]))
+    return operators.TRANSPOSE.request(x)
 
 
-def _activation(op: str, in_pytorch: Any, input: Any, **modes: Any) -> Request:
+def _maybe_in_place(op: Op, input: Any, inplace: bool) -> Request:
     (x,) = to_tensors(("input",), (input,))
-    return Request(op, in_pytorch, {"x": x}, tuple(x.shape), modes=modes)
+    if inplace and any(size > 1 and step == 0 for size, step in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError(f"inplace needs an input whose elements do not share memory, got strides {x.stride()}")
+    return op.request(x, bool(inplace))
 
 
-def _add(x: torch.Tensor, y: Any, alpha: float) -> torch.Tensor:
-    return torch.add(x, y, alpha=alpha)
+def _is_watched(input: Any) -> bool:
+    """Whether autograd or a tracer must see a change to it. The operators make none."""
+    return isinstance(input, torch.Tensor) and not is_direct((input,))
 
 
-def _gelu(x: torch.Tensor, approximate: str) -> torch.Tensor:
-    return functional.gelu(x, approximate=approximate)
-
-
-def _relu(x: torch.Tensor, inplace: bool) -> torch.Tensor:
-    return functional.relu(x, inplace)
-
-
-def _sigmoid(x: torch.Tensor) -> torch.Tensor:
-    return x.sigmoid()
-
-
-def _transpose(x: torch.Tensor) -> torch.Tensor:
-    return x.mT.clone(memory_format=torch.contiguous_format)
+def _write_back(function: Callable[..., Any], x: torch.Tensor, kernel: str | None) -> torch.Tensor:
+    return x.copy_(function(x.clone() if function is silu else x, kernel=kernel))  # SiLU's backward needs the old x

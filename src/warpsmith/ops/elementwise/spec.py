@@ -1,112 +1,123 @@
-"""The specs of the elementwise ops and of transpose."""
+"""The specs of the elementwise ops and of their backward passes."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
+from torch.nn import functional
 
-from warpsmith.ops.common.request import Problem
-from warpsmith.ops.common.spec import FLOAT32, MatrixCase, MatrixSpec, pieces, rounded
-from warpsmith.ops.elementwise import api
-from warpsmith.runtime.device import Device
-from warpsmith.runtime.form import Form
-from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.spec import Call, Expected, Suite
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.spec import (
+    LESSONS_MEMORY,
+    ROWS_CALL,
+    BackwardSpec,
+    MatrixCase,
+    MatrixSpec,
+    Stresses,
+    against_a_copy,
+    in_bf16,
+)
+from warpsmith.ops.elementwise import api, operators, reference
+from warpsmith.runtime.spec import Call, Expected, Names, Suite
 
 _ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "sigmoid")  # in the order of `Activation` in activations.cuh
+_FORWARD = {"elementwise": against_a_copy(in_bf16((16384, 4096)))}
 
 
-class AddSpec(MatrixSpec):
-    name = "add"
-    summary = "input + alpha * other"
-    functions = (api.add,)
-    make_request = api.add_request
+class _ElementwiseSpec(MatrixSpec):
+    suites: Mapping[str, Suite[MatrixCase]] = _FORWARD
+    inputs = 1
 
-    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
+    def tensors(self, case: MatrixCase, place: torch.device, seed: int) -> tuple[torch.Tensor, ...]:
         normal = self.normal(case.dtype, place, seed)
-        return Call(api.add, (normal(case.rows, case.cols), normal(case.rows, case.cols)), {})
-
-    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
-        yield from super().stresses(call)
-        yield "alpha", "with alpha", call.but(alpha=-2)
-
-    def expected(self, call: Call) -> Iterator[Expected]:
-        request = self.request(call)
-        for where in pieces(request.shape):
-            wide = {name: x.detach().expand(request.shape)[where].double() for name, x in request.tensors.items()}
-            value = request._replace(tensors=wide).run_pytorch()
-            scaled = request.modes["alpha"] != 1
-            yield rounded(where, value, scaled * FLOAT32 * (value - wide["x"]).abs(), request.first.dtype)
-
-    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
-        buffers = problem.buffers()
-        if "y" not in buffers or any(one and one.shape != problem.shape for one in buffers.values()):
-            raise NotImplementedError("it adds two tensors of one shape, and broadcasts nothing")
-        if problem.mode("alpha") != 1:
-            raise NotImplementedError("it has no alpha")
-        return Plan(device, problem.slots), Form({"count": math.prod(problem.shape)}, buffers)
-
-
-class _ActivationSpec(MatrixSpec):
-    suites: Mapping[str, Suite[MatrixCase]] = {}
+        return tuple(3 * normal(case.rows, case.cols) for _ in range(self.inputs))  # which reaches both tails
 
     def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
-        return Call(self.functions[0], (3 * super().make(case, place, seed).args[0],), {})  # reaches both tails
+        return Call(self.functions[0], self.tensors(case, place, seed), {})
 
     def expected(self, call: Call) -> Iterator[Expected]:
-        request = self.request(call)
-        for where in pieces(request.shape):
-            x = request.first.detach()[where].to(torch.float64, copy=True)
-            value = request._replace(tensors={"x": x}).run_pytorch()
-            yield rounded(where, value, self.error(x, value), request.first.dtype)
+        return reference.elementwise(self.request(call))
 
-    def error(self, x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """Of a float32 result."""
-        return torch.zeros_like(value)
-
-    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
-        modes = dict(problem.modes)
+    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+        modes, found = dict(problem.modes), {"count": math.prod(problem.shape)}
         if modes.get("inplace"):
             raise NotImplementedError("it does not work in place")
         tanh = modes.get("approximate") == "tanh"
         if tanh and "activation" not in wanted:
             raise NotImplementedError("it has no template parameter ACTIVATION, so it is the exact GELU")
-        integers = {"count": math.prod(problem.shape), "activation": _ACTIVATIONS.index(self.name) + tanh}
-        return Plan(device, problem.slots), Form(integers, problem.buffers())
+        name = self.name.removesuffix("_backward")
+        return found | {"activation": _ACTIVATIONS.index(name) + tanh} if name in _ACTIVATIONS else found
 
 
-class GeluSpec(_ActivationSpec):
-    name = "gelu"
-    summary = "x times the normal distribution's share below x, exactly or by tanh"
-    functions = (api.gelu,)
-    make_request = api.gelu_request
-    suites = MatrixSpec.suites
-    flops_an_element = 8
+class AddSpec(_ElementwiseSpec):
+    name = "add"
+    summary = "input + alpha * other"
+    functions = (api.add,)
+    make_request = api.add_request
+    suites = _FORWARD | LESSONS_MEMORY
+    inputs = 2
 
-    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+    def stresses(self, call: Call) -> Stresses:
         yield from super().stresses(call)
-        yield "approximate", "by tanh", call.but(approximate="tanh")
+        yield "alpha", "with alpha", call.but(alpha=-2)
 
-    def error(self, x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        return 8 * FLOAT32 * x.abs()  # 1 + erf cancels, so far below zero the error stays that of x
+    def names(self, problem: Problem) -> Names:
+        names = super().names(problem)
+        needed = ["alpha"] * problem.mode("scaled") + ["number"] * (problem.operand("y") is None)
+        return names._replace(needed=[*names.needed, *needed])
+
+    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+        if any(one is None or one.shape != problem.shape for _, one in problem.tensors):
+            raise NotImplementedError("it adds two tensors of one shape, and broadcasts nothing")
+        if problem.mode("scaled") and "alpha" not in wanted:
+            raise NotImplementedError("it has no alpha")
+        return super().integers(problem, wanted)
 
 
-class ReluSpec(_ActivationSpec):
+class ReluSpec(_ElementwiseSpec):
     name = "relu"
     summary = "max(x, 0)"
     functions = (api.relu,)
     make_request = api.relu_request
 
 
-class SigmoidSpec(_ActivationSpec):
+class SigmoidSpec(_ElementwiseSpec):
     name = "sigmoid"
     summary = "1 / (1 + exp(-x))"
     functions = (api.sigmoid,)
     make_request = api.sigmoid_request
     flops_an_element = 4
 
-    def error(self, x: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        return FLOAT32 * (16 + 4 * x.abs().clamp(max=128)) * value  # exp magnifies the rounding of its argument
+
+class GeluSpec(_ElementwiseSpec):
+    name = "gelu"
+    summary = "x times the normal distribution's share below x, exactly or by tanh"
+    functions = (api.gelu,)
+    make_request = api.gelu_request
+    namesake = functional.gelu
+    suites = _FORWARD | LESSONS_MEMORY | ROWS_CALL
+    flops_an_element = 8
+
+    def stresses(self, call: Call) -> Stresses:
+        yield from super().stresses(call)
+        yield "approximate", "by tanh", call.but(approximate="tanh")
+
+
+class SiluSpec(_ElementwiseSpec):
+    name = "silu"
+    summary = "x * sigmoid(x)"
+    functions = (api.silu,)
+    make_request = api.silu_request
+    flops_an_element = 5
+
+
+class SwigluSpec(_ElementwiseSpec):
+    name = "swiglu"
+    summary = "silu(gate) * up"
+    functions = (api.swiglu,)
+    make_request = api.swiglu_request
+    inputs, flops_an_element = 2, 6
 
 
 class TransposeSpec(MatrixSpec):
@@ -114,16 +125,73 @@ class TransposeSpec(MatrixSpec):
     summary = "the last two dimensions swapped, in a contiguous copy"
     functions = (api.transpose,)
     make_request = api.transpose_request
+    suites = _FORWARD | LESSONS_MEMORY
     flops_an_element = 0
 
     def expected(self, call: Call) -> Iterator[Expected]:
-        swapped = self.request(call).first.detach().mT
-        for where in pieces(tuple(swapped.shape)):
-            value = swapped[where].double()
-            yield Expected(where, value, value.new_zeros(()).expand_as(value))
+        return reference.transpose(self.request(call))
 
-    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
+    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
         *batch, rows, cols = problem.first.shape
         if math.prod(batch) != 1:
             raise NotImplementedError(f"it transposes one matrix, not a batch of {math.prod(batch)}")
-        return Plan(device, problem.slots), Form({"rows": rows, "cols": cols}, problem.buffers())
+        return {"rows": rows, "cols": cols}
+
+
+class _GradientSpec(BackwardSpec[MatrixCase], _ElementwiseSpec):
+    suites: Mapping[str, Suite[MatrixCase]] = {"elementwise-backward": _FORWARD["elementwise"]}
+    inputs, flops_an_element = 2, 8
+
+    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
+        return self.call(*self.arguments(*self.tensors(case, place, seed)))
+
+    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        return tensors
+
+
+class ReluBackwardSpec(_GradientSpec):
+    op = operators.RELU_BACKWARD
+
+    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        return tensors[0], tensors[1].relu()
+
+
+class SigmoidBackwardSpec(_GradientSpec):
+    op = operators.SIGMOID_BACKWARD
+
+    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        return tensors[0], tensors[1].sigmoid()
+
+
+class GeluBackwardSpec(_GradientSpec):
+    op = operators.GELU_BACKWARD
+
+    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        return *tensors, "none"
+
+    def stresses(self, call: Call) -> Stresses:
+        yield from super().stresses(call)
+        yield "approximate", "by tanh", call.but(approximate="tanh")
+
+
+class SiluBackwardSpec(_GradientSpec):
+    op = operators.SILU_BACKWARD
+
+
+class SwigluBackwardSpec(_GradientSpec):
+    op = operators.SWIGLU_BACKWARD
+    inputs = 3
+
+
+class AddBackwardSpec(BackwardSpec[MatrixCase], MatrixSpec):
+    """Its case is the gradient of a bias."""
+
+    op = operators.ADD_BACKWARD
+    suites = _GradientSpec.suites
+
+    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
+        grad = self.normal(case.dtype, place, seed)(case.rows, case.cols)
+        return self.call(grad, 1.0, (case.cols,), grad.dtype)
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        return reference.sum_to(self.request(call))

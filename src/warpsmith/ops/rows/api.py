@@ -1,20 +1,25 @@
-"""`softmax`, `layer_norm` and `rms_norm`."""
+"""`softmax`, `log_softmax`, `layer_norm`, `rms_norm` and `add_rms_norm`."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn import functional
 
-from warpsmith.ops.common.request import Request, check_devices
+from warpsmith.ops.common.request import Op, Request, check_devices, check_dim, check_real
 from warpsmith.ops.common.solve import solve
+from warpsmith.ops.rows import operators
+from warpsmith.runtime.dispatch import autocast_result
 from warpsmith.runtime.interop import to_dtype, to_tensors
 
 
 def softmax(input: Any, dim: int, dtype: Any = None, *, kernel: str | None = None) -> Any:
     """As `torch.softmax`."""
-    return solve(softmax_request(input, dim, dtype), kernel, (input,))
+    return solve(softmax_request, kernel, (input,), dim, dtype)
+
+
+def log_softmax(input: Any, dim: int, dtype: Any = None, *, kernel: str | None = None) -> Any:
+    """As `torch.log_softmax`."""
+    return solve(log_softmax_request, kernel, (input,), dim, dtype)
 
 
 def layer_norm(
@@ -26,8 +31,8 @@ def layer_norm(
     *,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.layer_norm`."""
-    return solve(layer_norm_request(input, normalized_shape, weight, bias, eps), kernel, (input, weight, bias))
+    """As `torch.nn.functional.layer_norm`. The weight and the bias may have another dtype than the input."""
+    return solve(layer_norm_request, kernel, (input, weight, bias), _as_tuple(normalized_shape), eps)
 
 
 def rms_norm(
@@ -38,56 +43,76 @@ def rms_norm(
     *,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.rms_norm`."""
-    return solve(rms_norm_request(input, normalized_shape, weight, eps), kernel, (input, weight))
+    """As `torch.nn.functional.rms_norm`. The weight may have another dtype than the input."""
+    return solve(rms_norm_request, kernel, (input, weight), _as_tuple(normalized_shape), eps)
+
+
+def add_rms_norm(x: Any, residual: Any, weight: Any, eps: float | None = None, *, kernel: str | None = None) -> Any:
+    """`rms_norm(x + residual)` along the last dimension, and `x + residual`, in one pass.
+
+    Args:
+        x: Shape (..., N).
+        residual: Of the same shape. If it has another dtype, both results have the dtype of the sum.
+        weight: Shape (N,), or None.
+        eps: As for `rms_norm`.
+        kernel: As for `gemm`.
+    """
+    return solve(add_rms_norm_request, kernel, (x, residual, weight), eps)
 
 
 def softmax_request(input: Any, dim: int, dtype: Any) -> Request:
+    return _softmax(operators.SOFTMAX, input, dim, dtype)
+
+
+def log_softmax_request(input: Any, dim: int, dtype: Any) -> Request:
+    return _softmax(operators.LOG_SOFTMAX, input, dim, dtype)
+
+
+def layer_norm_request(input: Any, weight: Any, bias: Any, normalized_shape: Any, eps: float) -> Request:
+    x, weight, bias = to_tensors(("input", "weight", "bias"), (input, weight, bias), required=1)
+    dims = _check_row(_as_tuple(normalized_shape), x, weight=weight, bias=bias)
+    return operators.LAYER_NORM.request(x, weight, bias, check_real("eps", eps), dims, autocast_result(x, "layer_norm"))
+
+
+def rms_norm_request(input: Any, weight: Any, normalized_shape: Any, eps: float | None) -> Request:
+    x, weight = to_tensors(("input", "weight"), (input, weight), required=1)
+    dims = _check_row(_as_tuple(normalized_shape), x, weight=weight)
+    return operators.RMS_NORM.request(x, weight, _rms_eps(eps, x), dims, autocast_result(x, "rms_norm"))
+
+
+def add_rms_norm_request(x: Any, residual: Any, weight: Any, eps: float | None) -> Request:
+    x, residual, weight = to_tensors(("x", "residual", "weight"), (x, residual, weight))
+    check_devices({"x": x, "residual": residual})
+    if x.shape != residual.shape or x.dim() == 0:
+        raise ValueError(
+            f"x and residual must have one shape (..., N), got {tuple(x.shape)} and {tuple(residual.shape)}"
+        )
+    _check_row(x.shape[-1:], x, weight=weight)
+    return operators.ADD_RMS_NORM.request(x, residual, weight, _rms_eps(eps, x), 1, autocast_result(x, "rms_norm"))
+
+
+def _softmax(op: Op, input: Any, dim: int, dtype: Any) -> Request:
     (x,) = to_tensors(("input",), (input,))
-    rank = max(1, x.dim())
-    if not isinstance(dim, numbers.Integral):
-        raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
-    if not -rank <= dim < rank:
-        raise ValueError(f"dim must be from {-rank} to {rank - 1} for shape {tuple(x.shape)}, got {dim}")
-    dtype = None if dtype is None else to_dtype(dtype)
-    return Request(
-        "softmax", _softmax, {"x": x}, tuple(x.shape), modes={"dim": dim % rank, "dtype": dtype}, dtype=dtype
-    )
+    return op.request(x, check_dim(dim, x), autocast_result(x, f"{op.name}.int") if dtype is None else to_dtype(dtype))
 
 
-def layer_norm_request(input: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Request:
-    return _norm("layer_norm", _layer_norm, normalized_shape, eps, input=input, weight=weight, bias=bias)
+def _as_tuple(shape: Any) -> tuple[Any, ...]:
+    return tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
 
 
-def rms_norm_request(input: Any, normalized_shape: Any, weight: Any, eps: float | None) -> Request:
-    if eps is None:  # PyTorch takes that of the dtype that it computes in
-        (input,) = to_tensors(("input",), (input,))
-        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
-    return _norm("rms_norm", _rms_norm, normalized_shape, eps, input=input, weight=weight)
+def _rms_eps(eps: float | None, x: torch.Tensor) -> float:
+    """By default PyTorch takes that of the dtype that it computes in."""
+    if eps is None:
+        return torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
+    return check_real("eps", eps)
 
 
-def _norm(op: str, in_pytorch: Any, normalized_shape: Any, eps: float, **arrays: Any) -> Request:
-    tensors = dict(zip(arrays, to_tensors(list(arrays), list(arrays.values()), required=1), strict=True))
-    check_devices(tensors)
-    if not isinstance(eps, numbers.Real):
-        raise TypeError(f"eps must be a real number, got {type(eps).__name__}")
-    row = tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-    x = tensors.pop("input")
-    if not row or tuple(x.shape[-len(row) :]) != row:
-        raise ValueError(f"normalized_shape must be the end of the input's shape {tuple(x.shape)}, got {row}")
-    for name, tensor in tensors.items():
-        if tensor is not None and tuple(tensor.shape) != row:
-            raise ValueError(f"{name} must have shape {row}, got {tuple(tensor.shape)}")
-    return Request(op, in_pytorch, {"x": x, **tensors}, tuple(x.shape), {"eps": float(eps)}, {"row": row})
-
-
-def _softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None) -> torch.Tensor:
-    return torch.softmax(x, dim, dtype)
-
-
-def _layer_norm(x: torch.Tensor, weight: Any, bias: Any, eps: float, row: tuple[int, ...]) -> torch.Tensor:
-    return functional.layer_norm(x, row, weight, bias, eps)
-
-
-def _rms_norm(x: torch.Tensor, weight: Any, eps: float, row: list[int]) -> torch.Tensor:
-    return functional.rms_norm(x, row, weight, eps)
+def _check_row(row: Sequence[int], x: torch.Tensor, **parameters: torch.Tensor | None) -> int:
+    """How many dimensions a row has."""
+    check_devices({"input": x, **parameters})
+    if not row or tuple(x.shape[-len(row) :]) != tuple(row):
+        raise ValueError(f"normalized_shape must be the end of the input's shape {tuple(x.shape)}, got {tuple(row)}")
+    for name, parameter in parameters.items():
+        if parameter is not None and tuple(parameter.shape) != tuple(row):
+            raise ValueError(f"{name} must have shape {tuple(row)}, got {tuple(parameter.shape)}")
+    return len(row)

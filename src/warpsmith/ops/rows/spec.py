@@ -1,103 +1,112 @@
-"""The specs of softmax and the norms."""
+"""The specs of softmax, the norms and their backward passes."""
 
 import math
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
+from torch.nn import functional
 
-from warpsmith.ops.common.request import Problem
-from warpsmith.ops.common.spec import FLOAT32, LESSONS_MEMORY, MatrixCase, MatrixSpec, pieces, rounded
-from warpsmith.ops.rows import api
-from warpsmith.runtime.device import Device
-from warpsmith.runtime.form import Form
-from warpsmith.runtime.plan import Plan
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.spec import (
+    LESSONS_MEMORY,
+    ROWS_CALL,
+    BackwardSpec,
+    MatrixCase,
+    MatrixSpec,
+    Stresses,
+    against_a_copy,
+    flattened,
+    in_bf16,
+)
+from warpsmith.ops.rows import api, operators, reference
 from warpsmith.runtime.spec import Call, Expected, Suite
 
-
-def _sum_error(length: int) -> float:
-    """Of a sum of terms of one sign, in any order, as a share of it; with room for a few more roundings."""
-    return FLOAT32 * (16 + 2 * math.sqrt(length))
-
-
-def _form(problem: Problem, device: Device, cols: int, wanted: Collection[str]) -> tuple[Plan, Form]:
-    buffers = problem.buffers()
-    if left_out := [name for name, buffer in buffers.items() if buffer and name not in wanted]:
-        raise NotImplementedError(f"it takes no {left_out[0]}")
-    sizes = {"rows": math.prod(problem.shape) // max(1, cols), "cols": cols}
-    return Plan(device, problem.slots), Form(sizes, buffers, problem.scalar_slots())
+_FORWARD = {"rows-forward": against_a_copy(in_bf16((16384, 1024), (16384, 4096), (4096, 32768), (1024, 131072)))}
+_BACKWARD = {"rows-backward": against_a_copy(in_bf16((16384, 4096), (4096, 32768)))}
+_OTHERS = {"rows-others": _BACKWARD["rows-backward"]}
+_WIDE_LESSONS = {"lessons-wide-rows": Suite([MatrixCase(512, 131072)], "copy", courses=("reductions",))}
 
 
-class SoftmaxSpec(MatrixSpec):
+class _AlongDimSpec(MatrixSpec):
+    flops_an_element = 5
+
+    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+        dim = problem.mode("dim")
+        if math.prod(problem.shape[dim + 1 :]) != 1:
+            raise NotImplementedError(f"it works along the last dimension, not {dim} of {problem.shape}")
+        return flattened(problem, math.prod(problem.shape[dim:]))
+
+
+class SoftmaxSpec(_AlongDimSpec):
     name = "softmax"
     summary = "exp(x), scaled to sum to 1 along a dimension"
     functions = (api.softmax,)
     make_request = api.softmax_request
-    suites = LESSONS_MEMORY | {"lessons-wide-rows": Suite([MatrixCase(512, 131072)], "copy", courses=("reductions",))}
-    flops_an_element = 5
+    namesake = torch.softmax
+    suites = _FORWARD | ROWS_CALL | LESSONS_MEMORY | _WIDE_LESSONS
 
     def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
-        return Call(api.softmax, (*super().make(case, place, seed).args, -1), {})
+        return Call(self.functions[0], (*super().make(case, place, seed).args, -1), {})
 
-    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+    def stresses(self, call: Call) -> Stresses:
         yield from super().stresses(call)
         yield None, "with values near 100, where exp overflows", call.but(call.args[0] + 100)
         yield "dim", "along the first dimension", call.but(call.args[0], 0)
 
     def expected(self, call: Call) -> Iterator[Expected]:
-        request = self.request(call)
-        modes: Any = request.modes
-        dim, dtype = modes["dim"], modes["dtype"] or request.first.dtype
-        for where in pieces(request.shape, range(dim, dim + 1)):
-            x = request.first.detach()[where].to(dtype).double()
-            value = x.softmax(dim)
-            below = (x.amax(dim, keepdim=True) - x).clamp(max=128)  # exp magnifies the rounding of its argument
-            length = request.shape[dim] if request.shape else 1
-            yield rounded(where, value, (_sum_error(length) + 8 * FLOAT32 * (2 + below)) * value, dtype)
-
-    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
-        dim = problem.mode("dim")
-        if math.prod(problem.shape[dim + 1 :]) != 1:
-            raise NotImplementedError(f"it works along the last dimension, not {dim} of {problem.shape}")
-        if problem.mode("dtype") not in (None, problem.first.dtype):
-            raise NotImplementedError("it does not change the dtype")
-        return _form(problem, device, math.prod(problem.shape[dim:]), wanted)
+        return reference.softmax(self.request(call))
 
 
-class _NormSpec(MatrixSpec):
-    centred: bool
+class LogSoftmaxSpec(SoftmaxSpec):
+    name = "log_softmax"
+    summary = "x - log(sum(exp(x))) along a dimension"
+    functions = (api.log_softmax,)
+    make_request = api.log_softmax_request
+    namesake = torch.log_softmax
+    suites = _OTHERS
+
+
+class SoftmaxBackwardSpec(BackwardSpec[MatrixCase], _AlongDimSpec):
+    op = operators.SOFTMAX_BACKWARD
+    suites = _BACKWARD
 
     def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
         normal = self.normal(case.dtype, place, seed)
-        parameters = [normal(case.cols) for _ in range(1 + self.centred)]
-        return Call(self.functions[0], (normal(case.rows, case.cols) + 1, (case.cols,), *parameters), {})
+        grad, x = normal(case.rows, case.cols), normal(case.rows, case.cols)
+        return self.call(grad, x.log_softmax(1) if self.name.startswith("log") else x.softmax(1), 1, x.dtype)
 
-    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
+    def expected(self, call: Call) -> Iterator[Expected]:
+        return reference.softmax_backward(self.request(call))
+
+
+class LogSoftmaxBackwardSpec(SoftmaxBackwardSpec):
+    op = operators.LOG_SOFTMAX_BACKWARD
+    suites = _OTHERS
+
+
+class _NormSpec(MatrixSpec):
+    parameters = 1
+    flops_an_element = 4
+
+    def tensors(self, case: MatrixCase, place: torch.device, seed: int, matrices: int) -> list[torch.Tensor]:
+        normal = self.normal(case.dtype, place, seed)
+        others = [normal(case.rows, case.cols) for _ in range(matrices - 1)]
+        return [normal(case.rows, case.cols) + 1, *others, *(normal(case.cols) for _ in range(self.parameters))]
+
+    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
+        x, *parameters = self.tensors(case, place, seed, 1)
+        return Call(self.functions[0], (x, (case.cols,), *parameters), {})
+
+    def stresses(self, call: Call) -> Stresses:
         yield from super().stresses(call)
         yield None, "with a mean far above the spread", call.but(call.args[0] + 1000)
         yield "eps", "with another eps", call.but(eps=0.5)
 
     def expected(self, call: Call) -> Iterator[Expected]:
-        request = self.request(call)
-        row: Any = request.modes["row"]
-        dims = range(len(request.shape) - len(row), len(request.shape))
-        weight, bias = (request.tensors.get(name) for name in ("weight", "bias"))
-        for where in pieces(request.shape, dims):
-            x = request.first.detach()[where].double()
-            mean = x.mean(tuple(dims), keepdim=True) if self.centred else 0
-            scale = ((x - mean).square().mean(tuple(dims), keepdim=True) + request.scalars["eps"]).rsqrt()
-            value = (x - mean) * scale
-            # The mean is only as exact as a sum of x can be, however small the spread.
-            slack = self.centred * scale * x.abs().mean(tuple(dims), keepdim=True)
-            bound = _sum_error(math.prod(row)) * (value.abs() + slack)
-            if weight is not None:
-                value, bound = value * weight.detach(), bound * weight.detach().abs()
-            if bias is not None:
-                value = value + bias.detach()
-            yield rounded(where, value, bound, request.first.dtype)
+        return reference.norm(self.request(call))
 
-    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
-        return _form(problem, device, math.prod(problem.mode("row")), wanted)
+    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+        return flattened(problem, math.prod(problem.shape[-problem.mode("dims") :]))
 
 
 class LayerNormSpec(_NormSpec):
@@ -105,8 +114,8 @@ class LayerNormSpec(_NormSpec):
     summary = "(x - mean) / sqrt(variance + eps) * weight + bias"
     functions = (api.layer_norm,)
     make_request = api.layer_norm_request
-    centred = True
-    flops_an_element = 7
+    suites = _FORWARD | LESSONS_MEMORY
+    parameters, flops_an_element = 2, 7
 
 
 class RmsNormSpec(_NormSpec):
@@ -114,5 +123,51 @@ class RmsNormSpec(_NormSpec):
     summary = "x / sqrt(mean(x * x) + eps) * weight"
     functions = (api.rms_norm,)
     make_request = api.rms_norm_request
-    centred = False
-    flops_an_element = 4
+    namesake = functional.rms_norm
+    suites = _FORWARD | ROWS_CALL | LESSONS_MEMORY
+
+
+class AddRmsNormSpec(_NormSpec):
+    name = "add_rms_norm"
+    summary = "rms_norm(x + residual), and x + residual"
+    functions = (api.add_rms_norm,)
+    make_request = api.add_rms_norm_request
+    suites = _OTHERS
+
+    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
+        return Call(api.add_rms_norm, tuple(self.tensors(case, place, seed, 2)), {})
+
+
+class _NormBackwardSpec(BackwardSpec[MatrixCase], _NormSpec):
+    suites: Mapping[str, Suite[MatrixCase]] = _BACKWARD
+    flops_an_element = 14
+
+    def stresses(self, call: Call) -> Stresses:
+        yield from super().stresses(call)
+        yield None, "with a mean far above the spread", call.but(x=call.kwargs["x"] + 1000)
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        return reference.norm_backward(self.request(call))
+
+
+class LayerNormBackwardSpec(_NormBackwardSpec):
+    op = operators.LAYER_NORM_BACKWARD
+    parameters = 2
+
+    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
+        x, grad, weight, bias = self.tensors(case, place, seed, 2)
+        return self.call(grad, x, weight, bias, 1e-5, 1, True)
+
+
+class RmsNormBackwardSpec(_NormBackwardSpec):
+    """With `carried`, it is that of `add_rms_norm`."""
+
+    op = operators.RMS_NORM_BACKWARD
+
+    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
+        x, grad, weight = self.tensors(case, place, seed, 2)
+        return self.call(grad, None, x, weight, 1e-6, 1, True)
+
+    def stresses(self, call: Call) -> Stresses:
+        yield from super().stresses(call)
+        yield "carried", "with a gradient from the residual", call.but(carried=call.kwargs["grad"].flip(0))

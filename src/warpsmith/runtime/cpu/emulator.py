@@ -34,6 +34,7 @@ class _Job(ctypes.Structure):
     _fields_ = (
         ("grid", c_uint * 3),
         ("block", c_uint * 3),
+        ("cluster", c_int),
         ("arguments", POINTER(c_void_p)),
         ("regions", POINTER(_Region)),
         ("region_count", c_int),
@@ -82,6 +83,12 @@ _load = functools.cache(_Module)
 
 def emulate(program: CudaProgram, launch: Launch, values: Sequence[Any]) -> None:
     """Raises KernelFault, with the file and line, at the first thing that the kernel does wrong."""
+    if not program.cluster:
+        raise NotImplementedError("the emulator takes only clusters along x, of a size that the file defines")
+    if launch.grid[0] % program.cluster:
+        raise KernelFault(
+            f"has a grid of {launch.grid[0]} blocks, which is no multiple of its cluster's {program.cluster}"
+        )
     module = _load(program)
     memory = _IsolatedMemory()
     cells: list[Any] = []
@@ -98,7 +105,7 @@ def emulate(program: CudaProgram, launch: Launch, values: Sequence[Any]) -> None
     dynamic = _Region(b"dynamic shared memory", module.dynamic_shared, launch.shared_bytes, _SHARED)
     regions = [dynamic, *memory.regions, *module.variables]
     arguments = (c_void_p * len(cells))(*map(ctypes.addressof, cells))
-    job = _Job(launch.grid, launch.block, arguments, (_Region * len(regions))(*regions), len(regions))
+    job = _Job(launch.grid, launch.block, program.cluster, arguments, (_Region * len(regions))(*regions), len(regions))
     job.counting = traffic.is_wanted()
     with module.lock:
         if not module.run(ctypes.byref(job)):

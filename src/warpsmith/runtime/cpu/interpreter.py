@@ -49,7 +49,24 @@ def _interpreting(builder: InterpreterBuilder) -> Iterator[None]:
             patches.set_attr(upstream.interpreter_semantic, "builder", builder)
         patches.set_attr(JITFunction, "__call__", call)
         patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())  # for NumPy 2.4
+        patches.set_attr(upstream.ReduceOps, "generic_reduce", _reduce_as_a_tree)
         yield
+
+
+def _reduce_as_a_tree(reduction: Any, tensors: Sequence[tl.tensor]) -> list[tl.tensor]:
+    """Combines halves, as a GPU does. Triton's interpreter would make a Python call for each element."""
+    axis, dtypes, arrays = reduction.axis, [x.dtype for x in tensors], [x.handle.data for x in tensors]
+    if axis is None:
+        axis, arrays = 0, [one.ravel() for one in arrays]
+    while arrays[0].shape[axis] > 1:
+        halves = [np.split(one, 2, axis)[half] for half in (0, 1) for one in arrays]
+        combined = reduction.combine_fn(*map(reduction.to_tensor, halves, dtypes * 2))
+        arrays = [x.handle.data for x in (combined if isinstance(combined, tuple | tl.tuple) else [combined])]
+    if not reduction.keep_dims:
+        arrays = [one.squeeze(axis) for one in arrays]
+    elif reduction.axis is None:
+        arrays = [one.reshape([1] * len(tensors[0].shape)) for one in arrays]
+    return list(map(reduction.to_tensor, arrays, dtypes))
 
 
 def _bind(argument: Any, values: Sequence[Any]) -> Any:

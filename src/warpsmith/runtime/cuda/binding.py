@@ -40,7 +40,8 @@ def add_launch(plan: Plan, source: Source, settings: Mapping[str, int], form: Fo
     with source.reading("the kernel's parameters", source.kernel_position):
         arguments = tuple(argument(one, form, workspace, constant) for one in source.parameters)
         entry = source.name + template_arguments(source, form, types)
-    program = CudaProgram(source.with_settings(settings), source.path, entry, tuple(source.parameters))
+        cluster = source.cluster_size(constant)
+    program = CudaProgram(source.with_settings(settings), source.path, entry, tuple(source.parameters), cluster)
     plan.launches.append(Launch(program, geometry.grid, arguments, False, geometry.block, geometry.shared))
 
 
@@ -105,7 +106,7 @@ def argument(parameter: Parameter, form: Form, workspace: int | None, constant: 
     name = buffer_name(parameter)
     if parameter.kind == "value":
         if name in form.scalars and parameter.type == "float":
-            return Scalar(form.scalars[name])
+            return Int(0) if (slot := form.scalars[name]) is None else Scalar(slot)  # both zeros have no bit set
         if name in form.scalars or parameter.type not in _NARROW + _WIDE:
             wanted = "float" if name in form.scalars else "int"
             raise SyntaxError(f"{parameter.name} is {parameter.type}, and must be {wanted}")

@@ -17,6 +17,7 @@ class CudaProgram(NamedTuple):
     path: Path
     entry: str  # the kernel with its template arguments: "gemm<half>"
     parameters: tuple[Parameter, ...]
+    cluster: int = 1  # for the emulator: see `Source.cluster_size`
 
     @property
     def hidden_pointers(self) -> int:

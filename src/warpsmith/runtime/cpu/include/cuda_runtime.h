@@ -17,6 +17,7 @@
 #define __constant__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __forceinline__ inline __attribute__((always_inline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Blocks run one at a time, so they can share a static. The alignment marks it as shared, and puts a gap after it.

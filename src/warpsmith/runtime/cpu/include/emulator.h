@@ -20,6 +20,11 @@ enum class Vote { count, all, any };
 // __syncthreads. Returns what the threads' predicates come to.
 int sync_block(int predicate = 0, Vote vote = Vote::count);
 
+// The blocks of a cluster take turns, each running until it waits for the others.
+void sync_cluster();
+int cluster_rank();
+void* in_block(const void* variable, int rank);
+
 // Waits for the lanes of `mask`, and copies each one's `size` bytes to its place in `all`. Returns those lanes.
 unsigned gather(unsigned mask, const void* mine, int size, void* all);
 unsigned live_lanes();

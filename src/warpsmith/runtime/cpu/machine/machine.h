@@ -35,6 +35,7 @@ struct Tally {
 
 struct Job {
   Index grid, block;
+  int cluster;
   void** arguments;
   const Region* regions;
   int region_count;
@@ -67,6 +68,9 @@ unsigned gather_at(Position position, unsigned mask, const void* mine, int size,
 enum class Access { load, store, atomic, matrix_load };
 void begin_launch(const Job& job);
 void begin_block();
+void put_aside(int rank, bool has_finished);  // the running block's shared memory and copies
+void take_up(int rank);
+void* in_other_block(Position position, const void* variable, int rank);
 void access(Position position, const void* address, int size, Access how);
 
 // counts.cpp

@@ -38,8 +38,18 @@ struct Copies {
   int committed = 0;
 };
 
+// A block of the cluster that is not running. The others reach its shared memory here, and no race is looked for:
+// those before them in turn have run ahead and those after have not begun, so a missing barrier shows in the values.
+struct Aside {
+  std::vector<std::vector<char>> contents;  // of each memory
+  std::vector<std::vector<Shadow>> shadows;
+  std::vector<Copies> copies;
+  bool is_running;
+};
+
 std::vector<Memory> memories;
 std::vector<Copies> copies;  // of each thread
+std::vector<Aside> asides;
 
 const char* verb(Access how) { return how == Access::store ? "writes" : how == Access::atomic ? "updates" : "reads"; }
 
@@ -104,6 +114,46 @@ void begin_launch(const Job& job) {
     memories.push_back({region, std::vector<Shadow>(region.space == Space::shared ? region.size : 0)});
   }
   copies.assign(job.block.x * job.block.y * job.block.z, {});
+
+  asides.assign(job.cluster > 1 ? job.cluster : 0, {{}, {}, copies});
+  for (Aside& aside : asides)
+    for (int i = 0; i < job.region_count; ++i) {
+      const Memory memory = memories[i];
+      aside.contents.emplace_back(memory.shadows.size());
+      aside.shadows.push_back(memory.shadows);
+      const auto start = reinterpret_cast<uintptr_t>(aside.contents.back().data());
+      if (start) memories.push_back({{memory.name, start, memory.size, Space::untraced}});
+    }
+}
+
+void put_aside(int rank, bool has_finished) {
+  if (asides.empty()) return;
+  Aside& aside = asides[rank];
+  for (size_t i = 0; i < aside.contents.size(); ++i) {
+    memcpy(aside.contents[i].data(), reinterpret_cast<void*>(memories[i].start), aside.contents[i].size());
+    aside.shadows[i].swap(memories[i].shadows);
+  }
+  aside.copies.swap(copies);
+  aside.is_running = !has_finished;
+}
+
+void take_up(int rank) {
+  Aside& aside = asides[rank];
+  for (size_t i = 0; i < aside.contents.size(); ++i) {
+    memcpy(reinterpret_cast<void*>(memories[i].start), aside.contents[i].data(), aside.contents[i].size());
+    aside.shadows[i].swap(memories[i].shadows);
+  }
+  aside.copies.swap(copies);
+}
+
+void* in_other_block(Position position, const void* variable, int rank) {
+  const auto address = reinterpret_cast<uintptr_t>(variable);
+  const Memory& memory = locate(position, address, 1, Access::load);
+  if (memory.space != Space::shared) fail(position, 0, "looks in another block for %s, which is not shared", memory.name);
+  if (!asides[rank].is_running)
+    fail(position, 0, "reaches the shared memory of block %d of its cluster, which may not have begun or may have "
+         "ended: a barrier of the cluster is missing", rank);
+  return asides[rank].contents[&memory - memories.data()].data() + (address - memory.start);
 }
 
 void begin_block() {

@@ -40,7 +40,10 @@ struct Thread {
 };
 
 Job* job;
-std::vector<Thread> threads;
+std::vector<Thread> threads;              // of the running block
+std::vector<std::vector<Thread>> parked;  // of each block of the cluster, while it does not run
+int rank;
+bool for_cluster;  // whether the barrier that the block waits at is the cluster's
 jmp_buf scheduler, abandon;
 int votes;
 Position passed;  // the block's last barrier
@@ -71,7 +74,7 @@ void resume(int number) {
   thread.started = true;
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = reinterpret_cast<char*>(stacks_start) + size_t(number) * STACK_BYTES;
+  context.uc_stack.ss_sp = reinterpret_cast<char*>(stacks_start) + (rank * threads.size() + number) * STACK_BYTES;
   context.uc_stack.ss_size = STACK_BYTES;
   makecontext(&context, fiber, 0);
   setcontext(&context);
@@ -144,20 +147,36 @@ bool release_block() {
   return true;
 }
 
-void run_block() {
-  begin_block();
-  passed = 0;
-  do {
+// Returns false once it has finished, and true when it waits for its cluster.
+bool run_block() {
+  for (for_cluster = false; !for_cluster;) {
     ++now.block_epoch;
     for (Thread& thread : threads) thread.state = State::ready;
     for (int first = 0; first < int(threads.size()); first += LANES) run_warp(first);
-  } while (release_block());
+    if (!release_block()) return false;
+  }
+  return true;
+}
+
+void run_cluster(unsigned first_block) {
+  passed = 0;
+  for (bool begins = true, waits = true; waits; begins = false)
+    for (rank = 0; rank < job->cluster; ++rank) {
+      blockIdx.x = first_block + rank;
+      threads.swap(parked[rank]);
+      if (begins) begin_block();
+      else if (job->cluster > 1) take_up(rank);
+      const bool also_waits = run_block();
+      if (rank && also_waits != waits) fail(passed, 0, "does not take as many barriers of the cluster as block 0 of it");
+      put_aside(rank, !(waits = also_waits));
+      threads.swap(parked[rank]);
+    }
 }
 
 void run_grid() {
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();
+      for (unsigned first = 0; first < gridDim.x; first += job->cluster) run_cluster(first);
 }
 
 }  // namespace
@@ -169,6 +188,18 @@ int sync_block(int predicate, Vote vote) {
   threads[now.thread].predicate = predicate;
   wait(State::at_block_barrier, CALLER);
   return vote == Vote::all ? votes == int(threads.size()) : vote == Vote::any ? votes > 0 : votes;
+}
+
+void sync_cluster() {
+  for_cluster = true;
+  wait(State::at_block_barrier, CALLER);
+}
+
+int cluster_rank() { return rank; }
+
+void* in_block(const void* variable, int other) {
+  if (other < 0 || other >= job->cluster) fail(CALLER, 0, "names block %d of a cluster of %d", other, job->cluster);
+  return other == rank ? const_cast<void*>(variable) : in_other_block(CALLER, variable, other);
 }
 
 unsigned gather_at(Position position, unsigned mask, const void* mine, int size, void* all) {
@@ -225,7 +256,8 @@ extern "C" __attribute__((visibility("default"))) bool emulator_run(Job* given) 
   for (unsigned z = 0; z < blockDim.z; ++z)
     for (unsigned y = 0; y < blockDim.y; ++y)
       for (unsigned x = 0; x < blockDim.x; ++x) threads.push_back({{x, y, z}});
-  stacks_size = threads.size() * STACK_BYTES;
+  parked.assign(job->cluster, threads);
+  stacks_size = job->cluster * threads.size() * STACK_BYTES;
   void* stacks = mmap(nullptr, stacks_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (stacks == MAP_FAILED) return false;
   stacks_start = reinterpret_cast<uintptr_t>(stacks);

@@ -1,0 +1,59 @@
+"""Lays out a launch of the elementwise kernel."""
+
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any
+
+from warpsmith.ops.common.problem import Operand
+from warpsmith.ops.common.tiled import TileConfig, add_launch, warps_for
+from warpsmith.ops.common.walk import Walk, ceil_div, power_of_two, scratch
+from warpsmith.primitives.mapping import copy, map_elements
+from warpsmith.runtime.arguments import ALIGNMENT, Const
+from warpsmith.runtime.kernel import Settings
+from warpsmith.runtime.plan import Plan
+
+NO_SETTINGS: Settings = MappingProxyType({})
+
+_THREADS = 128
+_VECTORS_A_THREAD = 2  # of each input. With a dozen blocks on an SM, that keeps some 48 KB in flight
+_TRANSPOSED_SIDE = 64  # so that both the reads and the writes of 16-bit elements cover whole lines of 128 bytes
+
+
+def add_map(
+    plan: Plan,
+    function: Any,
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand | None],
+    scalars: Sequence[Any] = (),
+    settings: Settings = NO_SETTINGS,
+    along: int | None = None,
+) -> TileConfig:
+    """`outputs = function(*inputs, *scalars)`, with the inputs broadcast. A tile's columns run `along` a dimension."""
+    shape = next(one.shape for one in outputs if one)
+    walk = Walk(shape, [*outputs, *inputs], None if along is None else [along])
+    tile_rows, tile_cols, warps = config = map_tile(walk).but(settings)
+    across = ceil_div(walk.cols, tile_cols)
+    tiling = walk.tiling(tile_rows, tile_cols, max(1, across))
+    arguments = (walk.views(inputs), tuple(scalars), walk.views(outputs), tiling, Const(function))
+    add_launch(plan, map_elements, warps, walk.grid(tile_rows, across), (*arguments, Const(walk.is_ragged)))
+    return config
+
+
+def add_dense_copy(plan: Plan, operand: Operand, note: str) -> Operand:
+    plan.copies.append(note)
+    add_map(plan, copy, [operand], [dense := scratch(plan, operand.dtype, operand.shape)])
+    return dense
+
+
+def map_tile(walk: Walk) -> TileConfig:
+    a_thread = _VECTORS_A_THREAD * ALIGNMENT // walk.itemsize
+    elements, rows, cols = _THREADS * a_thread, power_of_two(walk.rows), power_of_two(walk.cols)
+    if walk.is_transposed:
+        elements = _TRANSPOSED_SIDE**2
+        tile_cols = min(cols, elements // min(rows, _TRANSPOSED_SIDE))
+    elif walk.rows == 1:  # any length gets the same code
+        tile_cols = elements
+    else:
+        tile_cols = min(cols, elements)
+    tile_rows = min(rows, elements // tile_cols)
+    return TileConfig(tile_rows, tile_cols, warps_for(tile_rows * tile_cols, a_thread))

@@ -1,0 +1,117 @@
+"""The Problem that kernels see of a request."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from warpsmith.ops.common.request import Op, Request, Results
+from warpsmith.runtime.arguments import ALIGNMENT, Scalar
+from warpsmith.runtime.form import Buffer
+from warpsmith.runtime.memory import dense_strides
+
+
+class Operand(NamedTuple):
+    """A tensor as a plan sees it. A dimension of size 1 has stride 0, so that it broadcasts."""
+
+    slot: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True
+    offset: int = 0  # in elements
+
+    @classmethod
+    def of(cls, slot: int, dtype: torch.dtype, shape: Iterable[int], strides: Iterable[int] = ()) -> "Operand":
+        """Dense, unless it is given strides."""
+        shape = tuple(shape)
+        steps = zip(shape, tuple(strides) or dense_strides(shape), strict=True)
+        return cls(slot, dtype, shape, tuple([0 if size == 1 else step for size, step in steps]))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.aligned and self.strides == Operand.of(0, self.dtype, self.shape).strides
+
+    def unsqueeze(self, dim: int) -> "Operand":
+        shape, strides = self.shape, self.strides
+        return self._replace(shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], 0, *strides[dim:]))
+
+    def narrow(self, dim: int, start: int, length: int) -> "Operand":
+        shape = list(self.shape)
+        shape[dim] = length
+        return self._replace(shape=tuple(shape), offset=self.offset + start * self.strides[dim])
+
+    def select(self, index: int) -> "Operand":
+        """Of its last dimension."""
+        return self.narrow(-1, index, 1)._replace(shape=self.shape[:-1], strides=self.strides[:-1])
+
+    def transposed(self) -> "Operand":
+        (*batch, rows, cols), (*steps, row, col) = self.shape, self.strides
+        return self._replace(shape=(*batch, cols, rows), strides=(*steps, col, row))
+
+
+Named = tuple[tuple[str, Operand | None], ...]
+
+
+class Problem(NamedTuple):
+    op: Op
+    tensors: Named
+    scalars: tuple[str, ...]
+    modes: tuple[tuple[str, Hashable], ...]
+    results: Named
+
+    @classmethod
+    def of(cls, request: Request, results: Results) -> "Problem":
+        op, tensors, scalars, modes = request
+        outputs = _describe(zip(op.outputs + op.hidden, results, strict=True), len(tensors) + len(scalars))
+        return cls(op, _describe(tensors.items(), 0), tuple(scalars), tuple(modes.items()), outputs)
+
+    @property
+    def is_empty(self) -> bool:
+        return all(result is None or 0 in result.shape for _, result in self.results)
+
+    @property
+    def first(self) -> Operand:
+        return self.operand(self.tensors[0][0])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return next(result.shape for _, result in self.results if result)
+
+    @property
+    def slots(self) -> int:
+        return len(self.tensors) + len(self.scalars) + len(self.results)
+
+    def operand(self, name: str) -> Any:
+        """A tensor or a result, or None if it is absent."""
+        return dict(self.tensors + self.results)[name]
+
+    def operands(self, names: str) -> list[Any]:
+        return [self.operand(name) for name in names.split()]
+
+    def scalar(self, name: str) -> Scalar:
+        return Scalar(self.scalar_slots()[name])
+
+    def mode(self, name: str) -> Any:
+        return dict(self.modes)[name]
+
+    def scalar_slots(self) -> dict[str, int]:
+        return {name: len(self.tensors) + i for i, name in enumerate(self.scalars)}
+
+    def buffers(self) -> dict[str, Buffer | None]:
+        """The tensors and the outputs. Raises NotImplementedError unless they are dense."""
+        found: dict[str, Buffer | None] = {}
+        for name, operand in self.tensors + self.results[: len(self.op.outputs)]:
+            if operand and not (operand.is_dense or 0 in operand.shape):
+                raise NotImplementedError(f"{name} must be contiguous and start on 16 bytes, as a fresh copy does")
+            found[name] = operand and Buffer(operand.slot, operand.dtype, operand.shape)
+        return found
+
+
+def _describe(named: Iterable[tuple[str, torch.Tensor | None]], first_slot: int) -> Named:
+    return tuple([(name, None if x is None else _operand(slot, x)) for slot, (name, x) in enumerate(named, first_slot)])
+
+
+def _operand(slot: int, tensor: torch.Tensor) -> Operand:
+    operand = Operand.of(slot, tensor.dtype, tensor.shape, tensor.stride())
+    return operand._replace(aligned=False) if tensor.data_ptr() % ALIGNMENT else operand

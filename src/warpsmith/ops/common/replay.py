@@ -1,0 +1,56 @@
+"""PyTorch's form of a backward op that has no function of its own there: the forward op, and then autograd."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Graph = tuple[tuple[torch.Tensor, ...], list[torch.Tensor | None]]  # the outputs, and what they depend on
+
+_last: list[Any] = []  # at most one graph, with the function and the arguments that made it
+
+
+@dataclass(frozen=True)
+class Replay:
+    """`forward` takes the backward op's arguments by name, apart from `grads`: one for each of its outputs."""
+
+    forward: Callable[..., Any]
+    inputs: tuple[str, ...]  # whose gradients it returns
+    grads: tuple[str, ...] = ("grad",)
+
+    def __call__(self, **arguments: Any) -> Any:
+        grads = [arguments.pop(name) for name in self.grads]
+        return _differentiate(self._graph(self.forward, arguments, torch.is_grad_enabled()), grads)
+
+    def with_forward_kept(self, transform: Callable[..., Any]) -> Callable[..., Any]:
+        """For timing. It runs `transform(forward)` again only when the arguments change."""
+        forward = transform(self.forward)
+
+        def run(**arguments: Any) -> Any:
+            grads = [arguments.pop(name) for name in self.grads]
+            key = [forward, *((id(x), x._version) if torch.is_tensor(x) else x for x in arguments.values())]
+            if not _last or _last[0] != key:
+                _last[:] = key, arguments, self._graph(forward, arguments, False)
+            with torch.no_grad():
+                return _differentiate(_last[2], grads)
+
+        return run
+
+    def _graph(self, forward: Callable[..., Any], arguments: dict[str, Any], attached: bool) -> Graph:
+        def tracked(x: torch.Tensor) -> torch.Tensor:
+            return x.view_as(x) if attached and x.requires_grad else x.detach().requires_grad_()
+
+        with torch.enable_grad():
+            inputs = {name: None if arguments[name] is None else tracked(arguments[name]) for name in self.inputs}
+            outputs = forward(**arguments | inputs)
+        return outputs if isinstance(outputs, tuple) else (outputs,), list(inputs.values())
+
+
+def _differentiate(graph: Graph, grads: list[torch.Tensor | None]) -> Any:
+    pairs = [(output, grad.to(output.dtype)) for output, grad in zip(graph[0], grads, strict=True) if grad is not None]
+    outputs, given = zip(*pairs, strict=True)
+    inputs = [x for x in graph[1] if x is not None]
+    found = iter(torch.autograd.grad(outputs, inputs, given, retain_graph=True, create_graph=torch.is_grad_enabled()))
+    results = tuple(None if x is None else next(found) for x in graph[1])
+    return results if results[1:] else results[0]

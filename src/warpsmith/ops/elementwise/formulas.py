@@ -1,0 +1,80 @@
+"""What each op does to float32 tiles. None makes NaN of finite values."""
+
+import triton
+import triton.language as tl
+
+from warpsmith.primitives import activations
+from warpsmith.primitives.activations import LOG2_E, activate, normal_cdf
+
+TANH_SCALE = tl.constexpr(2 * 0.7978845608028654)  # (1 + tanh(u)) / 2 is sigmoid(2u)
+TANH_CUBIC = tl.constexpr(0.044715)
+
+
+@triton.jit
+def add(x: tl.tensor, y: tl.tensor, alpha: tl.tensor) -> tl.tuple:
+    return (x + alpha * y,)
+
+
+@triton.jit
+def relu(x: tl.tensor) -> tl.tuple:
+    return (activate(x, "relu"),)
+
+
+@triton.jit
+def relu_backward(grad: tl.tensor, y: tl.tensor) -> tl.tuple:
+    return (tl.where(y <= 0, 0.0, grad),)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tuple:
+    return (activations.sigmoid(x)[0],)
+
+
+@triton.jit
+def sigmoid_backward(grad: tl.tensor, y: tl.tensor) -> tl.tuple:
+    return (grad * (y * (1.0 - y)),)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tuple:
+    return (x * normal_cdf(x),)
+
+
+@triton.jit
+def gelu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tuple:
+    density = 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2_E))
+    return (grad * (normal_cdf(x) + x * density),)
+
+
+@triton.jit
+def gelu_tanh(x: tl.tensor) -> tl.tuple:
+    return (activate(x, "gelu_tanh"),)
+
+
+@triton.jit
+def gelu_tanh_backward(grad: tl.tensor, x: tl.tensor) -> tl.tuple:
+    square = tl.minimum(x * x, 1e4)  # long before this the slope is 0, and 0 times infinity would be NaN
+    share, slope = activations.sigmoid(x * (TANH_SCALE + TANH_SCALE * TANH_CUBIC * square))
+    return (grad * (share + x * slope * (TANH_SCALE + 3 * TANH_SCALE * TANH_CUBIC * square)),)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tuple:
+    return (activate(x, "silu"),)
+
+
+@triton.jit
+def silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tuple:
+    share, slope = activations.sigmoid(x)
+    return (grad * (share + x * slope),)
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tuple:
+    return (activate(gate, "silu") * up,)
+
+
+@triton.jit
+def swiglu_backward(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
+    share, slope = activations.sigmoid(gate)
+    return grad * (share + gate * slope) * up, grad * (gate * share)

@@ -1,0 +1,113 @@
+"""`cross_entropy` and `linear_cross_entropy`."""
+
+import numbers
+from typing import Any, Literal
+
+import torch
+
+from warpsmith.ops.common.request import Request, check_devices, check_real
+from warpsmith.ops.common.solve import solve
+from warpsmith.ops.loss.operators import CROSS_ENTROPY, LINEAR_CROSS_ENTROPY, class_dim
+from warpsmith.runtime.dispatch import autocast, autocast_result
+from warpsmith.runtime.interop import to_tensors
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    kernel: str | None = None,
+) -> Any:
+    """As `torch.nn.functional.cross_entropy`. A label out of range makes its loss and its gradients NaN."""
+    options = (size_average, ignore_index, reduce, reduction, label_smoothing)
+    return solve(cross_entropy_request, kernel, (input, target, weight), *options)
+
+
+def linear_cross_entropy(
+    x: Any,
+    weight: Any,
+    target: Any,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+    kernel: str | None = None,
+) -> Any:
+    """The cross-entropy of the logits `x @ weight.T`, of which the kernels hold only a part at a time.
+
+    Args:
+        x: Shape (..., H).
+        weight: Shape (V, H), in the dtype of `x`.
+        target: Shape (...), in int64. A label out of range makes its loss and its gradients NaN.
+        ignore_index: As for `cross_entropy`.
+        reduction: As for `cross_entropy`.
+        label_smoothing: As for `cross_entropy`.
+        kernel: As for `gemm`.
+    """
+    return solve(linear_cross_entropy_request, kernel, (x, weight, target), ignore_index, reduction, label_smoothing)
+
+
+def cross_entropy_request(
+    input: Any,
+    target: Any,
+    weight: Any,
+    size_average: bool | None,
+    ignore_index: int,
+    reduce: bool | None,
+    reduction: str,
+    label_smoothing: float,
+) -> Request:
+    x, target, weight = to_tensors(("input", "target", "weight"), (input, target, weight))
+    check_devices({"input": x, "target": target, "weight": weight})
+    if x.dim() == 0:
+        raise ValueError("input must have shape (C,), (N, C) or (N, C, ...), and it has no dimensions")
+    dim = class_dim(x)
+    if x.dim() == 1 and target.shape == (1,) and not target.is_floating_point():
+        target = target.reshape(())
+    if not (target.is_floating_point() and target.shape == x.shape):  # which would be probabilities
+        _check_labels(target, (*x.shape[:dim], *x.shape[dim + 1 :]))
+    if weight is not None and weight.shape != x.shape[dim : dim + 1]:
+        raise ValueError(f"weight must have shape ({x.shape[dim]},), one for each class, got {tuple(weight.shape)}")
+    if size_average is not None or reduce is not None:  # PyTorch's older way to choose
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return CROSS_ENTROPY.request(x, target, weight, *_options(x, label_smoothing, ignore_index, reduction))
+
+
+def linear_cross_entropy_request(
+    x: Any, weight: Any, target: Any, ignore_index: int, reduction: str, label_smoothing: float
+) -> Request:
+    x, weight, target = autocast(to_tensors(("x", "weight", "target"), (x, weight, target), required=3))
+    check_devices({"x": x, "weight": weight, "target": target})
+    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1] or weight.shape[0] == 0:
+        shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise ValueError(f"x of shape (..., H) needs a weight of shape (V, H) with at least one class, got {shapes}")
+    if x.dtype != weight.dtype:
+        raise TypeError(f"x and weight must have one dtype, got {x.dtype} and {weight.dtype}")
+    _check_labels(target, tuple(x.shape[:-1]))
+    return LINEAR_CROSS_ENTROPY.request(x, weight, target, *_options(x, label_smoothing, ignore_index, reduction))
+
+
+def _check_labels(target: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tuple(target.shape) != shape:
+        raise ValueError(f"target must have shape {shape}, a label for each row of logits, got {tuple(target.shape)}")
+    if target.dtype not in (torch.int64, torch.uint8):
+        raise TypeError(f"target must hold labels in torch.int64, got {target.dtype}")
+
+
+def _options(x: torch.Tensor, label_smoothing: float, ignore_index: int, reduction: str) -> tuple[Any, ...]:
+    """The arguments that both operators end with."""
+    if not 0 <= (smoothing := check_real("label_smoothing", label_smoothing)) <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    if not isinstance(ignore_index, numbers.Integral):
+        raise TypeError(f"ignore_index must be an integer, got {type(ignore_index).__name__}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    return smoothing, smoothing > 0, int(ignore_index), reduction, autocast_result(x, "nll_loss")

@@ -1,0 +1,104 @@
+"""Cross-entropy for the row kernels, and its gradient for the elementwise one.
+
+With smoothing s over C classes of weights w, and the label t, a row's loss is
+
+    (1 - s) * w[t] * (lse - x[t])  +  s / C * sum(w * (lse - x)),  where lse = log(sum(exp(x))).
+
+A label is only ever compared with the classes' positions. It is never an address, so a bad one can read nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor as Tensor
+
+from warpsmith.ops.common.reducing import formula
+from warpsmith.primitives.rows import row_sums
+from warpsmith.primitives.softmax import denominator, exp, merge_denominators
+
+NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+class Options(NamedTuple):
+    """A kernel argument."""
+
+    smoothing: Any  # False if there is none
+    ignore_index: Any
+    classes: Any
+
+
+@triton.jit
+def summarise_row(
+    inside: Tensor, x: Tensor, position: Tensor, target: Tensor, weight: Tensor, options: Options
+) -> tl.tuple:
+    """The softmax's two, x[t] and w[t], and for smoothing the sums of w and of w * (largest - x)."""
+    largest, total = denominator(inside, x)
+    weight = weight.to(tl.float32)
+    found = (largest, total) + row_sums(inside & (position == target.to(tl.int32)), x, weight)
+    if options.smoothing is False:
+        mass, spread = tl.zeros_like(total), tl.zeros_like(total)
+    else:
+        mass, spread = row_sums(inside, weight, weight * (largest - x))
+    return found + (mass, spread)
+
+
+@triton.jit
+def merge_row(
+    inside: Tensor, largests: Tensor, totals: Tensor, picks: Tensor, owns: Tensor, masses: Tensor, spreads: Tensor
+) -> tl.tuple:
+    largest, total = merge_denominators(inside, largests, totals)
+    moved = spreads + masses * (largest - largests)
+    return (largest, total) + row_sums(inside, picks, owns) + row_sums(inside, masses, moved)
+
+
+@triton.jit
+def finish_row(
+    statistics: tl.tuple, x: Tensor, position: Tensor, target: Tensor, weight: Tensor, options: Options
+) -> tl.tuple:
+    """The loss twice, and what `slopes` needs: the largest logit, what exp(x - largest) is scaled by, and w[t]."""
+    largest, total, picked, own, mass, spread = statistics
+    counts = target != options.ignore_index
+    is_valid = (target >= 0) & (target < options.classes)
+    total = tl.where(is_valid, total, tl.full((1, 1), NAN_BITS, tl.int32).to(tl.float32, bitcast=True))
+    loss, pull = own * (largest - picked + tl.log(total)), own
+    if options.smoothing is not False:
+        each = options.smoothing / options.classes
+        loss = (1.0 - options.smoothing) * loss + each * (spread + mass * tl.log(total))
+        pull = (1.0 - options.smoothing) * own + each * mass
+    loss = tl.where(counts, loss, 0.0)
+    return loss, loss, largest, tl.where(counts, pull / total, 0.0), tl.where(counts, own, 0.0)
+
+
+@triton.jit
+def sum_losses(inside: Tensor, loss: Tensor, own: Tensor, MEAN: tl.constexpr) -> tl.tuple:
+    return row_sums(inside, loss, own)
+
+
+@triton.jit
+def finish_losses(statistics: tl.tuple, loss: Tensor, own: Tensor, MEAN: tl.constexpr) -> tl.tuple:
+    total, count = statistics
+    return (total / count if MEAN else total), count
+
+
+@triton.jit
+def slopes(
+    x: Tensor,
+    position: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    largest: Tensor,
+    pull: Tensor,
+    own: Tensor,
+    grad: Tensor,
+    count: Tensor,
+    options: Options,
+) -> tl.tuple:
+    wanted = tl.where(position == target.to(tl.int32), own, 0.0)
+    if options.smoothing is not False:
+        wanted = (1.0 - options.smoothing) * wanted + options.smoothing / options.classes * weight
+    return (tl.where(target != options.ignore_index, (exp(x - largest) * pull - wanted) * (grad / count), 0.0),)
+
+
+ROW_LOSSES = formula(summarise_row, merge_row, finish_row, statistics=6, widest=16384, a_thread=32)
+TOTAL_LOSS = formula(sum_losses, row_sums, finish_losses, statistics=2, widest=16384, a_thread=16)

@@ -1,0 +1,96 @@
+"""Lays out the launches of cross-entropy: each row's loss and their total, or the gradient."""
+
+import math
+from typing import NamedTuple
+
+from warpsmith.ops.common.mapping import NO_SETTINGS, add_map
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.reducing import RowJob, add_rows
+from warpsmith.ops.common.tiled import TileConfig, TiledKernel
+from warpsmith.ops.common.walk import ABSENT, constant, positions
+from warpsmith.ops.loss import formulas
+from warpsmith.ops.loss.operators import SAVED, class_dim
+from warpsmith.runtime.arguments import Const, Int
+from warpsmith.runtime.kernel import Settings
+from warpsmith.runtime.plan import Plan
+
+_SUMMARY = "Triton for sm_75 to sm_120, and for the CPU's interpreter: it reads the logits once"
+
+
+class Logits(NamedTuple):
+    """All of them or a part, with what belongs to their rows."""
+
+    x: Operand
+    target: Operand
+    saved: Operand
+    classes: int  # in all
+    first_class: int = 0
+    weight: Operand | None = None
+
+    def by_row(self, operand: Operand) -> Operand:
+        return operand.unsqueeze(class_dim(self.x)) if operand.shape else operand
+
+    def statistics(self) -> list[Operand]:
+        return [self.by_row(self.saved.select(i)) for i in range(len(SAVED))]
+
+    def inputs(self) -> list[Operand]:
+        dim, weight = class_dim(self.x), self.weight or constant(1)
+        while self.weight and len(weight.shape) < len(self.x.shape) - dim:
+            weight = weight.unsqueeze(1)
+        return [self.x, positions(self.x.shape, dim, self.first_class), self.by_row(self.target), weight]
+
+    def options(self, problem: Problem) -> formulas.Options:
+        smoothing = problem.scalar("smoothing") if problem.mode("smooths") else ABSENT
+        return formulas.Options(smoothing, Int(problem.mode("ignore_index"), wide=True), self.classes)
+
+
+class Portable(TiledKernel):
+    summary = _SUMMARY
+
+    def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TileConfig:
+        losses = problem.operand("out") if problem.mode("reduction") == "none" else None
+        config = add_losses(plan, problem, _whole(problem), losses, settings)
+        add_total(plan, problem)
+        return config
+
+
+class Backward(TiledKernel):
+    summary = _SUMMARY
+
+    def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TileConfig:
+        return add_slopes(plan, problem, _whole(problem), problem.operand("grad"), problem.operand("out"), settings)
+
+
+def add_losses(
+    plan: Plan, problem: Problem, logits: Logits, losses: Operand | None, settings: Settings = NO_SETTINGS
+) -> TileConfig:
+    outputs = [losses and logits.by_row(losses), *logits.statistics()]
+    job = RowJob(formulas.ROW_LOSSES, [class_dim(logits.x)], logits.inputs(), outputs, (logits.options(problem),))
+    return add_rows(plan, job, settings)
+
+
+def add_total(plan: Plan, problem: Problem) -> None:
+    if (reduction := problem.mode("reduction")) != "none":
+        saved = flat_saved(problem)
+        inputs = [saved.select(SAVED.index(name)) for name in ("loss", "own")]
+        add_rows(
+            plan, RowJob(formulas.TOTAL_LOSS, [0], inputs, problem.operands("out count"), (Const(reduction == "mean"),))
+        )
+
+
+def add_slopes(
+    plan: Plan, problem: Problem, logits: Logits, grad: Operand, out: Operand, settings: Settings = NO_SETTINGS
+) -> TileConfig:
+    inputs = [*logits.inputs(), *logits.statistics()[1:], logits.by_row(grad), problem.operand("count") or constant(1)]
+    return add_map(plan, formulas.slopes, inputs, [out], [logits.options(problem)], settings, class_dim(logits.x))
+
+
+def flat_saved(problem: Problem) -> Operand:
+    """The forward pass made it, so it is dense."""
+    saved = problem.operand("saved")
+    return Operand.of(saved.slot, saved.dtype, (math.prod(saved.shape[:-1]), len(SAVED)))
+
+
+def _whole(problem: Problem) -> Logits:
+    x, target, saved, weight = problem.operands("x target saved weight")
+    return Logits(x, target, saved, x.shape[class_dim(x)], weight=weight)

@@ -1,0 +1,125 @@
+"""The losses and their gradients in float64, and how far from them an honest result may be."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, exp_error, rounded, sum_error, wide
+from warpsmith.ops.common.request import Request
+from warpsmith.ops.loss.operators import class_dim
+from warpsmith.runtime.spec import Expected
+
+Tensor = torch.Tensor
+
+
+class Rows(NamedTuple):
+    """Some rows of logits. All but the slopes are column vectors."""
+
+    where: slice
+    saved: Tensor  # as the forward pass leaves it
+    loss_error: Tensor
+    slopes: Tensor  # of each row's own loss
+    slopes_error: Tensor
+
+
+def _is_linear(request: Request) -> bool:
+    return request.op.name.startswith("linear")
+
+
+def _product_error(a: Tensor, b: Tensor, value: Tensor) -> Tensor:
+    """A GEMM's, on tensor cores."""
+    depth = a.shape[-1]
+    return FLOAT32 * (4 * math.sqrt(depth) + depth / 4) * ((a.square() @ b.square()).sqrt() + value.abs())
+
+
+def _logits(request: Request) -> Iterator[tuple[slice, Tensor, Any]]:
+    """A few rows at a time, with the most that a logit in each may be off."""
+    x, weight, count = request.tensors["x"].detach(), request.tensors["weight"], request.tensors["target"].numel()
+    columns = wide(weight).T if _is_linear(request) else None
+    x = x.movedim(class_dim(x), -1) if columns is None else x
+    x = x.reshape(count, x.shape[-1])
+    step = max(1, CHUNK_ELEMENTS // max(1, (x if columns is None else columns).shape[1]))
+    for where in (slice(start, start + step) for start in range(0, count, step)):
+        if columns is None:
+            yield where, x[where].double(), 0.0
+        else:
+            logits = x[where].double() @ columns
+            yield where, logits, _product_error(x[where].double(), columns, logits).amax(1, keepdim=True)
+
+
+def rows(request: Request) -> Iterator[Rows]:
+    labels, smoothing = request.tensors["target"].reshape(-1, 1), request.scalars["smoothing"]
+    weight = None if _is_linear(request) else request.tensors["weight"]
+    for where, logits, off in _logits(request):
+        classes, target = logits.shape[1], labels[where]
+        weights = logits.new_ones(classes) if weight is None else wide(weight)
+        counts = target != request.modes["ignore_index"]
+        own = weights * (torch.arange(classes, device=target.device) == target)
+        wanted = (1 - smoothing) * own + smoothing / classes * weights
+        mass = wanted.sum(1, keepdim=True).masked_fill((target < 0) | (target >= classes), math.nan)
+
+        logs, largest = logits.log_softmax(1), logits.amax(1, keepdim=True)
+        terms = (wanted * -logs).masked_fill((own == 0) & (smoothing == 0) & logs.isinf(), 0)
+        loss = torch.where(counts, terms.sum(1, keepdim=True) + 0 * mass, 0)
+        pull = mass * logs.amax(1, keepdim=True).exp()
+        saved = torch.cat([loss, largest, pull, counts * own.sum(1, keepdim=True)], 1)
+        share = sum_error(classes) + 2 * off
+        loss_error = torch.where(counts, 2 * share * mass.abs() + sum_error(classes) * loss.abs(), 0)
+        slopes = torch.where(counts, logs.exp() * mass - wanted, 0)
+        error = logs.exp() * mass.abs() * (2 * share + exp_error(logits - largest)) + 8 * FLOAT32 * wanted.abs()
+        yield Rows(where, saved, loss_error, slopes, torch.where(counts, error, 0))
+
+
+def saved(request: Request) -> tuple[Tensor, Tensor]:
+    """For all the rows: what the forward pass leaves, and the error of each loss."""
+    empty = request.first.new_zeros((0, 5), dtype=torch.float64)
+    found = torch.cat([empty, *(torch.cat([part.saved, part.loss_error], 1) for part in rows(request))])
+    return found[:, :4], found[:, 4]
+
+
+def loss(request: Request) -> Iterator[Expected]:
+    (found, errors), out = saved(request), request.blanks[0]
+    losses, reduction = found[:, 0], request.modes["reduction"]
+    if reduction == "none":
+        yield rounded((...,), losses.reshape(out.shape), errors.reshape(out.shape), out.dtype)
+    else:
+        count = found[:, 3].sum() if reduction == "mean" else 1
+        bound = errors.sum() + 2 * sum_error(len(losses)) * losses.abs().sum()
+        yield rounded((...,), losses.sum() / count, bound / abs(count), out.dtype)
+
+
+def _scaled_slopes(request: Request) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    grad, count, target = (request.tensors[name] for name in ("grad", "count", "target"))
+    scales = (wide(grad) / (1 if count is None else wide(count))).expand(target.shape).reshape(-1, 1)
+    scales = scales.masked_fill(target.reshape(-1, 1) == request.modes["ignore_index"], 0)
+    for part in rows(request):
+        yield part.where, part.slopes * scales[part.where], part.slopes_error * scales[part.where].abs()
+
+
+def gradient(request: Request) -> Iterator[Expected]:
+    """With the classes last, and the other dimensions flattened."""
+    for where, value, bound in _scaled_slopes(request):
+        yield rounded((where,), value, bound, request.blanks[0].dtype)
+
+
+def linear_gradients(request: Request) -> Iterator[Expected]:
+    """That of x with its tokens flattened. The slopes are rounded to the dtype of x, to be a factor of a GEMM."""
+    (x_grad, weight_grad), weight, dtype = request.blanks, wide(request.tensors["weight"]), request.tensors["x"].dtype
+    x = wide(request.tensors["x"]).reshape(request.tensors["target"].numel(), weight.shape[1])
+    total, squares, drift = (torch.zeros_like(weight) for _ in range(3))
+
+    for where, slopes, error in _scaled_slopes(request):
+        noise = rounded((), slopes, torch.zeros_like(slopes), dtype).bound  # of either sign, so it adds as a walk
+        if x_grad is not None:
+            value = slopes @ weight
+            bound = 4 * (noise.square() @ weight.square()).sqrt() + error @ weight.abs()
+            yield rounded((where,), value, bound + _product_error(slopes, weight, value), dtype)
+        total += slopes.T @ x[where]
+        share = FLOAT32 * (4 * math.sqrt(len(x)) + len(x) / 4)
+        squares += (4 * noise + share * slopes.abs()).square().T @ x[where].square()
+        drift += error.T @ x[where].abs()
+    if weight_grad is not None:
+        bound = squares.sqrt() + drift + FLOAT32 * (4 * math.sqrt(len(x)) + len(x) / 4) * total.abs()
+        yield rounded((...,), total, bound, dtype, output=1)

@@ -1,0 +1,199 @@
+// Softmax and the norms, forward and backward, for rows too wide for one SM: a cluster of blocks holds each.
+//
+// A block keeps its part of the row in shared memory, so every byte crosses the memory bus once. Each thread reads
+// only what it copied there itself, and so the one barrier is where the blocks meet to add up the row.
+#include <warpsmith/cluster.cuh>
+#include <warpsmith/reduce.cuh>
+#include <warpsmith/vector.cuh>
+using namespace warpsmith;
+
+constexpr int CLUSTER = 8;    // tune: 1, 2, 4, 8
+constexpr int THREADS = 256;  // tune: 128, 256, 512
+constexpr int VECTORS = 8;    // tune: 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16
+constexpr int STAGES = 1;     // tune: 1, 2, 3, 4
+constexpr int WARPS = THREADS / WARP;
+constexpr float LOG2_E = 1.44269504f;
+
+enum class Op { softmax, log_softmax, layer_norm, rms_norm };
+
+// Each of `groups` clusters takes every groups-th row.
+constexpr Launch launch(int groups, int backward) {
+  return {.grid = {groups * CLUSTER}, .block = {THREADS}, .shared = STAGES * (1 + backward) * VECTORS * THREADS * 16};
+}
+
+template <int N>
+struct Sums {
+  float at[N];
+};
+
+struct Add {
+  template <int N>
+  __device__ Sums<N> operator()(Sums<N> one, Sums<N> other) const {
+    for (int i = 0; i < N; ++i) one.at[i] += other.at[i];
+    return one;
+  }
+};
+
+// Combines a value from every thread of the cluster, in a fixed order, and gives each the result.
+struct Meeting {
+  // Two sets of slots take turns. Nobody writes one again before the barrier that follows everybody's reads of it.
+  Sums<4> (*slots)[CLUSTER * WARPS];
+  int turn = 0;
+
+  template <typename Value, typename Combine>
+  __device__ Value operator()(Value value, Value nothing, Combine combine) {
+    const int lane = threadIdx.x % WARP;
+    Value* mine = reinterpret_cast<Value*>(slots[turn ^= 1]);
+    value = warp_reduce(value, combine);
+    // Each warp sends to every block. Were they to fetch instead, no block could leave until all had done so.
+    if (lane < CLUSTER) in_block(mine, lane)[cluster_rank() * WARPS + threadIdx.x / WARP] = value;
+    cluster_sync();
+    for (int i = 0; i < CLUSTER * WARPS; i += WARP)
+      if (i + lane < CLUSTER * WARPS) nothing = combine(nothing, mine[i + lane]);
+    return warp_reduce(nothing, combine);
+  }
+};
+
+struct Element {
+  float x, grad, weight, added;  // `added` is the bias, or a gradient that is carried along
+  int number;                    // among this thread's
+};
+
+// This thread's share of one row: VECTORS vectors, a block's width apart.
+template <typename T, bool BACKWARD>
+struct Share {
+  static constexpr int N = 16 / sizeof(T), STAGE = (1 + BACKWARD) * VECTORS * THREADS * N;
+
+  int first, cols;
+  const T* weight;
+  Meeting meet;
+  const T *held, *added;
+
+  __device__ int col(int v) const { return first + v * THREADS * N; }
+  __device__ T* place(int stage) const { return dynamic_shared<T>() + stage * STAGE + threadIdx.x * N; }
+
+  __device__ void fetch(int stage, const T* x, const T* grad) const {
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v)
+      if (col(v) < cols) {
+        cp_async(place(stage) + v * THREADS * N, x + col(v), true);
+        if constexpr (BACKWARD) cp_async(place(stage) + (VECTORS + v) * THREADS * N, grad + col(v), true);
+      }
+  }
+
+  // The compiler drops the loads of whatever `visit` does not use.
+  template <typename Visit>
+  __device__ void each(Visit visit, T* out = nullptr) const {
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v) {
+      if (col(v) >= cols) break;
+      const auto x = load<N>(held + v * THREADS * N), grad = load<N>(held + (BACKWARD * VECTORS + v) * THREADS * N);
+      const auto scale = load_or_zero<N>(weight + col(v), weight), more = load_or_zero<N>(added + col(v), added);
+      Vector<T, N> results;
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        results.at[i] = T(visit(Element{x.at[i], grad.at[i], weight ? float(scale.at[i]) : 1, more.at[i], v * N + i}));
+      if (out) store(out + col(v), results);
+    }
+  }
+
+  template <typename Value, typename Combine, typename Term>
+  __device__ Value reduce(Value nothing, Combine combine, Term term) {
+    Value value = nothing;
+    each([&](Element e) { return value = combine(value, term(e)), 0.0f; });
+    return meet(value, nothing, combine);
+  }
+
+  template <typename Term>
+  __device__ auto sum(Term term) {
+    return reduce(decltype(term(Element{})){}, Add(), term);
+  }
+};
+
+// The formulas are those of softmax_formulas.py and norm_formulas.py, which give the reasons for them.
+template <bool LOG, typename T>
+__device__ void softmax(Share<T, false>& row, T* out) {
+  const float largest = row.reduce(-FLT_MAX, Max(), [](Element e) { return e.x; });
+  auto power = [=](Element e) { return fast_exp2((e.x - largest) * LOG2_E); };
+  const float total = row.sum([=](Element e) { return Sums<1>{power(e)}; }).at[0];
+  const float by = LOG ? logf(total) : 1 / total;
+  row.each([=](Element e) { return LOG ? e.x - largest - by : power(e) * by; }, out);
+}
+
+template <bool LOG, typename T>
+__device__ void softmax(Share<T, true>& row, T* out) {
+  const float total = row.sum([](Element e) { return Sums<1>{LOG ? e.grad : e.grad * e.x}; }).at[0];
+  row.each([=](Element e) { return LOG ? e.grad - fast_exp2(e.x * LOG2_E) * total : e.x * (e.grad - total); }, out);
+}
+
+template <bool CENTRED, typename T, bool BACKWARD>
+__device__ void norm(Share<T, BACKWARD>& row, float eps, T* out, float* weight_sums, float* bias_sums) {
+  const float count = row.cols;
+  float anchor = 0;
+  if constexpr (CENTRED) anchor = row.sum([](Element e) { return Sums<1>{e.x}; }).at[0] / count;
+  const auto sums = row.sum([=](Element e) {
+    const float d = e.x - anchor, pushed = e.grad * e.weight;
+    if constexpr (BACKWARD && CENTRED) return Sums<4>{d * d, pushed * d, pushed, d};
+    else if constexpr (BACKWARD || CENTRED) return Sums<2>{d * d, BACKWARD ? pushed * d : d};
+    else return Sums<1>{d * d};
+  });
+  const float drift = CENTRED ? sums.at[sizeof(sums) / sizeof(float) - 1] / count : 0;
+  const float variance = sums.at[0] / count - drift * drift, scale = rsqrtf((variance < 0 ? 0 : variance) + eps);
+  auto normed = [=](Element e) { return (e.x - anchor - drift) * scale; };
+  if constexpr (BACKWARD) {
+    float mean = 0;
+    if constexpr (CENTRED) mean = sums.at[2] / count;
+    const float along_x = (sums.at[1] / count - drift * mean) * scale;
+    row.each([&](Element e) {
+      weight_sums[e.number] += e.grad * normed(e);
+      if constexpr (CENTRED) bias_sums[e.number] += e.grad;
+      return (e.grad * e.weight - mean - normed(e) * along_x) * scale + e.added;
+    }, out);
+  } else {
+    row.each([=](Element e) { return normed(e) * e.weight + e.added; }, out);
+  }
+}
+
+// All the matrices are dense. `weight_totals` and `bias_totals` get a row for each cluster.
+template <typename T, Op OP, bool BACKWARD>
+__global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 512 / THREADS) void rows_cluster(
+    const T* x, const T* grad, const T* carried, const T* weight, const T* bias, T* out, float* weight_totals,
+    float* bias_totals, int rows, int cols, int groups, float eps) {
+  using Row = Share<T, BACKWARD>;
+  constexpr bool IS_NORM = OP == Op::layer_norm || OP == Op::rms_norm;
+  __shared__ Sums<4> slots[2][CLUSTER * WARPS];
+  const int group = blockIdx.x / CLUSTER;
+  Row share{int(cluster_rank() * VECTORS * THREADS + threadIdx.x) * Row::N, cols, weight, {slots}};
+  float weight_sums[VECTORS * Row::N] = {}, bias_sums[VECTORS * Row::N] = {};
+
+  auto fetch = [&](int step) {
+    const int64_t row = group + int64_t(step) * groups;
+    if (row < rows) share.fetch(step % STAGES, x + row * cols, grad + row * cols);
+    cp_async_commit();
+  };
+  cluster_arrive();
+  for (int step = 0; step < STAGES; ++step) fetch(step);
+  cluster_wait();  // every block is running, so its slots can be written
+
+  for (int step = 0, row = group; row < rows; ++step, row += groups) {
+    const int64_t start = int64_t(row) * cols;
+    share.held = share.place(step % STAGES), share.added = carried ? carried + start : bias;
+    cp_async_wait<STAGES - 1>();
+    if constexpr (IS_NORM) norm<OP == Op::layer_norm>(share, eps, out + start, weight_sums, bias_sums);
+    else softmax<OP == Op::log_softmax>(share, out + start);
+    fetch(step + STAGES);
+  }
+
+  if constexpr (IS_NORM && BACKWARD) {
+#pragma unroll
+    for (int i = 0; i < VECTORS * Row::N; i += 4) {
+      const int col = share.col(i / Row::N) + i % Row::N;
+      auto put = [&](float* totals, const float* sums) {
+        const Vector<float, 4> four{sums[0], sums[1], sums[2], sums[3]};
+        if (totals && col < cols) store(totals + int64_t(group) * cols + col, four);
+      };
+      put(weight_totals, weight_sums + i);
+      put(bias_totals, bias_sums + i);
+    }
+  }
+}

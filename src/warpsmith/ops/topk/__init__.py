@@ -1,0 +1,1 @@
+"""The k largest or smallest elements of each row."""

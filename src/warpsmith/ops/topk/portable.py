@@ -1,0 +1,95 @@
+"""Lays out the launches of top-k: one for each level of the pyramid, and one to come down it."""
+
+from typing import NamedTuple
+
+import torch
+
+from warpsmith.ops.common.mapping import add_map, map_tile
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.tiled import TileConfig, TiledKernel, add_launch, warps_for
+from warpsmith.ops.common.walk import ABSENT, Walk, ceil_div, constant, power_of_two, scratch
+from warpsmith.ops.topk.portable_kernel import climb, descend, scatter
+from warpsmith.primitives.mapping import copy
+from warpsmith.primitives.walk import View
+from warpsmith.runtime.arguments import Const, Int, Pointer
+from warpsmith.runtime.kernel import Settings
+from warpsmith.runtime.plan import Plan
+
+_CANDIDATES, _MOST_CANDIDATES = 1024, 4096  # sorted at a time
+_MOST_FAN = 32
+_A_THREAD = 8
+_SCATTERED = 128  # by a block, one for each thread
+
+
+class TopkConfig(NamedTuple):
+    fan: int = 2  # the nodes under each node of the pyramid
+    tile_rows: int = 1  # these two are for the launch that sorts
+    warps: int = 1
+
+
+class Portable(TiledKernel):
+    summary = "Triton for sm_75 to sm_120, and for the CPU's interpreter: a pyramid of maxima, and bitonic sorts"
+    config_type = TopkConfig
+
+    def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TopkConfig:
+        dim, k, largest = problem.mode("dim"), int(problem.mode("k")), Const(problem.mode("largest"))
+        x, values, indices = (_with_columns(one, dim) for one in problem.operands("x out indices"))
+        walk = Walk(x.shape, [x, values, indices], [dim])
+        kept = max(2, power_of_two(k))
+        fan = settings.get("fan", min(max(2, _CANDIDATES // kept), _MOST_FAN))
+        if fan < 2 or fan & (fan - 1) or kept * fan > _MOST_CANDIDATES:
+            raise ValueError(f"for k = {k}, fan must be a power of two from 2 to {_MOST_CANDIDATES // kept}, got {fan}")
+
+        sizes = [walk.cols]
+        while sizes[-1] > kept * fan:
+            sizes.append(ceil_div(sizes[-1], fan))
+        pyramid = _add_pyramid(plan, walk, x, sizes[1:], fan, largest) if sizes[1:] else None
+
+        candidates = kept * fan if pyramid else max(kept, power_of_two(walk.cols))
+        tile_rows = max(1, 32 * _A_THREAD // candidates)
+        warps = warps_for(tile_rows * candidates, _A_THREAD)
+        tile_rows, _, warps = TileConfig(tile_rows, candidates, warps).but(settings)
+        of_x, *outputs = walk.views([x, values, indices])
+        arguments = (of_x, pyramid, *outputs, walk.cols, len(sizes) - 1, k, walk.tiling(tile_rows, candidates, 1))
+        constants = (Const(kept), Const(fan.bit_length() - 1), largest)
+        add_launch(plan, descend, warps, walk.grid(tile_rows, 1), (*arguments, *constants))
+        return TopkConfig(fan, tile_rows, warps)
+
+
+class Backward(TiledKernel):
+    summary = "Triton for sm_75 to sm_120, and for the CPU's interpreter: zeros, and then a scatter"
+
+    def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TileConfig:
+        dim = problem.mode("dim")
+        grad, indices, out = (_with_columns(one, dim) for one in problem.operands("grad indices out"))
+        config = add_map(plan, copy, [constant(0)], [out], settings=settings)
+        walk = Walk(grad.shape, [indices, grad, out], [dim])
+        tile_cols = min(power_of_two(walk.cols), _SCATTERED)
+        tile_rows, warps, across = _SCATTERED // tile_cols, _SCATTERED // 32, ceil_div(walk.cols, tile_cols)
+        arguments = (*walk.views([grad, indices, out]), out.shape[dim], walk.tiling(tile_rows, tile_cols, across or 1))
+        add_launch(plan, scatter, warps, walk.grid(tile_rows, across), arguments)
+        return config
+
+
+def _with_columns(operand: Operand, dim: int) -> Operand:
+    """So that neither a single column nor a tensor of no dimensions is taken for a broadcast."""
+    operand = operand if operand.shape else operand.unsqueeze(0)
+    strides = [1 if i == dim and operand.shape[i] == 1 else step for i, step in enumerate(operand.strides)]
+    return operand._replace(strides=tuple(strides))
+
+
+def _add_pyramid(plan: Plan, walk: Walk, x: Operand, sizes: list[int], fan: int, largest: Const) -> View:
+    pitch = 8 * ceil_div(sum(sizes), 8)
+    pyramid = scratch(plan, torch.int32, (walk.matrices * walk.rows, pitch))
+    base, below, start = Pointer(pyramid.slot, torch.int32, True), x, sum(sizes)
+    for size in sizes:
+        start -= size
+        tile_rows, tile_cols, warps = map_tile(walk)
+        tile_rows, tile_cols = max(1, tile_rows * tile_cols // max(tile_cols, fan)), max(tile_cols, fan)
+        across = ceil_div(walk.cols, tile_cols)
+        level = View(base, start, (), Int(pitch, wide=True), ABSENT)
+        arguments = (*walk.views([below]), level, size, walk.tiling(tile_rows, tile_cols, across), Const(fan), largest)
+        add_launch(plan, climb, warps, walk.grid(tile_rows, across), arguments)
+        below = pyramid.narrow(1, start, size)
+        walk = Walk(below.shape, [below], [1])
+    return View(base, ABSENT, (), Int(pitch, wide=True), ABSENT)

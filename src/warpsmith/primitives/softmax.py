@@ -1,0 +1,34 @@
+"""A softmax's maximum and denominator, for a tile's rows and then across the tiles of a row."""
+
+import triton
+import triton.language as tl
+
+from warpsmith.primitives.activations import LOG2_E
+from warpsmith.primitives.rows import row_sum
+
+# Not -inf: a tile may hold nothing else, and exp(-inf - -inf) is NaN.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def row_max(inside: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """It passes over NaN, which then spoils the denominator instead."""
+    return tl.maximum(tl.max(tl.where(inside, x, LOWEST), 1, keep_dims=True), LOWEST)
+
+
+@triton.jit
+def denominator(inside: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """The largest value, and the sum of exp(x - largest)."""
+    largest = row_max(inside, x)
+    return largest, row_sum(inside, exp(x - largest))
+
+
+@triton.jit
+def merge_denominators(inside: tl.tensor, largests: tl.tensor, totals: tl.tensor) -> tl.tuple:
+    largest = row_max(inside, largests)
+    return largest, row_sum(inside, totals * exp(largests - largest))
