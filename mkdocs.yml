@@ -33,6 +33,7 @@ nav:
   - Reference:
       - gemm.md
       - ops.md
+      - attention.md
       - kernel-files.md
       - emulator.md
       - cpp.md

@@ -16,9 +16,10 @@ def table(header: str, rows: Iterable[Iterable[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in [*lines, *rows])
 
 
-def ours(suite: str) -> list[results.Record]:
+def ours(suite: str, peer: str | None = None) -> list[results.Record]:
+    """Against one peer: by default the suite's main one, which comes first."""
     _, records = results.load(RESULTS / f"{suite}.json")
-    return [record for record in records if record.kernel != record.peer and record.ratio]
+    return [one for one in records if one.kernel != one.peer == (peer or records[0].peer) and one.ratio]
 
 
 def environment(suite: str) -> str:
@@ -37,6 +38,18 @@ def summary(*suites: str) -> str:
 
 def problems(*suites: str) -> str:
     return _problems(record for suite in suites for record in ours(suite))
+
+
+def three_peers(*suites: str) -> str:
+    peers = ("copy", "torch", "compiled")
+
+    def rows(suite: str) -> Iterable[list[object]]:
+        ratios = {(one.op, one.label, peer): f"{one.ratio:.2f}" for peer in peers for one in ours(suite, peer)}
+        for one in ours(suite):
+            figures = (ratios.get((one.op, one.label, peer), "") for peer in peers)
+            yield [f"`{one.op}`", one.label, f"{one.median_us:.1f}", *figures]
+
+    return table("op|problem|µs:|a copy:|eager PyTorch:|`torch.compile`:", (row for one in suites for row in rows(one)))
 
 
 def losses(below: str, *suites: str) -> str:

@@ -50,7 +50,7 @@ def test_bench_shows_a_ladder_in_order(tmp_path):
     assert [record["kernel"] for record in records[:3]] == ["lesson/naive", "lesson/tiled", "lesson/padded"]
     assert result.exit_code == 0
     assert ("gain" if ON_GPU else "conflicts") in result.output
-    assert records[3]["kernel"] == ("copy" if ON_GPU else "torch")
+    assert [record["kernel"] for record in records[3:]] == ["portable", "copy" if ON_GPU else "torch"]
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU would time it instead")
@@ -81,7 +81,6 @@ def test_a_rung_that_cannot_run_is_skipped_with_the_reason():
         ("bench --shape 99999999999", "larger than any memory"),
         ("bench --kernel portable:tile_m=256,tile_n=128,tile_k=128,stages=8 --dtype bf16", "of shared memory"),
         ("bench --kernel lesson/shared_16:tile=5", "takes tile from [16, 32]"),
-        ("bench softmax --dtype bf16", "no kernel for bf16"),
         ("bench attention --shape 4x4", "BATCHxHEADSxLENGTHxD"),
         ("bench --dtype int4", "not 'int4'"),
         ("bench --suite none", "no suite 'none'"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,12 @@ def test_examples_run(page, fallback_allowed, tmp_path, monkeypatch):
     for example in examples(page):
         exec(example, names)
     assert "ws" in names
+
+
+@pytest.mark.parametrize("program", sorted(ROOT.glob("examples/*.py")), ids=lambda program: program.name)
+def test_example_programs_run(device, program, capsys):
+    runpy.run_path(str(program))
+    assert capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

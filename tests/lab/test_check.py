@@ -74,6 +74,8 @@ def test_a_fault_is_placed_across_the_references_chunks(monkeypatch):
 class Given:
     """A spec whose answer is its input."""
 
+    observe = staticmethod(GEMM.observe)
+
     def expected(self, call):
         return GEMM.expected(Call(ws.gemm, (call.args[0], torch.eye(8)), {}))
 

@@ -187,7 +187,7 @@ def test_from_new_to_a_verdict_that_replays(tmp_path, monkeypatch):
     assert bad["findings"][-1]["note"] in again.output
 
 
-@pytest.mark.parametrize("op", registry.op_names())
+@pytest.mark.parametrize("op", list(filter(registry.lesson_names, registry.op_names())))
 def test_every_starter_works(worker, op, tmp_path):
     spec = registry.find_spec(op)
     for path in (tmp_path / "mine.cu", tmp_path / "mine.py"):
@@ -196,6 +196,17 @@ def test_every_starter_works(worker, op, tmp_path):
         cases = spec.variants(spec.case(spec.hard_shapes(True)[4 if op == "gemm" else 2], dtype))
         judgement = Judge(worker, default_device(), 0).examine(spec, str(path), cases)
         assert judgement.passed, judgement
+
+
+def test_an_op_with_no_lesson_says_what_to_write(worker, tmp_path):
+    with pytest.raises(ValueError, match=r"run\(x, residual, weight, eps, dims, dtype\) returns out, total"):
+        ws.lab.new("add_rms_norm", path := tmp_path / "mine.py")
+    path.write_text(
+        "import torch\ndef run(x, residual, weight, eps):\n"
+        "    return torch.rms_norm(x + residual, weight.shape, weight, eps), x + residual\n"
+    )
+    spec = registry.find_spec("add_rms_norm")
+    assert Judge(worker, default_device(), 0).examine(spec, str(path), [spec.case((35, 79), "fp32")]).passed
 
 
 @needs_nvcc

@@ -153,14 +153,14 @@ def test_rope_by_sample_and_narrower_than_the_head(device, interleaved):
 
 @pytest.mark.races
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize("cols", [100, 3000])
-def test_topk_of_ties_and_special_values(device, largest, cols):
+@pytest.mark.parametrize(("cols", "k"), [(100, 20), (3000, 20), (9000, 150)])
+def test_topk_of_ties_and_special_values(device, largest, cols, k):
     x = device.randn(6, cols).round()
     x[1], x[2], x[3, 5::40], x[4, 3:], x[5, :9] = nan, -inf, nan, -inf, inf
-    values, indices = ws.topk(x, 20, largest=largest)
+    values, indices = ws.topk(x, k, largest=largest)
     ranked = x.cpu().sort(descending=largest, stable=True)
-    torch.testing.assert_close(values.cpu(), ranked.values[:, :20], rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(indices.cpu(), ranked.indices[:, :20])
+    torch.testing.assert_close(values.cpu(), ranked.values[:, :k], rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(indices.cpu(), ranked.indices[:, :k])
 
 
 @pytest.mark.gpu

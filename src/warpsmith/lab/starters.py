@@ -13,6 +13,7 @@ from warpsmith.runtime.cpu import toolchain
 from warpsmith.runtime.cuda import headers, nvcc
 from warpsmith.runtime.cuda.kernel import CudaKernel
 from warpsmith.runtime.cuda.source import Source
+from warpsmith.runtime.device import H100, NOWHERE
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _CLANGD = "compile_commands.json"
@@ -34,7 +35,7 @@ def new(
     if not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
     if op != "spec" and not registry.lesson_names(registry.find_spec(op).name):
-        raise ValueError(f"{op} has no lesson to start from; the spec that `new spec` writes shows a kernel for it")
+        raise ValueError(f"{op} has no lesson to start from; {_by_hand(op)}")
     if path.suffix == ".py":
         if start or dtype or host:
             raise ValueError("--from, --dtype and --host are for .cu files")
@@ -47,6 +48,16 @@ def new(
     write_atomically(path, (header + body + (_host_code(source) if host else "")).encode())
     write_atomically(path.parent / _CLANGD, commands.encode())
     return [path, path.parent / _CLANGD]
+
+
+def _by_hand(op: str) -> str:
+    if op.endswith(".py"):
+        return "the spec that `new spec` writes shows a kernel for it"
+    spec = registry.find_spec(op)
+    call = spec.make(spec.case(spec.default_shapes[0], spec.default_dtypes[0]), NOWHERE)
+    names = spec.names(spec.route(call, H100).problem)
+    parameters = [name for name in (*names.slots, *names.modes) if name not in names.outputs]
+    return f"write a .py file in which run({', '.join(parameters)}) returns {', '.join(names.outputs)}"
 
 
 def _python(op: str) -> str:

@@ -15,8 +15,7 @@ from warpsmith.runtime.plan import Plan
 NO_SETTINGS: Settings = MappingProxyType({})
 
 _THREADS = 128
-_VECTORS_A_THREAD = 2  # of each input. With a dozen blocks on an SM, that keeps some 48 KB in flight
-_TRANSPOSED_SIDE = 64  # so that both the reads and the writes of 16-bit elements cover whole lines of 128 bytes
+_TRANSPOSED_RUN, _TRANSPOSED_COLS = 256, 64  # the bytes that it reads of a column, and the elements it writes of a row
 
 
 def add_map(
@@ -46,11 +45,12 @@ def add_dense_copy(plan: Plan, operand: Operand, note: str) -> Operand:
 
 
 def map_tile(walk: Walk) -> TileConfig:
-    a_thread = _VECTORS_A_THREAD * ALIGNMENT // walk.itemsize
+    a_thread = ALIGNMENT // walk.itemsize  # one vector of each input: an SM's 2048 threads keep 32 KB in flight
     elements, rows, cols = _THREADS * a_thread, power_of_two(walk.rows), power_of_two(walk.cols)
     if walk.is_transposed:
-        elements = _TRANSPOSED_SIDE**2
-        tile_cols = min(cols, elements // min(rows, _TRANSPOSED_SIDE))
+        side = _TRANSPOSED_RUN // walk.itemsize
+        elements, a_thread = side * _TRANSPOSED_COLS, 2 * a_thread
+        tile_cols = min(cols, elements // min(rows, side))
     elif walk.rows == 1:  # any length gets the same code
         tile_cols = elements
     else:

@@ -137,6 +137,8 @@ def _walk(job: RowJob) -> tuple[RowJob, Walk]:
 def _tile(walk: Walk, op: RowOp) -> TileConfig:
     """Whole rows if they fit, and enough of them to fill a warp."""
     most, a_thread, cols = op.widest, op.a_thread, power_of_two(walk.cols)
+    if walk.is_transposed and op is _SUM and walk.rows >= 64 and cols > 512:  # it keeps no tile in registers
+        return TileConfig(64, 512 // walk.itemsize, 4)
     if walk.is_transposed:
         least_rows = min(power_of_two(walk.rows), _TRANSPOSED_ROWS)
         most = min(most, 8192)  # a change of layout passes the whole tile through shared memory

@@ -4,7 +4,7 @@ With smoothing s over C classes of weights w, and the label t, a row's loss is
 
     (1 - s) * w[t] * (lse - x[t])  +  s / C * sum(w * (lse - x)),  where lse = log(sum(exp(x))).
 
-A label is only ever compared with the classes' positions. It is never an address, so a bad one can read nothing.
+A label is an address only in `pick`, and only if it is in range.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +14,10 @@ import triton.language as tl
 from triton.language import tensor as Tensor
 
 from warpsmith.ops.common.reducing import formula
+from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.rows import row_sums
 from warpsmith.primitives.softmax import denominator, exp, merge_denominators
+from warpsmith.primitives.walk import Tiling, View, locate, read, with_cols, write
 
 NAN_BITS = tl.constexpr(0x7FC00000)
 
@@ -29,38 +31,49 @@ class Options(NamedTuple):
 
 
 @triton.jit
-def summarise_row(
-    inside: Tensor, x: Tensor, position: Tensor, target: Tensor, weight: Tensor, options: Options
-) -> tl.tuple:
-    """The softmax's two, x[t] and w[t], and for smoothing the sums of w and of w * (largest - x)."""
-    largest, total = denominator(inside, x)
-    weight = weight.to(tl.float32)
-    found = (largest, total) + row_sums(inside & (position == target.to(tl.int32)), x, weight)
-    if options.smoothing is False:
-        mass, spread = tl.zeros_like(total), tl.zeros_like(total)
-    else:
-        mass, spread = row_sums(inside, weight, weight * (largest - x))
-    return found + (mass, spread)
+def is_class(target: Tensor, options: Options) -> Tensor:
+    return (target >= 0) & (target < options.classes)
 
 
 @triton.jit
-def merge_row(
-    inside: Tensor, largests: Tensor, totals: Tensor, picks: Tensor, owns: Tensor, masses: Tensor, spreads: Tensor
+def pick(
+    inputs: tl.tuple, target: View, outputs: tl.tuple, options: Options, tiling: Tiling, STARTS_EARLY: tl.constexpr
+) -> None:
+    """Finds x[t] and w[t]. For the row kernels to watch for t would take more instructions than their exp does."""
+    tile = locate(tiling, tl.program_id(0))
+    wait_for_previous_kernel(STARTS_EARLY)
+    labels = read(target, tile)
+    for i in tl.static_range(2):
+        write(outputs[i], tile, read(inputs[i], with_cols(tile, labels, is_class(labels, options))))
+
+
+@triton.jit
+def summarise_row(
+    inside: Tensor, x: Tensor, weight: Tensor, target: Tensor, picked: Tensor, own: Tensor, options: Options
 ) -> tl.tuple:
+    """The softmax's two, and for smoothing the sums of w and of w * (largest - x)."""
+    largest, total = denominator(inside, x)
+    if options.smoothing is False:
+        mass, spread = tl.zeros_like(total), tl.zeros_like(total)
+    else:
+        mass, spread = row_sums(inside, weight.to(tl.float32), weight * (largest - x))
+    return largest, total, mass, spread
+
+
+@triton.jit
+def merge_row(inside: Tensor, largests: Tensor, totals: Tensor, masses: Tensor, spreads: Tensor) -> tl.tuple:
     largest, total = merge_denominators(inside, largests, totals)
-    moved = spreads + masses * (largest - largests)
-    return (largest, total) + row_sums(inside, picks, owns) + row_sums(inside, masses, moved)
+    return (largest, total) + row_sums(inside, masses, spreads + masses * (largest - largests))
 
 
 @triton.jit
 def finish_row(
-    statistics: tl.tuple, x: Tensor, position: Tensor, target: Tensor, weight: Tensor, options: Options
+    statistics: tl.tuple, x: Tensor, weight: Tensor, target: Tensor, picked: Tensor, own: Tensor, options: Options
 ) -> tl.tuple:
     """The loss twice, and what `slopes` needs: the largest logit, what exp(x - largest) is scaled by, and w[t]."""
-    largest, total, picked, own, mass, spread = statistics
+    largest, total, mass, spread = statistics
     counts = target != options.ignore_index
-    is_valid = (target >= 0) & (target < options.classes)
-    total = tl.where(is_valid, total, tl.full((1, 1), NAN_BITS, tl.int32).to(tl.float32, bitcast=True))
+    total = tl.where(is_class(target, options), total, tl.full((1, 1), NAN_BITS, tl.int32).to(tl.float32, bitcast=True))
     loss, pull = own * (largest - picked + tl.log(total)), own
     if options.smoothing is not False:
         each = options.smoothing / options.classes
@@ -100,5 +113,5 @@ def slopes(
     return (tl.where(target != options.ignore_index, (exp(x - largest) * pull - wanted) * (grad / count), 0.0),)
 
 
-ROW_LOSSES = formula(summarise_row, merge_row, finish_row, statistics=6, widest=16384, a_thread=32)
+ROW_LOSSES = formula(summarise_row, merge_row, finish_row, statistics=4, widest=16384, a_thread=32)
 TOTAL_LOSS = formula(sum_losses, row_sums, finish_losses, statistics=2, widest=16384, a_thread=16)

@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from warpsmith.ops.common.mapping import NO_SETTINGS, add_map
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.reducing import RowJob, add_rows
-from warpsmith.ops.common.tiled import TileConfig, TiledKernel
-from warpsmith.ops.common.walk import ABSENT, constant, positions
+from warpsmith.ops.common.tiled import TileConfig, TiledKernel, add_launch
+from warpsmith.ops.common.walk import ABSENT, Walk, constant, positions, scratch
 from warpsmith.ops.loss import formulas
 from warpsmith.ops.loss.operators import SAVED, class_dim
 from warpsmith.runtime.arguments import Const, Int
@@ -33,11 +35,11 @@ class Logits(NamedTuple):
     def statistics(self) -> list[Operand]:
         return [self.by_row(self.saved.select(i)) for i in range(len(SAVED))]
 
-    def inputs(self) -> list[Operand]:
-        dim, weight = class_dim(self.x), self.weight or constant(1)
-        while self.weight and len(weight.shape) < len(self.x.shape) - dim:
+    def weights(self) -> Operand:
+        weight = self.weight or constant(1)
+        while self.weight and len(weight.shape) < len(self.x.shape) - class_dim(self.x):
             weight = weight.unsqueeze(1)
-        return [self.x, positions(self.x.shape, dim, self.first_class), self.by_row(self.target), weight]
+        return weight
 
     def options(self, problem: Problem) -> formulas.Options:
         smoothing = problem.scalar("smoothing") if problem.mode("smooths") else ABSENT
@@ -64,9 +66,14 @@ class Backward(TiledKernel):
 def add_losses(
     plan: Plan, problem: Problem, logits: Logits, losses: Operand | None, settings: Settings = NO_SETTINGS
 ) -> TileConfig:
+    x, target, along, options = logits.x, logits.by_row(logits.target), [class_dim(logits.x)], logits.options(problem)
+    inputs = [x, logits.weights()]
+    picked = [logits.by_row(scratch(plan, torch.float32, logits.target.shape)) for _ in inputs]
+    walk = Walk(x.shape, [*inputs, target, *picked], along)
+    arguments = (walk.views(inputs), *walk.views([target]), walk.views(picked), options, walk.tiling(32, 1, 1))
+    add_launch(plan, formulas.pick, 1, walk.grid(32, 1), arguments)
     outputs = [losses and logits.by_row(losses), *logits.statistics()]
-    job = RowJob(formulas.ROW_LOSSES, [class_dim(logits.x)], logits.inputs(), outputs, (logits.options(problem),))
-    return add_rows(plan, job, settings)
+    return add_rows(plan, RowJob(formulas.ROW_LOSSES, along, [*inputs, target, *picked], outputs, (options,)), settings)
 
 
 def add_total(plan: Plan, problem: Problem) -> None:
@@ -81,8 +88,10 @@ def add_total(plan: Plan, problem: Problem) -> None:
 def add_slopes(
     plan: Plan, problem: Problem, logits: Logits, grad: Operand, out: Operand, settings: Settings = NO_SETTINGS
 ) -> TileConfig:
-    inputs = [*logits.inputs(), *logits.statistics()[1:], logits.by_row(grad), problem.operand("count") or constant(1)]
-    return add_map(plan, formulas.slopes, inputs, [out], [logits.options(problem)], settings, class_dim(logits.x))
+    x, dim = logits.x, class_dim(logits.x)
+    inputs = [x, positions(x.shape, dim, logits.first_class), logits.by_row(logits.target), logits.weights()]
+    inputs += [*logits.statistics()[1:], logits.by_row(grad), problem.operand("count") or constant(1)]
+    return add_map(plan, formulas.slopes, inputs, [out], [logits.options(problem)], settings, dim)
 
 
 def flat_saved(problem: Problem) -> Operand:

@@ -85,7 +85,7 @@ def loss(request: Request) -> Iterator[Expected]:
     if reduction == "none":
         yield rounded((...,), losses.reshape(out.shape), errors.reshape(out.shape), out.dtype)
     else:
-        count = found[:, 3].sum() if reduction == "mean" else 1
+        count = found[:, 3].sum() if reduction == "mean" else found.new_ones(())
         bound = errors.sum() + 2 * sum_error(len(losses)) * losses.abs().sum()
         yield rounded((...,), losses.sum() / count, bound / abs(count), out.dtype)
 

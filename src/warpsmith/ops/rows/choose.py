@@ -4,20 +4,26 @@ import math
 from typing import Any
 
 from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.walk import power_of_two
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 
-_LEAST_WIDTH = 16384  # up to this, a row fits in the registers of a block of the portable kernel
+_WIDEST_TILE, _WIDEST_HEAVY_TILE, _NARROWEST = 16384, 8192, 2048
 
 
 def prefer(problem: Problem, device: Device) -> tuple[str, str] | None:
-    """A kernel to run instead of the portable one, and why."""
-    sums_columns = any(result for _, result in problem.results[1:])  # which takes half of those registers
-    if device.arch != 90 or row_width(problem) <= _LEAST_WIDTH // (1 + sums_columns):
+    """A kernel to run instead of the portable one, and why.
+
+    That holds a row in registers, padded to a power of two. The heavier formulas have none to spare for padding.
+    """
+    width = row_width(problem)
+    is_heavy = problem.op.name == "layer_norm" or any(result for _, result in problem.results[1:])
+    is_padded = width > _NARROWEST and 5 * width <= 4 * power_of_two(width)
+    if device.arch != 90 or not (width > _WIDEST_HEAVY_TILE or is_padded if is_heavy else width > _WIDEST_TILE):
         return None
     if registry.find_kernel(problem.op.name, "cluster").refusal(problem, device):
         return None
-    return "cluster", "the rows are wide, and a cluster of blocks reads each only once"
+    return "cluster", "the rows fit shared memory better than registers, and each is read only once"
 
 
 def row_width(problem: Problem) -> int:

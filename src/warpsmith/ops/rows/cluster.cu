@@ -1,28 +1,30 @@
 // Softmax and the norms, forward and backward, for rows too wide for one SM: a cluster of blocks holds each.
 //
 // A block keeps its part of the row in shared memory, so every byte crosses the memory bus once. Each thread reads
-// only what it copied there itself, and so the one barrier is where the blocks meet to add up the row.
-#include <warpsmith/cluster.cuh>
+// only what it copied there itself, so it waits for others only where they meet to add up the row.
+#include <warpsmith/mailbox.cuh>
 #include <warpsmith/reduce.cuh>
 #include <warpsmith/vector.cuh>
 using namespace warpsmith;
 
 constexpr int CLUSTER = 8;    // tune: 1, 2, 4, 8
-constexpr int THREADS = 256;  // tune: 128, 256, 512
+constexpr int THREADS = 256;  // tune: 64, 128, 256, 512
 constexpr int VECTORS = 8;    // tune: 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16
 constexpr int STAGES = 1;     // tune: 1, 2, 3, 4
+constexpr int BLOCKS = 2;     // tune: 1, 2, 3, 4, 6, 8
 constexpr int WARPS = THREADS / WARP;
 constexpr float LOG2_E = 1.44269504f;
 
 enum class Op { softmax, log_softmax, layer_norm, rms_norm };
 
-// Each of `groups` clusters takes every groups-th row.
-constexpr Launch launch(int groups, int backward) {
-  return {.grid = {groups * CLUSTER}, .block = {THREADS}, .shared = STAGES * (1 + backward) * VECTORS * THREADS * 16};
+// Each of `groups` clusters takes every groups-th row. Shared memory has a norm's `parameters`, and then the stages.
+constexpr Launch launch(int groups, int backward, int parameters) {
+  const int parts = parameters + STAGES * (1 + backward);
+  return {.grid = {groups * CLUSTER}, .block = {THREADS}, .shared = parts * VECTORS * THREADS * 16};
 }
 
 template <int N>
-struct Sums {
+struct alignas(N * sizeof(float)) Sums {
   float at[N];
 };
 
@@ -36,63 +38,72 @@ struct Add {
 
 // Combines a value from every thread of the cluster, in a fixed order, and gives each the result.
 struct Meeting {
-  // Two sets of slots take turns. Nobody writes one again before the barrier that follows everybody's reads of it.
-  Sums<4> (*slots)[CLUSTER * WARPS];
-  int turn = 0;
+  // Two take turns. Whoever has had everybody's letter in one knows that they have all read the other.
+  Mailbox<CLUSTER * WARPS>* boxes;
+  unsigned turn = 0;
 
   template <typename Value, typename Combine>
-  __device__ Value operator()(Value value, Value nothing, Combine combine) {
+  __device__ Value operator()(Value value, Combine combine) {
     const int lane = threadIdx.x % WARP;
-    Value* mine = reinterpret_cast<Value*>(slots[turn ^= 1]);
+    auto& box = boxes[turn % 2];
     value = warp_reduce(value, combine);
     // Each warp sends to every block. Were they to fetch instead, no block could leave until all had done so.
-    if (lane < CLUSTER) in_block(mine, lane)[cluster_rank() * WARPS + threadIdx.x / WARP] = value;
-    cluster_sync();
-    for (int i = 0; i < CLUSTER * WARPS; i += WARP)
-      if (i + lane < CLUSTER * WARPS) nothing = combine(nothing, mine[i + lane]);
-    return warp_reduce(nothing, combine);
+    if (lane < CLUSTER) box.send(value, cluster_rank() * WARPS + threadIdx.x / WARP, lane);
+    const Value* letters = box.template receive<Value>(turn++ / 2);
+    constexpr int LANES = CLUSTER * WARPS < WARP ? CLUSTER * WARPS : WARP;
+    value = letters[lane % LANES];
+#pragma unroll
+    for (int i = LANES; i < CLUSTER * WARPS; i += LANES) value = combine(value, letters[i + lane]);
+    return warp_reduce<LANES>(value, combine);
   }
 };
 
 struct Element {
-  float x, grad, weight, added;  // `added` is the bias, or a gradient that is carried along
-  int number;                    // among this thread's
+  float x, grad, carried, weight, bias;
+  int number;  // among this thread's
 };
 
-// This thread's share of one row: VECTORS vectors, a block's width apart.
-template <typename T, bool BACKWARD>
+// This thread's share of one row: VECTORS vectors, a block's width apart. A part is the block's, of one tensor.
+template <typename T, bool BACKWARD, int PARAMETERS>
 struct Share {
-  static constexpr int N = 16 / sizeof(T), STAGE = (1 + BACKWARD) * VECTORS * THREADS * N;
+  static constexpr int N = 16 / sizeof(T), WEIGHT = 0, BIAS = 1;
 
   int first, cols;
-  const T* weight;
   Meeting meet;
-  const T *held, *added;
+  int held;  // the part that has x. The gradient's is the next
+  const T* carried;
 
   __device__ int col(int v) const { return first + v * THREADS * N; }
-  __device__ T* place(int stage) const { return dynamic_shared<T>() + stage * STAGE + threadIdx.x * N; }
-
-  __device__ void fetch(int stage, const T* x, const T* grad) const {
-#pragma unroll
-    for (int v = 0; v < VECTORS; ++v)
-      if (col(v) < cols) {
-        cp_async(place(stage) + v * THREADS * N, x + col(v), true);
-        if constexpr (BACKWARD) cp_async(place(stage) + (VECTORS + v) * THREADS * N, grad + col(v), true);
-      }
+  __device__ T* place(int part, int v) const {
+    return dynamic_shared<T>() + ((part * VECTORS + v) * THREADS + threadIdx.x) * N;
   }
 
-  // The compiler drops the loads of whatever `visit` does not use.
+  __device__ void fetch(int part, const T* from) const {
+#pragma unroll
+    for (int v = 0; v < VECTORS; ++v)
+      if (col(v) < cols) cp_async(place(part, v), from + col(v), true);
+  }
+
+  // Read again for each row, a norm's parameters would make L2 the limit.
+  __device__ void keep(int part, const T* parameter, float absent) const {
+    if (parameter) return fetch(part, parameter);
+    for (int i = 0; i < VECTORS * N; ++i) place(part, i / N)[i % N] = T(absent);
+  }
+
   template <typename Visit>
   __device__ void each(Visit visit, T* out = nullptr) const {
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) {
       if (col(v) >= cols) break;
-      const auto x = load<N>(held + v * THREADS * N), grad = load<N>(held + (BACKWARD * VECTORS + v) * THREADS * N);
-      const auto scale = load_or_zero<N>(weight + col(v), weight), more = load_or_zero<N>(added + col(v), added);
+      auto from = [&](int part, bool has) { return load_or_zero<N>(place(part, v), has); };
+      // The compiler drops the loads of whatever `visit` does not use.
+      const auto x = from(held, true), grad = from(held + 1, BACKWARD);
+      const auto weight = from(WEIGHT, PARAMETERS > WEIGHT), bias = from(BIAS, PARAMETERS > BIAS);
+      const auto more = load_or_zero<N>(carried + col(v), carried);
       Vector<T, N> results;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        results.at[i] = T(visit(Element{x.at[i], grad.at[i], weight ? float(scale.at[i]) : 1, more.at[i], v * N + i}));
+        results.at[i] = T(visit(Element{x.at[i], grad.at[i], more.at[i], weight.at[i], bias.at[i], v * N + i}));
       if (out) store(out + col(v), results);
     }
   }
@@ -101,7 +112,7 @@ struct Share {
   __device__ Value reduce(Value nothing, Combine combine, Term term) {
     Value value = nothing;
     each([&](Element e) { return value = combine(value, term(e)), 0.0f; });
-    return meet(value, nothing, combine);
+    return meet(value, combine);
   }
 
   template <typename Term>
@@ -112,7 +123,7 @@ struct Share {
 
 // The formulas are those of softmax_formulas.py and norm_formulas.py, which give the reasons for them.
 template <bool LOG, typename T>
-__device__ void softmax(Share<T, false>& row, T* out) {
+__device__ void softmax(Share<T, false, 0>& row, T* out) {
   const float largest = row.reduce(-FLT_MAX, Max(), [](Element e) { return e.x; });
   auto power = [=](Element e) { return fast_exp2((e.x - largest) * LOG2_E); };
   const float total = row.sum([=](Element e) { return Sums<1>{power(e)}; }).at[0];
@@ -121,13 +132,13 @@ __device__ void softmax(Share<T, false>& row, T* out) {
 }
 
 template <bool LOG, typename T>
-__device__ void softmax(Share<T, true>& row, T* out) {
+__device__ void softmax(Share<T, true, 0>& row, T* out) {
   const float total = row.sum([](Element e) { return Sums<1>{LOG ? e.grad : e.grad * e.x}; }).at[0];
   row.each([=](Element e) { return LOG ? e.grad - fast_exp2(e.x * LOG2_E) * total : e.x * (e.grad - total); }, out);
 }
 
-template <bool CENTRED, typename T, bool BACKWARD>
-__device__ void norm(Share<T, BACKWARD>& row, float eps, T* out, float* weight_sums, float* bias_sums) {
+template <bool CENTRED, typename T, bool BACKWARD, int PARAMETERS>
+__device__ void norm(Share<T, BACKWARD, PARAMETERS>& row, float eps, T* out, float* weight_sums, float* bias_sums) {
   const float count = row.cols;
   float anchor = 0;
   if constexpr (CENTRED) anchor = row.sum([](Element e) { return Sums<1>{e.x}; }).at[0] / count;
@@ -147,37 +158,42 @@ __device__ void norm(Share<T, BACKWARD>& row, float eps, T* out, float* weight_s
     row.each([&](Element e) {
       weight_sums[e.number] += e.grad * normed(e);
       if constexpr (CENTRED) bias_sums[e.number] += e.grad;
-      return (e.grad * e.weight - mean - normed(e) * along_x) * scale + e.added;
+      return (e.grad * e.weight - mean - normed(e) * along_x) * scale + e.carried;
     }, out);
   } else {
-    row.each([=](Element e) { return normed(e) * e.weight + e.added; }, out);
+    row.each([=](Element e) { return normed(e) * e.weight + e.bias; }, out);
   }
 }
 
 // All the matrices are dense. `weight_totals` and `bias_totals` get a row for each cluster.
-template <typename T, Op OP, bool BACKWARD>
-__global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 512 / THREADS) void rows_cluster(
+template <typename T, Op OP, bool BACKWARD, int PARAMETERS, bool CARRIES>
+__global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, BLOCKS) void rows_cluster(
     const T* x, const T* grad, const T* carried, const T* weight, const T* bias, T* out, float* weight_totals,
     float* bias_totals, int rows, int cols, int groups, float eps) {
-  using Row = Share<T, BACKWARD>;
-  constexpr bool IS_NORM = OP == Op::layer_norm || OP == Op::rms_norm;
-  __shared__ Sums<4> slots[2][CLUSTER * WARPS];
+  using Row = Share<T, BACKWARD, PARAMETERS>;
+  constexpr bool IS_NORM = PARAMETERS > 0;
+  __shared__ Mailbox<CLUSTER * WARPS> boxes[2];
   const int group = blockIdx.x / CLUSTER;
-  Row share{int(cluster_rank() * VECTORS * THREADS + threadIdx.x) * Row::N, cols, weight, {slots}};
+  Row share{int(cluster_rank() * VECTORS * THREADS + threadIdx.x) * Row::N, cols, {boxes}};
   float weight_sums[VECTORS * Row::N] = {}, bias_sums[VECTORS * Row::N] = {};
 
+  auto part = [](int step) { return PARAMETERS + step % STAGES * (1 + BACKWARD); };
   auto fetch = [&](int step) {
     const int64_t row = group + int64_t(step) * groups;
-    if (row < rows) share.fetch(step % STAGES, x + row * cols, grad + row * cols);
+    if (row < rows) share.fetch(part(step), x + row * cols);
+    if (row < rows && BACKWARD) share.fetch(part(step) + 1, grad + row * cols);
     cp_async_commit();
   };
-  cluster_arrive();
+  if (threadIdx.x < 2) boxes[threadIdx.x].init();
+  cluster_arrive_relaxed();
+  if constexpr (PARAMETERS > Row::WEIGHT) share.keep(Row::WEIGHT, weight, 1);
+  if constexpr (PARAMETERS > Row::BIAS) share.keep(Row::BIAS, bias, 0);
   for (int step = 0; step < STAGES; ++step) fetch(step);
-  cluster_wait();  // every block is running, so its slots can be written
+  cluster_wait();  // every block is running, and its mailboxes are ready
 
   for (int step = 0, row = group; row < rows; ++step, row += groups) {
     const int64_t start = int64_t(row) * cols;
-    share.held = share.place(step % STAGES), share.added = carried ? carried + start : bias;
+    share.held = part(step), share.carried = CARRIES ? carried + start : nullptr;
     cp_async_wait<STAGES - 1>();
     if constexpr (IS_NORM) norm<OP == Op::layer_norm>(share, eps, out + start, weight_sums, bias_sums);
     else softmax<OP == Op::log_softmax>(share, out + start);

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from warpsmith.ops.common.mapping import NO_SETTINGS
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.reducing import add_sum
 from warpsmith.ops.common.walk import ceil_div, power_of_two, scratch
@@ -21,8 +22,9 @@ from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 
 _OPS = ("softmax", "log_softmax", "layer_norm", "rms_norm")  # in the order of `Op` in cluster.cu
+_CONSTANTS = ("CLUSTER", "THREADS", "STAGES", "BLOCKS")  # those of the config that are compiled in
 _MOST_BLOCKS = 8  # in a cluster, on every GPU that has clusters
-_MOST_SUMS = 16  # columns whose gradients a thread can sum in its registers
+_MOST_SUMS = 32  # columns whose gradients a thread can sum in its registers
 _SLOTS_BYTES = 4096
 
 
@@ -30,6 +32,7 @@ class ClusterConfig(NamedTuple):
     cluster: int = 1
     threads: int = 256
     stages: int = 1
+    blocks: int = 1  # for each SM
     groups: int = 1  # clusters in the grid
 
 
@@ -38,13 +41,19 @@ class _Sizes(NamedTuple):
     cols: int
     vector: int
     backward: bool
-    sums: bool  # whether it is a norm's backward pass
+    parameters: int  # that a norm's formula reads
 
     @classmethod
     def of(cls, problem: Problem) -> "_Sizes":
         cols, shape, name = row_width(problem), problem.shape, problem.op.name
         vector, backward = ALIGNMENT // problem.first.dtype.itemsize, name.endswith("backward")
-        return cls(math.prod(shape) // max(1, cols), cols, vector, backward, backward and "norm" in name)
+        parameters = ("norm" in name) + (name == "layer_norm")
+        return cls(math.prod(shape) // max(1, cols), cols, vector, backward, parameters)
+
+    @property
+    def sums(self) -> bool:
+        """Whether it is a norm's backward pass."""
+        return self.backward and self.parameters > 0
 
     def vectors(self, config: ClusterConfig) -> int:
         """For each thread."""
@@ -53,7 +62,9 @@ class _Sizes(NamedTuple):
 
     def fault(self, config: ClusterConfig, device: Device) -> str | None:
         vectors = self.vectors(config)
-        needed = config.stages * (1 + self.backward) * vectors * config.threads * ALIGNMENT + _SLOTS_BYTES
+        needed = (
+            self.parameters + config.stages * (1 + self.backward)
+        ) * vectors * config.threads * ALIGNMENT + _SLOTS_BYTES
         if vectors > (_MOST_SUMS // self.vector if self.sums else 16) or needed > device.shared_bytes:
             return f"a row of {self.cols} is too wide for {config.cluster} blocks of {config.threads} threads"
         return None
@@ -82,7 +93,7 @@ class Cluster(Kernel[Problem, ClusterConfig]):
     def configure(self, problem: Problem, device: Device, settings: Settings) -> ClusterConfig:
         sizes = _Sizes.of(problem)
         config = _heuristic(sizes, device, settings)
-        for key, value in zip(("CLUSTER", "THREADS", "STAGES"), config, strict=False):
+        for key, value in zip(_CONSTANTS, config, strict=False):
             if value not in (values := self._source.tunables[key].values):
                 raise ValueError(f"kernel 'cluster' takes {key.lower()} from {list(values)}, not {value}")
         if fault := sizes.fault(config, device):
@@ -91,7 +102,7 @@ class Cluster(Kernel[Problem, ClusterConfig]):
 
     def configs(self, problem: Problem, device: Device) -> list[ClusterConfig]:
         found = [self.configure(problem, device, {})]
-        for cluster, threads, stages in ((c, t, s) for c in (2, 4, 8) for t in (256, 512) for s in (1, 2, 3)):
+        for cluster, threads, stages in ((c, t, s) for c in (1, 2, 4, 8) for t in (128, 256, 512) for s in (1, 2)):
             with contextlib.suppress(ValueError):
                 found.append(
                     self.configure(problem, device, {"cluster": cluster, "threads": threads, "stages": stages})
@@ -113,12 +124,13 @@ class Cluster(Kernel[Problem, ClusterConfig]):
 
         buffers = {one.name: operands.get(one.name) for one in self._source.parameters if one.kind == "pointer"}
         integers = {"rows": sizes.rows, "cols": sizes.cols, "groups": config.groups, "backward": sizes.backward}
+        integers |= {"parameters": sizes.parameters, "carries": operands.get("carried") is not None}
         form = Form(
             integers | {"op": _OPS.index(problem.op.name.removesuffix("_backward"))},
             {name: one and Buffer(one.slot, one.dtype, ()) for name, one in buffers.items()},
             {"eps": problem.scalar_slots().get("eps")},
         )
-        constants = {"CLUSTER": config.cluster, "THREADS": config.threads, "STAGES": config.stages}
+        constants = dict(zip(_CONSTANTS, config, strict=False))
         add_launch(plan, self._source, constants | {"VECTORS": sizes.vectors(config)}, form)
         for name, total in totals.items():
             if total and (parts := operands[f"{name}_totals"]):
@@ -126,17 +138,28 @@ class Cluster(Kernel[Problem, ClusterConfig]):
         return plan
 
 
-def _heuristic(sizes: _Sizes, device: Device, settings: Settings | None = None) -> ClusterConfig:
-    """A block holds about 32 KB, so that an SM has several, of which some load while others compute.
+def _heuristic(sizes: _Sizes, device: Device, settings: Settings = NO_SETTINGS) -> ClusterConfig:
+    """Blocks take a row each and are small, so that an SM has several, of which some load while others compute.
 
-    Blocks that sum gradients are few and stay, and fetch rows ahead instead.
+    Those that sum gradients must be few, so they stay, and fetch a row ahead instead.
     """
-    settings = settings or {}
-    vectors = _MOST_SUMS // sizes.vector if sizes.sums else 8 // (1 + sizes.backward)
-    blocks = power_of_two(ceil_div(sizes.cols, sizes.vector * vectors * 256))
-    cluster = settings.get("cluster", min(blocks, _MOST_BLOCKS))
-    threads = settings.get("threads", 256 if blocks <= cluster else 512)
-    stages = settings.get("stages", 3 if sizes.sums and threads * vectors <= 1024 else 2 if sizes.sums else 1)
-    # A cluster lies within one GPC, which leaves about an eighth of the SMs' room unused.
-    resident = device.sms * (512 // threads) * 7 // 8 // cluster
-    return ClusterConfig(cluster, threads, stages, settings.get("groups", resident if stages > 1 else sizes.rows))
+    threads_a_row = power_of_two(ceil_div(sizes.cols, sizes.vector * (4 if sizes.backward else 8)))
+    if sizes.sums:  # two SMs always lie together, so pairs leave none idle
+        cluster = max(threads_a_row // 512, min(threads_a_row // 256, 2), 1)
+    else:
+        cluster = max(
+            threads_a_row // 256, min(threads_a_row // 64, power_of_two(device.sms // max(1, sizes.rows)) // 2), 1
+        )
+    cluster = settings.get("cluster", min(cluster, _MOST_BLOCKS))
+    threads = settings.get("threads", min(max(threads_a_row // cluster, 64), 512))
+    stages = settings.get("stages", 1 + sizes.sums)
+    blocks = settings.get(
+        "blocks", max(1, 512 // threads * 3 // 4 if threads < 256 else 512 // threads) if sizes.sums else 1
+    )
+    # A larger cluster must lie within one GPC, which leaves about an eighth of the SMs' room unused.
+    resident = device.sms * blocks * (7 if cluster > 2 else 8) // 8 // cluster
+    if sizes.sums:
+        groups = resident
+    else:  # a weight and a bias are twice the size of a row, so a few rows share them
+        groups = ceil_div(sizes.rows, 4 if sizes.parameters == 2 and cluster > 1 and sizes.rows > 16 * resident else 1)
+    return ClusterConfig(cluster, threads, stages, blocks, settings.get("groups", groups))

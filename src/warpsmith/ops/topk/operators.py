@@ -8,7 +8,7 @@ from warpsmith.ops.common.library import Kept, define, gradients
 from warpsmith.ops.common.request import Request, Results, floats_only
 from warpsmith.runtime.arguments import WIDE
 
-MOST_K = 2048  # a block sorts twice as many in its registers
+MOST_K = 2048  # a block sorts them in its registers
 
 
 def _allocate(request: Request, place: torch.device) -> Results:

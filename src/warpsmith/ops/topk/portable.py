@@ -8,6 +8,7 @@ from warpsmith.ops.common.mapping import add_map, map_tile
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.tiled import TileConfig, TiledKernel, add_launch, warps_for
 from warpsmith.ops.common.walk import ABSENT, Walk, ceil_div, constant, power_of_two, scratch
+from warpsmith.ops.topk.narrowing import narrow
 from warpsmith.ops.topk.portable_kernel import climb, descend, scatter
 from warpsmith.primitives.mapping import copy
 from warpsmith.primitives.walk import View
@@ -15,9 +16,9 @@ from warpsmith.runtime.arguments import Const, Int, Pointer
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
 
-_CANDIDATES, _MOST_CANDIDATES = 1024, 4096  # sorted at a time
-_MOST_FAN = 32
-_A_THREAD = 8
+_MOST_SORTED_K = 128
+_SORTED, _NARROWED, _MOST_CANDIDATES = 256, 8192, 16384  # of a row on one level
+_LEAST_FAN, _MOST_FAN = 8, 32
 _SCATTERED = 128  # by a block, one for each thread
 
 
@@ -25,6 +26,11 @@ class TopkConfig(NamedTuple):
     fan: int = 2  # the nodes under each node of the pyramid
     tile_rows: int = 1  # these two are for the launch that sorts
     warps: int = 1
+
+
+class Level(NamedTuple):
+    walk: Walk
+    nodes: Operand
 
 
 class Portable(TiledKernel):
@@ -35,23 +41,30 @@ class Portable(TiledKernel):
         dim, k, largest = problem.mode("dim"), int(problem.mode("k")), Const(problem.mode("largest"))
         x, values, indices = (_with_columns(one, dim) for one in problem.operands("x out indices"))
         walk = Walk(x.shape, [x, values, indices], [dim])
-        kept = max(2, power_of_two(k))
-        fan = settings.get("fan", min(max(2, _CANDIDATES // kept), _MOST_FAN))
+        kept, sorts = max(2, power_of_two(k)), k <= _MOST_SORTED_K
+        fan = settings.get("fan", min(max(_LEAST_FAN, _SORTED // kept) if sorts else _NARROWED // kept, _MOST_FAN))
         if fan < 2 or fan & (fan - 1) or kept * fan > _MOST_CANDIDATES:
             raise ValueError(f"for k = {k}, fan must be a power of two from 2 to {_MOST_CANDIDATES // kept}, got {fan}")
 
         sizes = [walk.cols]
         while sizes[-1] > kept * fan:
             sizes.append(ceil_div(sizes[-1], fan))
-        pyramid = _add_pyramid(plan, walk, x, sizes[1:], fan, largest) if sizes[1:] else None
+        levels = _add_pyramid(plan, Level(walk, x), sizes[1:], fan, largest)
+        candidates, pyramid, winners = kept * fan if sizes[1:] else max(kept, power_of_two(walk.cols)), None, None
+        if not sorts and candidates > kept:
+            candidates, winners = kept, _add_narrowing(plan, levels, k, fan, largest)
+        elif sizes[1:]:
+            top = levels[-1].nodes
+            pyramid = View(Pointer(top.slot, top.dtype, True), ABSENT, (), Int(_pitch(sizes[1:]), wide=True), ABSENT)
 
-        candidates = kept * fan if pyramid else max(kept, power_of_two(walk.cols))
-        tile_rows = max(1, 32 * _A_THREAD // candidates)
-        warps = warps_for(tile_rows * candidates, _A_THREAD)
+        # A sort is a long chain of steps. Where the rows are too few to hide that, more threads shorten it.
+        a_thread = 2 if walk.bands(1) < 2 * plan.device.sms else 4 if sizes[1:] else 8
+        tile_rows = max(1, 32 * a_thread // candidates)
+        warps = min(warps_for(tile_rows * candidates, a_thread), 16)
         tile_rows, _, warps = TileConfig(tile_rows, candidates, warps).but(settings)
         of_x, *outputs = walk.views([x, values, indices])
-        arguments = (of_x, pyramid, *outputs, walk.cols, len(sizes) - 1, k, walk.tiling(tile_rows, candidates, 1))
-        constants = (Const(kept), Const(fan.bit_length() - 1), largest)
+        arguments = (of_x, pyramid, winners, *outputs, walk.cols, len(sizes) - 1, k)
+        constants = (walk.tiling(tile_rows, candidates, 1), Const(kept), Const(fan.bit_length() - 1), largest)
         add_launch(plan, descend, warps, walk.grid(tile_rows, 1), (*arguments, *constants))
         return TopkConfig(fan, tile_rows, warps)
 
@@ -78,18 +91,35 @@ def _with_columns(operand: Operand, dim: int) -> Operand:
     return operand._replace(strides=tuple(strides))
 
 
-def _add_pyramid(plan: Plan, walk: Walk, x: Operand, sizes: list[int], fan: int, largest: Const) -> View:
-    pitch = 8 * ceil_div(sum(sizes), 8)
-    pyramid = scratch(plan, torch.int32, (walk.matrices * walk.rows, pitch))
-    base, below, start = Pointer(pyramid.slot, torch.int32, True), x, sum(sizes)
+def _pitch(sizes: list[int]) -> int:
+    return 8 * ceil_div(sum(sizes), 8)
+
+
+def _add_pyramid(plan: Plan, bottom: Level, sizes: list[int], fan: int, largest: Const) -> list[Level]:
+    """All the levels, from the input up."""
+    levels, start, pitch = [bottom], sum(sizes), _pitch(sizes)
+    pyramid = scratch(plan, torch.int32, (bottom.walk.bands(1), pitch)) if sizes else bottom.nodes
     for size in sizes:
-        start -= size
+        (walk, below), start = levels[-1], start - size
         tile_rows, tile_cols, warps = map_tile(walk)
+        if not walk.is_transposed and walk.cols >= 4 * tile_cols:  # it only reads, so it needs more in flight
+            tile_cols *= 4
         tile_rows, tile_cols = max(1, tile_rows * tile_cols // max(tile_cols, fan)), max(tile_cols, fan)
         across = ceil_div(walk.cols, tile_cols)
-        level = View(base, start, (), Int(pitch, wide=True), ABSENT)
+        level = View(Pointer(pyramid.slot, torch.int32, True), start, (), Int(pitch, wide=True), ABSENT)
         arguments = (*walk.views([below]), level, size, walk.tiling(tile_rows, tile_cols, across), Const(fan), largest)
         add_launch(plan, climb, warps, walk.grid(tile_rows, across), arguments)
-        below = pyramid.narrow(1, start, size)
-        walk = Walk(below.shape, [below], [1])
-    return View(base, ABSENT, (), Int(pitch, wide=True), ABSENT)
+        nodes = pyramid.narrow(1, start, size)
+        levels.append(Level(Walk(nodes.shape, [nodes], [1]), nodes))
+    return levels
+
+
+def _add_narrowing(plan: Plan, levels: list[Level], k: int, fan: int, largest: Const) -> Pointer | None:
+    """Where the launches leave the best k of each row of the input."""
+    winners = None
+    for walk, nodes in reversed(levels):
+        above, winners = winners, Pointer(plan.allocate(4 * walk.bands(1) * k), torch.int32, True)
+        candidates = power_of_two(k * fan if above else walk.cols)
+        arguments = (*walk.views([nodes]), above, winners, walk.cols, k, walk.tiling(1, candidates, 1))
+        add_launch(plan, narrow, warps_for(candidates, 16), walk.grid(1, 1), (*arguments, Const(fan), largest))
+    return winners

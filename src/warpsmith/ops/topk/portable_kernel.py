@@ -3,7 +3,7 @@
 Cut a row into groups. Its k largest elements all lie in the k groups with the largest maxima: any other group is
 beaten by k elements. Finding those groups is the same problem again, on a row that is FAN times shorter. So `climb`
 builds ever shorter levels, at the speed of memory, and `descend` comes back down, sorting just K * FAN candidates
-on each. The work is the same for any data, and needs no atomics and no histogram.
+on each. That needs no atomics and no histogram.
 """
 
 import triton
@@ -60,6 +60,7 @@ def best(keys: tl.tensor, nodes: tl.tensor, K: tl.constexpr) -> tl.tensor:
 def descend(
     x: View,
     pyramid: View,
+    winners: tl.tensor,
     values: View,
     indices: View,
     width: tl.tensor,
@@ -71,14 +72,20 @@ def descend(
     LARGEST: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """A line of `pyramid` holds a row's levels, the highest first. That one has at most K * FAN nodes."""
+    """A line of `pyramid` holds a row's levels, the highest first. That one has at most K * FAN nodes.
+
+    If `narrow` has come down it already, only its `winners` are left to sort.
+    """
     ROWS: tl.constexpr = tiling.ROWS
     FAN: tl.constexpr = 1 << LOG_FAN
     tile = locate(tiling, tl.program_id(0))
     ranks = tl.arange(0, K)[None, :]
     wait_for_previous_kernel(STARTS_EARLY)
 
-    if pyramid is None:
+    if winners is not None:
+        nodes = tl.load(winners + tile.lines * k + ranks, mask=tile.row_inside & (ranks < k), other=0)
+        kept = best(read_keys(x, with_cols(tile, nodes, ranks < k), LARGEST), nodes, K)
+    elif pyramid is None:
         kept = best(read_keys(x, tile, LARGEST), tile.cols, K)
     else:
         kept = tl.broadcast_to(ranks, (ROWS, K))

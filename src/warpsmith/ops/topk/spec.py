@@ -41,7 +41,7 @@ class _TopkSpec(RequestSpec[TopkCase]):
         return TopkCase(rows, cols, k, self.check_dtype(dtype))
 
     def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
-        shapes = [(16, 128, 8), (4, 2048, 32), (7, 79, 5), (1, 1, 1), (3, 19, 19), (2, 4099, 1)]
+        shapes = [(16, 128, 8), (4, 2048, 32), (7, 79, 5), (1, 1, 1), (3, 19, 19), (2, 4099, 1), (2, 9001, 130)]
         return [*shapes, *[(33, 50257, 50), (2, 262144, 2048)] * (not emulated)]
 
     def shrink(self, case: TopkCase) -> TopkCase:

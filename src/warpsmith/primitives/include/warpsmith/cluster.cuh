@@ -21,6 +21,9 @@ __device__ __forceinline__ void cluster_sync() {
   cluster_wait();
 }
 
+// An arrival that orders none of this thread's accesses, and so waits for none.
+__device__ __forceinline__ void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+
 // The same shared variable, in the block of that rank. That block must be running when it is accessed.
 template <typename T>
 __device__ __forceinline__ T* in_block(T* variable, int rank) {

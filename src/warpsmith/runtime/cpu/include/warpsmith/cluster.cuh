@@ -9,6 +9,7 @@ __forceinline__ int cluster_rank() { return emulator::cluster_rank(); }
 
 // A block runs on until it must wait, so arriving has nothing to do.
 __forceinline__ void cluster_arrive() {}
+__forceinline__ void cluster_arrive_relaxed() {}
 __forceinline__ void cluster_wait() { emulator::sync_cluster(); }
 __forceinline__ void cluster_sync() { emulator::sync_cluster(); }
 
