@@ -20,6 +20,7 @@ nav:
       - Memory: learn/memory.md
       - Reductions: learn/reductions.md
       - Attention: learn/attention.md
+      - Attention in the library: learn/attention-kernels.md
   - Ideas:
       - learn/roofline.md
       - learn/coalescing.md

@@ -19,7 +19,7 @@ from warpsmith.runtime.program import shared_bytes
 from warpsmith.runtime.spec import Call
 
 GEMM = registry.find_spec("gemm")
-MEMORY_BOUND = [op for op in registry.op_names() if op not in ("gemm", "attention")]
+MEMORY_BOUND = [op for op in registry.op_names() if not op.startswith(("gemm", "attention"))]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 VIEWS = {
@@ -85,13 +85,13 @@ def plan_of(a, b, gpu=H100, **options):
     return choice.kernel.plan(problem, choice.config, gpu)
 
 
-def sound_binaries(plan):
+def sound_binaries(plan, spilled_bytes=0):
     """Each launch's binary, once it has passed what every kernel must."""
     for launch, binary in plan.compiled():
         packed = [struct.calcsize(code) for code in parameter_codes(split(launch.arguments, []))]
         assert binary.parameter_bytes == packed + [8] * launch.program.hidden_pointers
         assert shared_bytes(launch, binary) <= plan.device.shared_bytes
-        assert binary.spilled_bytes == 0, binary.name
+        assert binary.spilled_bytes <= spilled_bytes, binary.name
         assert not binary.serialises_wgmma
         assert ("griddepcontrol.wait" in binary.ptx) == launch.starts_early
     return plan.binaries()

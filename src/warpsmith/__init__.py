@@ -4,7 +4,7 @@ from warpsmith import lab
 from warpsmith._version import __version__
 from warpsmith.lab.explain import explain
 from warpsmith.lab.measure import measure
-from warpsmith.ops.attention.api import attention
+from warpsmith.ops.attention.api import attention, attention_decode, attention_varlen
 from warpsmith.ops.elementwise.api import add, gelu, relu, sigmoid, silu, swiglu, transpose
 from warpsmith.ops.gemm.api import gemm, linear
 from warpsmith.ops.loss.api import cross_entropy, linear_cross_entropy
@@ -19,6 +19,8 @@ __all__ = [
     "add",
     "add_rms_norm",
     "attention",
+    "attention_decode",
+    "attention_varlen",
     "cross_entropy",
     "emulate",
     "explain",

@@ -2,14 +2,15 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
-from examples import EXAMPLES, Example, assert_as_pytorch, labels, linear_cross_entropy, outputs_and_gradients, rope
 from support import BF16, FP16, FP32, Target, assert_right
 from torch import inf, nan
 from torch.nn import functional
 
 import warpsmith as ws
+from examples import EXAMPLES, Example, assert_as_pytorch, labels, linear_cross_entropy, outputs_and_gradients, rope
 
 WAYS = ["portable", "portable:tile_cols=1024", "cluster:cluster=2"]
 
@@ -83,6 +84,22 @@ def test_norms_over_two_dimensions_and_with_no_weight(device, name):
 def test_add_rms_norm_with_a_float32_residual(device):
     inputs = [device.randn(6, 40), device.randn(6, 40, dtype=FP32), device.randn(40, dtype=FP32)]
     assert [x.dtype for x in assert_as_pytorch(EXAMPLES["add_rms_norm"], inputs)] == [FP32, FP32, BF16, FP32, FP32]
+
+
+def test_the_parameters_of_an_empty_batch_get_zeros(device):
+    compare(ws.add, torch.add, device.randn(0, 3, 8, 8), device.randn(3, 1, 1))
+    norms = (lambda x, w, f=f: f(x, (5, 4), w) for f in (ws.layer_norm, functional.layer_norm))
+    compare(*norms, device.randn(0, 4, 5).mT, device.randn(5, 4))
+
+
+def test_topk_of_no_dimensions_gives_its_element_whatever_k_is(device):
+    assert [one.item() for one in ws.topk(torch.tensor(3.0, device=device.place), 0)] == [3, 0]
+
+
+def test_the_older_flags_of_cross_entropy(device):
+    x, target = device.randn(4, 9, dtype=FP32), labels(4, 9, device.place)
+    for flags, reduction in (({"size_average": 0}, "sum"), ({"reduce": 0}, "none"), ({"reduce": True}, "mean")):
+        assert torch.equal(ws.cross_entropy(x, target, **flags), ws.cross_entropy(x, target, reduction=reduction))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -179,6 +196,8 @@ X, LABELS = torch.zeros(2, 6, 8), torch.zeros(6, dtype=torch.int64)
         (ws.add, (X, X.to("meta")), ValueError, "other is on meta"),
         (ws.gelu, (X, "fast"), ValueError, "got 'fast'"),
         (ws.relu, (X[:1].expand(3, 6, 8), True), ValueError, "do not share memory"),
+        (ws.relu, (np.frombuffer(bytes(8), np.float32), True), ValueError, "read-only"),
+        (ws.layer_norm, (LABELS, (6,), X[0, :, 0]), TypeError, "got torch.int64"),
         (ws.sigmoid, ([1.0],), TypeError, "input must be a tensor"),
         (ws.swiglu, (X, X[0]), ValueError, "one shape"),
         (ws.transpose, (X[0, 0],), ValueError, "at least two dimensions"),

@@ -31,12 +31,18 @@ def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> gl.tensor:
-    """The producer waits for a free slot, and says how many bytes will fill it."""
+def wait_until_free(ring: Ring, step: gl.tensor) -> gl.tensor:
     STAGES: gl.constexpr = ring.full.shape[0]
     slot = step % STAGES
     # A new barrier counts the phase before its first as complete, so the first lap does not wait.
     mbarrier.wait(ring.empty.index(slot), (step // STAGES + 1) & 1)
+    return slot
+
+
+@gluon.jit
+def claim(ring: Ring, step: gl.tensor, BYTES: gl.constexpr) -> gl.tensor:
+    """The producer waits for a free slot, and says how many bytes will fill it."""
+    slot = wait_until_free(ring, step)
     mbarrier.expect(ring.full.index(slot), BYTES)
     return slot
 
@@ -48,6 +54,12 @@ def receive(ring: Ring, step: gl.tensor) -> gl.tensor:
     slot = step % STAGES
     mbarrier.wait(ring.full.index(slot), step // STAGES & 1)
     return slot
+
+
+@gluon.jit
+def release(ring: Ring, step: gl.tensor) -> None:
+    """The consumer hands back a slot."""
+    mbarrier.arrive(ring.empty.index(step % ring.full.shape[0]))
 
 
 @gluon.jit

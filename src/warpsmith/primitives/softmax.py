@@ -11,6 +11,11 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
+def nan() -> tl.tensor:
+    return tl.full((), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2_E)
 

@@ -94,7 +94,7 @@ def tensor_map(
             len(shape),
             _PLACEHOLDER_ADDRESS,
             [_u64(length) for length in shape[::-1]],  # the driver wants the innermost dimension first
-            [_u64(stride * size) for stride in strides[-2::-1]],
+            [_u64(stride * size) for stride in strides[-2::-1] or [0]],  # even a vector must give it an array
             [_u32(length) for length in box[::-1]],
             [_u32(1)] * len(shape),
             _NO_INTERLEAVE,

@@ -34,11 +34,14 @@ _PORTABLE = {
     "rope.portable:Portable": ("rope", "rope_backward"),
     "topk.portable:Portable": ("topk",),
     "topk.portable:Backward": ("topk_backward",),
+    "attention.portable:Forward": ("attention", "attention_varlen"),
+    "attention.portable:Backward": ("attention_backward", "attention_varlen_backward"),
+    "attention.portable:Decode": ("attention_decode",),
 }
 _FAMILIES = {op: kernel.partition(".")[0] for kernel, ops in _PORTABLE.items() for op in ops}
 _SPECS = {
     op: f"{_OPS}.{family}.spec:{op.title().replace('_', '')}Spec"
-    for op, family in {"gemm": "gemm", **_FAMILIES, "attention": "attention"}.items()
+    for op, family in {"gemm": "gemm", **_FAMILIES}.items()
 }
 
 # In the order that listings show them, after the lessons.
@@ -55,7 +58,17 @@ _KERNELS["gemm"] = {
 }
 for _op in (op for op, family in _FAMILIES.items() if family == "rows" and op != "add_rms_norm"):
     _KERNELS[_op] = {"cluster": f"{_OPS}.rows.cluster:Cluster"} | _KERNELS[_op]
-_KERNELS["attention"] = _TORCH | {"flash2": "warpsmith.ops.attention.peers:Flash2"}
+for _op, _others in {
+    "attention": "split hopper torch cudnn flash2 flex",
+    "attention_backward": "hopper torch cudnn flash2",
+    "attention_varlen": "hopper torch",
+    "attention_varlen_backward": "hopper torch",
+    "attention_decode": "torch cudnn",
+}.items():
+    _classes = {"split": "portable:Split", "hopper": f"hopper:{'Backward' if 'backward' in _op else 'Forward'}"}
+    _KERNELS[_op] = {"portable": _KERNELS[_op]["portable"]} | {
+        name: f"{_OPS}.attention.{_classes.get(name, f'peers:{name.title()}')}" for name in _others.split()
+    }
 
 _FILE_SPEC = "warpsmith.ops.common.file_spec:FileSpec"
 _LESSONS = "warpsmith.lessons.catalogue"
@@ -129,7 +142,9 @@ def _find_kernel(op: str, name: str, _stamp: object) -> Kernel[Any, Any]:
     if name not in _kernels(op):
         known = ", ".join(dict.fromkeys([*_kernels(op), *kernel_names(op)]))
         owners = [other for other in _SPECS if name in kernel_names(other)]
-        hint = f"{' and '.join(owners)} has one, so name that op" if owners else f"its kernels are {known}, or a file"
+        hint = (
+            f"{owners[0]} has one, so name that op" if owners and "/" in name else f"its kernels are {known}, or a file"
+        )
         raise ValueError(f"{op} has no kernel {name!r}; {hint}")
     try:
         return pkgutil.resolve_name(_kernels(op)[name])()

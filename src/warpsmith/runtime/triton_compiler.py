@@ -35,6 +35,7 @@ TYPES = {
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
     torch.float32: tl.float32,
+    torch.bool: tl.int8,
     torch.int32: tl.int32,
     torch.int64: tl.int64,
 }

@@ -1,15 +1,11 @@
-"""`attention`."""
+"""`attention`, `attention_varlen` and `attention_decode`."""
 
-import numbers
 from typing import Any
 
-import torch
-from torch.nn import functional
-
-from warpsmith.ops.common.request import Op, Request, Results, check_devices
+from warpsmith.ops.attention.request import decode_request, dense_request, result_shape, varlen_request
 from warpsmith.ops.common.solve import solve
-from warpsmith.runtime.dispatch import autocast
-from warpsmith.runtime.interop import to_tensors
+
+Window = tuple[int | None, int | None]
 
 
 def attention(
@@ -22,59 +18,102 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    window: Window | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    key_range: Any = None,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.scaled_dot_product_attention`."""
-    return solve(attention_request, kernel, (query, key, value, attn_mask), dropout_p, is_causal, scale, enable_gqa)
+    """As `torch.nn.functional.scaled_dot_product_attention`. A query that sees no key gives zeros.
+
+    Args:
+        query: Shape (B, H, L, D), or with any other leading dimensions.
+        key: Shape (B, H, S, D).
+        value: Shape (B, H, S, Dv).
+        attn_mask: True where a query may see a key, or what to add to their score. It broadcasts to (B, H, L, S).
+        dropout_p: The share of the weights to drop. It follows PyTorch's seed.
+        is_causal: Query i sees the keys up to i. It may be combined with any other mask.
+        scale: Of the scores. By default one over the root of D.
+        enable_gqa: Lets groups of heads share their keys and values.
+        window: (left, right): query i sees the keys from i - left to i + right. None leaves a side open.
+        softcap: Each score becomes `softcap * tanh(score / softcap)`, before any mask is added.
+        return_lse: Also return the natural log-sum-exp of each query's scores, as float32 of shape (B, H, L).
+        key_range: Integers of shape (B, 2): each sample's first key, and the one after its last. The rest is padding.
+        kernel: As for `gemm`.
+    """
+    options = (dropout_p, is_causal, scale, enable_gqa, window, softcap, return_lse)
+    results = solve(dense_request, kernel, (query, key, value, attn_mask, key_range, None), *options)
+    if not len(query.shape) == len(key.shape) == len(value.shape) == 4:
+        shape = result_shape(query.shape, key.shape, value.shape, enable_gqa)
+        results = [x.reshape(shape[: len(shape) - i]) for i, x in enumerate(results[: 1 + bool(return_lse)])]
+    return _shown(results, return_lse)
 
 
-def attention_request(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Request:
-    names = ("query", "key", "value", "attn_mask")
-    q, k, v, mask = autocast(to_tensors(names, (query, key, value, attn_mask), required=3))
-    check_devices(dict(zip(names, (q, k, v, mask), strict=True)))
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"query, key and value must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    if not (scale is None or isinstance(scale, numbers.Real)):
-        raise TypeError(f"scale must be a real number, got {type(scale).__name__}")
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
-    _result_shape(q, k, v, enable_gqa)
-    scalars = {"scale": max(1, q.shape[-1]) ** -0.5 if scale is None else float(scale)}
-    modes = {"dropout_p": dropout_p, "is_causal": bool(is_causal), "enable_gqa": bool(enable_gqa)}
-    return Request(_ATTENTION, {"q": q, "k": k, "v": v, "mask": mask}, scalars, modes)
+def attention_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    q_offsets: Any,
+    k_offsets: Any,
+    max_q: int,
+    max_k: int,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    kernel: str | None = None,
+) -> Any:
+    """Attention within each of several sequences that are packed end to end.
+
+    Causality and the window are bottom-right: a sequence's last query lines up with its last key.
+
+    Args:
+        q: Shape (tokens, H, D).
+        k: Shape (key tokens, H or a divisor of it, D).
+        v: As `k`, with any width.
+        q_offsets: B + 1 rising integers: where each sequence starts, and where the last ends. Other tokens get zeros.
+        k_offsets: The same for the keys. If either is out of order or range, the kernels' whole result is NaN.
+        max_q: At least the longest sequence's queries, or the result is NaN too.
+        max_k: The same for the keys.
+        is_causal: As for `attention`, and so are the rest. The log-sum-exp has shape (tokens, H).
+    """
+    options = (max_q, max_k, is_causal, scale, window, softcap, dropout_p, return_lse)
+    return _shown(solve(varlen_request, kernel, (q, k, v, q_offsets, k_offsets, None), *options), return_lse)
 
 
-def _result_shape(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, grouped: bool) -> tuple[int, ...]:
-    rank = 3 if grouped else 2  # of what does not broadcast
-    if min(q.dim(), k.dim(), v.dim()) >= rank and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]:
-        try:
-            batch = torch.broadcast_shapes(*(x.shape[:-rank] for x in (q, k, v)))
-        except RuntimeError:
-            batch = None
-        if batch is not None and not (grouped and any(q.shape[-3] % max(1, x.shape[-3]) for x in (k, v))):
-            return (*batch, *q.shape[-rank:-1], v.shape[-1])
-    raise ValueError(
-        "query, key and value must have shapes (..., L, D), (..., S, D) and (..., S, Dv) with matching heads, "
-        f"got {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-    )
+def attention_decode(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    lengths: Any,
+    *,
+    page_table: Any = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    kernel: str | None = None,
+) -> Any:
+    """Attention of the newest few tokens against a cache that already holds their keys and values. For inference.
+
+    Causality and the window are bottom-right: the last query lines up with the last key.
+
+    Args:
+        q: Shape (B, H, L, D).
+        k_cache: Shape (B, H or a divisor of it, S, D); or with a `page_table`, (pages, heads, page size, D).
+        v_cache: As `k_cache`, with any width.
+        lengths: B integers: how many keys each sample has. What lies past them is never read.
+        page_table: Integers of shape (B, most pages): each sample's pages in order. A length or a page that lies
+            outside the cache makes that sample's result NaN.
+        is_causal: As for `attention`, and so are the rest.
+    """
+    options = (is_causal, scale, window, softcap, return_lse)
+    return _shown(solve(decode_request, kernel, (q, k_cache, v_cache, lengths, page_table), *options), return_lse)
 
 
-def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **options: Any) -> torch.Tensor:
-    return functional.scaled_dot_product_attention(q, k, v, mask, **options)
-
-
-def _allocate(request: Request, place: torch.device) -> Results:
-    q, k, v, _ = request.tensors.values()
-    return (q.new_empty(_result_shape(q, k, v, request.modes["enable_gqa"]), device=place),)
-
-
-_ATTENTION = Op("attention", _attention, _allocate)
+def _shown(results: Any, return_lse: bool) -> Any:
+    return tuple(results) if return_lse else results[0]

@@ -1,62 +1,212 @@
-"""Attention in float64, and how far from it an honest result may be."""
+"""Attention and its gradients in float64, and how far from them an honest result may be."""
 
-import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, rounded
+from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, exact, rounded
 from warpsmith.ops.common.request import Request
 from warpsmith.runtime.spec import Expected
 
-
-def expected(request: Request) -> Iterator[Expected]:
-    """A head at a time, and a few of its queries at a time."""
-    if request.modes["dropout_p"]:
-        raise NotImplementedError("dropout is random, so there is no one result to check against")
-    *batch, queries, _ = request.shape
-    q, k, v = (_expand(request.tensors[name].detach(), batch) for name in "qkv")
-    keys, mask = k.shape[-2], request.tensors["mask"]
-    step = max(1, CHUNK_ELEMENTS // max(1, keys))
-    for head in itertools.product(*map(range, batch)):
-        for top in range(0, queries, step):
-            where: tuple[Any, ...] = (*head, slice(top, top + step))
-            offsets = q.new_zeros((min(step, queries - top), keys), dtype=torch.float64)
-            if mask is not None:
-                part = mask.detach().expand(*batch, queries, keys)[where]
-                offsets = offsets.masked_fill(~part, -math.inf) if part.dtype == torch.bool else offsets + part
-            if request.modes["is_causal"]:
-                offsets += torch.full_like(offsets, -math.inf).triu(top + 1)
-            value, bound = _attend(q[where], k[head], v[head], request.scalars["scale"], offsets)
-            yield rounded(where, value, bound, q.dtype)
+Tensor = torch.Tensor
 
 
-def _expand(x: torch.Tensor, batch: list[int]) -> torch.Tensor:
-    if x.dim() > 2 and x.shape[-3] not in (1, batch[-1]):  # grouped heads
-        x = x.repeat_interleave(batch[-1] // x.shape[-3], -3)
-    return x.expand(*batch, *x.shape[-2:])
+class _Sequence(NamedTuple):
+    sample: int
+    queries: range  # of the tokens
+    keys: range
+    shift: int  # the key that lines up with the first query
+    real: range  # the keys that are not padding, counted from the sequence's first
 
 
-def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, offsets: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    stored = torch.finfo(q.dtype)
-    q, k, v = q.double(), k.double(), v.double()
-    scores = scale * q @ k.T
-    unseen = offsets.isneginf().all(-1, keepdim=True)  # a query that sees no key gives zeros
-    weights = (scores + offsets).softmax(-1).masked_fill(unseen, 0)
-    value = weights @ v
+class _Head:
+    """One head of one sequence, with the indexes of its rows in the op's own tensors."""
 
-    # An error in a score is that share of its weight, which moves both the weighted total and the sum.
-    spread = abs(scale) * (q.square() @ k.square().T).sqrt()
-    slips = weights * (_sum_error(k.shape[-1]) * (spread + scores.abs()) + 16 * FLOAT32)
-    bound = slips @ v.abs() + slips.sum(-1, keepdim=True) * value.abs()
-    # Tensor cores take the weights rounded to the inputs' dtype, where the smallest become subnormal.
-    size = (weights.square() @ v.square()).sqrt() + value.abs() / 2
-    bound += (2 * stored.eps + 2 * _sum_error(len(k))) * size
-    return value, bound + stored.tiny * stored.eps * v.square().sum(0).sqrt()
+    def __init__(self, request: Request, seq: _Sequence, head: int) -> None:
+        self.request, self.seq, self.head = request, seq, head
+        tensors = request.tensors
+        if tensors.get("seed") is not None:
+            raise NotImplementedError("dropout is random, so there is no one result to check against")
+        kv_head = head // (tensors["q"].shape[1] // tensors["k"].shape[1])
+        self.of_keys = self._index(kv_head, seq.keys)
+        k, v = tensors["k"].detach(), tensors["v"].detach()
+        if (table := tensors.get("page_table")) is not None:
+            pages = table[seq.sample, : -(-len(seq.keys) // k.shape[2])]
+            k, v = (x[pages, kv_head].flatten(0, 1)[: len(seq.keys)] for x in (k, v))
+        else:
+            k, v = k[self.of_keys], v[self.of_keys]
+        self.keys = torch.arange(len(k), device=k.device)
+        self.is_real = (self.keys >= seq.real.start) & (self.keys < seq.real.stop)
+        self.k, self.v = (torch.where(self.is_real[:, None], x.double(), 0) for x in (k, v))
+
+    def _index(self, head: int, tokens: range) -> tuple[Any, ...]:
+        rows = slice(tokens.start, tokens.stop)
+        return (rows, head) if "q_offsets" in self.request.tensors else (self.seq.sample, head, rows)
+
+    def chunks(self) -> Iterator[tuple[tuple[Any, ...], "_Weights"]]:
+        step = max(1, CHUNK_ELEMENTS // max(1, len(self.keys)))
+        for top in range(0, len(self.seq.queries), step):
+            where = self._index(self.head, self.seq.queries[top : top + step])
+            yield where, self._weigh(self.request.tensors["q"].detach()[where].double(), where, top)
+
+    def _weigh(self, q: Tensor, where: tuple[Any, ...], top: int) -> "_Weights":
+        _, tensors, scalars, modes = self.request
+        scores = scalars["scale"] * q @ self.k.T
+        spread = abs(scalars["scale"]) * (q.square() @ self.k.square().T).sqrt()
+        errors, slope = _sum_error(q.shape[-1]) * (spread + scores.abs()) + 16 * FLOAT32, scores.new_ones(())
+        if modes["caps"]:
+            shares = (scores / scalars["softcap"]).tanh()
+            scores, slope, errors = (
+                scalars["softcap"] * shares,
+                1 - shares.square(),
+                errors + 16 * FLOAT32 * scalars["softcap"],
+            )
+
+        own = torch.arange(top, top + len(q), device=q.device)[:, None] + self.seq.shift
+        seen, right = self.is_real, 0 if modes["is_causal"] else modes["right"]
+        if modes["left"] is not None:
+            seen = seen & (self.keys >= own - modes["left"])
+        if right is not None:
+            seen = seen & (self.keys <= own + right)
+        if (mask := tensors.get("mask")) is not None:
+            part = mask.detach().expand(*tensors["q"].shape[:3], len(self.keys))[where]
+            if part.dtype == torch.bool:
+                seen = seen & part
+            else:
+                scores, errors = scores + part, errors + 4 * FLOAT32 * part.double().abs().nan_to_num(posinf=0)
+        scores = scores.masked_fill(~seen, -math.inf)
+        lse = scores.logsumexp(-1)
+        weights = scores.softmax(-1).masked_fill(lse.isneginf()[:, None], 0)  # a query that sees no key gives zeros
+        return _Weights(q, weights, weights * errors, slope, lse)
+
+
+class _Weights(NamedTuple):
+    q: Tensor
+    weights: Tensor
+    slips: Tensor  # their errors: an error in a score is that share of its weight
+    slope: Tensor  # of the softcap
+    lse: Tensor
+
+    def lse_error(self) -> Tensor:
+        size = self.lse.abs().nan_to_num(posinf=0)
+        return self.slips.sum(-1) + FLOAT32 * (16 + 4 * size) + _sum_error(self.weights.shape[-1])
+
+
+def _sequences(request: Request) -> list[_Sequence]:
+    tensors = request.tensors
+    if "q_offsets" in tensors:
+        qs, ks = (
+            list(map(range, x.tolist()[:-1], x.tolist()[1:])) for x in (tensors["q_offsets"], tensors["k_offsets"])
+        )
+        return [_Sequence(i, q, k, len(k) - len(q), range(len(k))) for i, (q, k) in enumerate(zip(qs, ks, strict=True))]
+    samples, _, queries, _ = tensors["q"].shape
+    if "lengths" in tensors:
+        return [
+            _Sequence(i, range(queries), range(n), n - queries, range(n))
+            for i, n in enumerate(tensors["lengths"].tolist())
+        ]
+    keys = tensors["k"].shape[2]
+    real = [(0, keys)] * samples if tensors["key_range"] is None else tensors["key_range"].tolist()
+    return [_Sequence(i, range(queries), range(keys), 0, range(*pair)) for i, pair in enumerate(real)]
+
+
+def scores_seen(request: Request) -> int:
+    """Over one head of all the sequences, leaving aside any mask in memory. Tensors with no memory count none."""
+    count, left, right = 0, request.modes["left"], 0 if request.modes["is_causal"] else request.modes["right"]
+    for seq in [] if request.first.is_meta else _sequences(request):
+        own = torch.arange(len(seq.queries)) + seq.shift
+        first = (own - (2**40 if left is None else left)).clamp(min=seq.real.start)
+        end = (own + 1 + (2**40 if right is None else right)).clamp(max=seq.real.stop)
+        count += int((end - first).clamp(min=0).sum())
+    return count
+
+
+def _leftovers(request: Request, result: Tensor, side: str, output: int, value: float = 0) -> Iterator[Expected]:
+    if (offsets := request.tensors.get(f"{side}_offsets")) is not None:
+        for rows in (slice(int(offsets[0])), slice(int(offsets[-1]), None)):
+            yield exact((rows,), torch.full(result[rows].shape, value, device=offsets.device), output)
+
+
+def forward(request: Request) -> Iterator[Expected]:
+    (out, lse), with_lse = request.blanks, request.modes["with_lse"]
+    for seq in _sequences(request):
+        for head in (_Head(request, seq, number) for number in range(out.shape[1])):
+            for where, found in head.chunks():
+                yield rounded(where, *_attend(found, head.v, out.dtype), out.dtype)
+                if with_lse:
+                    yield Expected(where, found.lse, found.lse_error(), 1)
+    yield from _leftovers(request, out, "q", 0)
+    if with_lse:
+        yield from _leftovers(request, lse, "q", 1, -math.inf)
+
+
+def _attend(found: _Weights, v: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    value, bound = _product(found.weights, found.slips, v, dtype)
+    return value, bound + found.slips.sum(-1, keepdim=True) * value.abs()  # a slip moves the denominator too
+
+
+def _product(a: Tensor, errors: Tensor, b: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Tensor cores take `a` rounded to the inputs' dtype, where the smallest values become subnormal."""
+    stored, value = torch.finfo(dtype), a @ b
+    size = (a.square() @ b.square()).sqrt() + value.abs() / 2
+    bound = errors @ b.abs() + (2 * stored.eps + 2 * _sum_error(len(b))) * size
+    return value, bound + stored.tiny * stored.eps * b.square().sum(0).sqrt()
+
+
+def backward(request: Request) -> Iterator[Expected]:
+    """The true gradients: `out` and `lse` are taken to be only as exact as a forward pass must be."""
+    tensors, scale = request.tensors, request.scalars["scale"]
+    q_grad, k_grad, v_grad, *others = request.blanks
+    mask_grad: Any = others[0] if others else None
+    dtype, group = q_grad.dtype, q_grad.shape[1] // max(1, k_grad.shape[1])
+    mask_sums = None if mask_grad is None else request.first.new_zeros((2, *mask_grad.shape), dtype=torch.float64)
+    for seq in _sequences(request):
+        for kv_head in range(k_grad.shape[1] * (group > 0)):
+            k_sums, v_sums = (
+                request.first.new_zeros((2, len(seq.keys), x.shape[-1]), dtype=torch.float64) for x in (k_grad, v_grad)
+            )
+            for head in (_Head(request, seq, kv_head * group + member) for member in range(group)):
+                for where, found in head.chunks():
+                    grad = tensors["grad"].detach()[where].double()
+                    lse_grad = 0 if tensors["lse_grad"] is None else tensors["lse_grad"].detach()[where][:, None]
+                    slips = found.slips + found.weights * found.lse_error()[:, None]
+                    v_sums += torch.stack(_product(found.weights.T, slips.T, grad, dtype))
+
+                    slopes, errors, drifts = _slopes(found, slips, grad, lse_grad, head.v, dtype)
+                    if mask_sums is not None:
+                        _add_to_mask(mask_sums, torch.stack((slopes, errors + drifts)), where)
+                    slopes, drifts = slopes * found.slope, drifts * found.slope
+                    value, bound = _product(slopes, errors, head.k, dtype)
+                    yield rounded(where, scale * value, abs(scale) * (bound + (drifts @ head.k).abs()), dtype)
+                    k_sums += torch.stack(_product(slopes.T, errors.T, found.q, dtype))
+                    k_sums[1] += (drifts.square().T @ found.q.square()).sqrt()
+            yield rounded(head.of_keys, scale * k_sums[0], abs(scale) * k_sums[1], dtype, 1)
+            yield rounded(head.of_keys, v_sums[0], v_sums[1], dtype, 2)
+    for output, (side, result) in enumerate(zip("qkk", (q_grad, k_grad, v_grad), strict=True)):
+        yield from _leftovers(request, result, side, output)
+    if mask_sums is not None:
+        yield rounded((...,), mask_sums[0], mask_sums[1], mask_grad.dtype, 3)
+
+
+def _slopes(
+    found: _Weights, slips: Tensor, grad: Tensor, lse_grad: Any, v: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores' gradient, each element's own error, and what the rounding of `out` does to a whole row."""
+    out, out_error = _attend(found, v, dtype)
+    pulls, mean = grad @ v.T, (grad * out).sum(-1, keepdim=True) - lse_grad
+    pull_errors = _sum_error(v.shape[-1]) * ((grad.square() @ v.square().T).sqrt() + pulls.abs() + mean.abs())
+    mean_error = 2 * (grad * out_error).norm(dim=-1, keepdim=True)
+    errors = slips * (pulls - mean).abs() + found.weights * pull_errors
+    return found.weights * (pulls - mean), errors, found.weights * mean_error
+
+
+def _add_to_mask(sums: Tensor, terms: Tensor, where: tuple[Any, ...]) -> None:
+    sample, head, rows = where
+    _, samples, heads, queries, _ = sums.shape
+    part = sums[:, sample % samples, head % heads, rows if queries > 1 else slice(None)]
+    part += terms.sum_to_size(part.shape)
 
 
 def _sum_error(length: int) -> float:

@@ -1,45 +1,27 @@
-"""Attention's spec."""
+"""The specs of the attention ops and of their backward passes."""
 
-import dataclasses
-import math
+import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from warpsmith.ops.attention import api, reference
+from warpsmith.ops.attention import api, cases, operators, reference, request
+from warpsmith.ops.attention.cases import AttentionCase
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import RequestSpec, sizes
+from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, sizes
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.spec import Call, Expected, Names, Suite
 
 
-@dataclass(frozen=True)
-class AttentionCase:
-    batch: int
-    heads: int
-    length: int
-    d: int
-    dtype: str = "fp16"
-    causal: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.batch}x{self.heads}x{self.length}x{self.d} {self.dtype}{' causal' * self.causal}"
-
-
-class AttentionSpec(RequestSpec[AttentionCase]):
-    name = "attention"
-    summary = "softmax(scale * q @ k.T) @ v"
-    functions = (api.attention,)
-    make_request = api.attention_request
-    suites: Mapping[str, Suite[AttentionCase]] = {
-        "lessons-attention": Suite([AttentionCase(4, 16, 4096, 128)], "flash2", courses=("attention",))
-    }
+class _AttentionSpec(RequestSpec[AttentionCase]):
     default_shapes = ((4, 16, 4096, 128),)
     default_dtypes = ("fp16",)
+    products = 2
 
     def case(self, shape: tuple[int, ...], dtype: str) -> AttentionCase:
         batch, heads, length, d = sizes(self, shape, "BATCHxHEADSxLENGTHxD", alone=2)
@@ -50,53 +32,164 @@ class AttentionSpec(RequestSpec[AttentionCase]):
         return [*shapes, *[(2, 3, 1001, 64), (2, 8, 2048, 128)] * (not emulated)]
 
     def variants(self, case: AttentionCase) -> list[AttentionCase]:
-        return list(dict.fromkeys([case, dataclasses.replace(case, causal=True)]))
+        return list(dict.fromkeys([case, case.but(causal=True)]))
 
-    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
-        q, k, _ = call.args
-        views = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in call.args)
-        yield "strides", "with transposed heads", call.but(*views)
+    def shrink(self, case: AttentionCase) -> AttentionCase:
+        limits = {"batch": 1 + case.padded, "heads": 2, "length": 80, "d": 256}
+        return case.but(
+            kv_heads=case.kv_heads and 1, **{name: min(getattr(case, name), most) for name, most in limits.items()}
+        )
+
+    def peer(self, case: AttentionCase, device: Device) -> str:
+        is_fused = (
+            not device.emulated and device.arch >= 80 and case.dtype != "fp32" and case.d <= 256 and case.d % 8 == 0
+        )
+        if not is_fused or case.padded:
+            return "torch"
+        return "cudnn" if device.arch >= 90 and case.d <= 128 and case.length > 1 else "flash2"
+
+    def options(self, case: AttentionCase) -> dict[str, Any]:
+        return {"is_causal": case.causal} | ({"window": (case.window - 1, None)} if case.window else {})
+
+    def stresses(self, call: Call) -> Stresses:
         yield "scale", "with another scale", call.but(scale=0.05)
+        yield "left", "with a window", call.but(window=(20, 3))
+        yield "softcap", "with a softcap", call.but(softcap=2.0)
+
+    def names(self, problem: Problem) -> Names:
+        names, modes = super().names(problem), dict(problem.modes)
+        needed = [side for side in ("left", "right") if modes[side] is not None] + ["softcap"] * bool(modes["caps"])
+        needed += [name for name in ("is_causal", "with_lse") if modes[name]]
+        outputs = [name for name, result in problem.results if result]
+        return names._replace(needed=[*names.needed, *needed], outputs=outputs)
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        return reference.forward(self.request(call))
+
+    def flops(self, request: Request) -> int:
+        """Of the scores that are seen. Lengths that lie in a tensor count only where it has memory."""
+        q, v, seen = request.tensors["q"], request.tensors["v"], reference.scores_seen(request)
+        return self.products * seen * q.shape[1] * (q.shape[-1] + v.shape[-1])
+
+
+class AttentionSpec(_AttentionSpec):
+    name = "attention"
+    summary = "softmax(scale * q @ k.T) @ v"
+    functions = (api.attention,)
+    make_request = functools.partial(request.dense_request, seed=None)
+    suites: Mapping[str, Suite[AttentionCase]] = cases.FORWARD_SUITES
+
+    def make(self, case: AttentionCase, place: torch.device, seed: int = 0) -> Call:
+        normal, options = self.normal(case.dtype, place, seed), self.options(case)
+        tensors = (
+            normal(case.batch, heads or case.heads, case.length, case.d) for heads in (None, *[case.kv_heads] * 2)
+        )
+        if case.padded:
+            options["key_range"] = torch.tensor([[case.length - n, case.length] for n in case.lengths], device=place)
+        return Call(api.attention, tuple(tensors), options | ({"enable_gqa": True} if case.kv_heads else {}))
+
+    def stresses(self, call: Call) -> Stresses:
+        q, k, _ = call.args
+        yield (
+            "strides",
+            "with transposed heads",
+            call.but(*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in call.args)),
+        )
+        yield from super().stresses(call)
         if not call.kwargs["is_causal"]:
             keys = torch.arange(k.shape[-2], device=q.device)
             yield "mask", "with a mask", call.but(attn_mask=(keys % 3 == 0).expand(q.shape[-2], -1))
 
-    def names(self, problem: Problem) -> Names:
-        names = super().names(problem)
-        return names._replace(needed=[*names.needed, *(name for name, value in problem.modes if value)])
-
-    def shrink(self, case: AttentionCase) -> AttentionCase:
-        return dataclasses.replace(
-            case, batch=1, heads=min(case.heads, 2), length=min(case.length, 80), d=min(case.d, 256)
-        )
-
-    def make(self, case: AttentionCase, place: torch.device, seed: int = 0) -> Call:
-        normal = self.normal(case.dtype, place, seed)
-        tensors = tuple(normal(case.batch, case.heads, case.length, case.d) for _ in "qkv")
-        return Call(api.attention, tensors, {"is_causal": case.causal})
-
-    def peer(self, case: AttentionCase, device: Device) -> str:
-        flash = not device.emulated and device.arch >= 80 and case.dtype != "fp32" and case.d <= 256
-        return "flash2" if flash else "torch"
-
-    def expected(self, call: Call) -> Iterator[Expected]:
-        return reference.expected(self.request(call))
-
-    def flops(self, request: Request) -> int:
-        *batch, queries, width = request.shape
-        keys, d = request.tensors["k"].shape[-2:]
-        hidden = min(queries, keys) * (2 * keys - min(queries, keys) - 1) // 2 if request.modes["is_causal"] else 0
-        return 2 * math.prod(batch) * (queries * keys - hidden) * (d + width)
+    def observe(self, call: Call, result: Any) -> Any:
+        """In the operator's four dimensions."""
+        if all(x.dim() == 4 for x in call.args[:3]):
+            return result
+        pairs = zip(result if isinstance(result, tuple) else [result], self.request(call).blanks, strict=False)
+        return tuple(x.reshape(blank.shape) for x, blank in pairs)
 
     def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
         buffers = problem.buffers()
-        if buffers.pop("mask") or problem.mode("dropout_p"):
-            raise NotImplementedError("it takes no mask and no dropout")
+        has_window = problem.mode("left") is not None or problem.mode("right") is not None
+        extras = [buffers.pop(name) for name in ("mask", "key_range", "seed", "lse")]
+        if any(extras) or has_window or problem.mode("caps"):
+            raise NotImplementedError("it takes no mask, window, softcap or dropout, and gives no log-sum-exp")
         if problem.mode("is_causal") and "causal" not in wanted:
             raise NotImplementedError("it is not causal")
         q, k, v, _ = (buffer.shape for buffer in buffers.values() if buffer)
-        if k != v or q[:-2] != k[:-2]:
+        if k != v or q[:2] != k[:2]:
             raise NotImplementedError(f"query, key and value may differ only in length, not as {q}, {k} and {v}")
-        integers = {"heads": math.prod(q[:-2]), "queries": q[-2], "keys": k[-2], "d": q[-1]}
+        integers = {"heads": q[0] * q[1], "queries": q[2], "keys": k[2], "d": q[3]}
         form = Form(integers | {"causal": int(problem.mode("is_causal"))}, buffers, problem.scalar_slots())
         return Plan(device, problem.slots), form
+
+
+class AttentionVarlenSpec(_AttentionSpec):
+    name = "attention_varlen"
+    summary = "attention within each of several packed sequences"
+    functions = (api.attention_varlen,)
+    make_request = functools.partial(request.varlen_request, seed=None)
+    suites: Mapping[str, Suite[AttentionCase]] = cases.VARLEN_SUITES
+
+    def case(self, shape: tuple[int, ...], dtype: str) -> AttentionCase:
+        return super().case(shape, dtype).but(padded=True)
+
+    def make(self, case: AttentionCase, place: torch.device, seed: int = 0) -> Call:
+        normal, ends = self.normal(case.dtype, place, seed), [0, *itertools.accumulate(case.lengths)]
+        tensors = (normal(ends[-1], heads or case.heads, case.d) for heads in (None, *[case.kv_heads] * 2))
+        offsets = torch.tensor(ends, dtype=torch.int32, device=place)
+        return Call(api.attention_varlen, (*tensors, offsets, offsets, case.length, case.length), self.options(case))
+
+
+class AttentionDecodeSpec(_AttentionSpec):
+    """A case has one query for each sample, and its `length` is the cache's."""
+
+    name = "attention_decode"
+    summary = "attention of the newest tokens against a cache"
+    functions = (api.attention_decode,)
+    make_request = request.decode_request
+    suites: Mapping[str, Suite[AttentionCase]] = cases.DECODE_SUITES
+
+    def variants(self, case: AttentionCase) -> list[AttentionCase]:
+        return list(dict.fromkeys([case, case.but(padded=True)]))
+
+    def peer(self, case: AttentionCase, device: Device) -> str:
+        return "torch"
+
+    def make(self, case: AttentionCase, place: torch.device, seed: int = 0) -> Call:
+        normal = self.normal(case.dtype, place, seed)
+        caches = (normal(case.batch, case.kv_heads or case.heads, case.length, case.d) for _ in "kv")
+        lengths = torch.tensor(case.lengths, dtype=torch.int32, device=place)
+        return Call(api.attention_decode, (normal(case.batch, case.heads, 1, case.d), *caches, lengths), {})
+
+
+class _GradientSpec(BackwardSpec[AttentionCase], _AttentionSpec):
+    forward: _AttentionSpec
+    products = 5  # by custom, the scores that are computed again count
+
+    def make(self, case: AttentionCase, place: torch.device, seed: int = 0) -> Call:
+        return self.after(self.forward.make(case, place, seed), seed)
+
+    def after(self, forward: Call, seed: int = 0) -> Call:
+        """The backward pass of a call on operands that already have the operator's shapes."""
+        request = self.forward.request(forward := forward.but(return_lse=True))
+        with torch.no_grad():
+            out, lse = request.blanks if request.first.is_meta else forward.run()
+        generator = None if out.is_meta else torch.Generator(out.device).manual_seed(seed + 1)
+        grad = torch.randn(out.shape, dtype=out.dtype, device=out.device, generator=generator)
+        known = [value for name, value in request.arguments.items() if name not in ("with_lse", "trains")]
+        return self.call(grad, None, out, lse, *known, False, False, *[False] * ("mask" in request.tensors))
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        return reference.backward(self.request(call))
+
+
+class AttentionBackwardSpec(_GradientSpec):
+    op, forward = operators.ATTENTION_BACKWARD, AttentionSpec()
+    suites: Mapping[str, Suite[AttentionCase]] = cases.BACKWARD_SUITES
+
+
+class AttentionVarlenBackwardSpec(_GradientSpec):
+    op, forward = operators.VARLEN_BACKWARD, AttentionVarlenSpec()
+
+    def case(self, shape: tuple[int, ...], dtype: str) -> AttentionCase:
+        return self.forward.case(shape, dtype)

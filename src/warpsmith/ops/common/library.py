@@ -11,9 +11,9 @@ from warpsmith.ops.common import eager
 from warpsmith.ops.common.request import Op, Request, Results
 from warpsmith.runtime.dispatch import announce_fallback, is_direct, mode, operand_fault
 
-NO_KERNEL = "this op has only lesson kernels so far, and they run only when kernel= names one"
+NO_KERNEL = "this op has no kernel of ours: name one with kernel="
 
-_OURS = ("portable", "cluster")
+_OURS = ("portable", "cluster", "hopper", "split")
 
 _library = torch.library.Library("warpsmith", "FRAGMENT")
 

@@ -23,17 +23,17 @@ class Torch(Kernel[Problem, NoConfig]):
         return None
 
     def plan(self, problem: Problem, config: NoConfig, device: Device) -> Plan:
-        names, function = [*(name for name, _ in problem.tensors), *problem.scalars], problem.op.in_pytorch
-        if isinstance(function, Replay):
-            function = function.with_forward_kept(self.transform)
-        else:
-            function = self.transform(function)
+        names, function = [*(name for name, _ in problem.tensors), *problem.scalars], self.function(problem)
 
         def run(operands: Sequence[Any]) -> Any:
             with self.settings():
                 return function(**dict(zip(names, operands, strict=False)), **dict(problem.modes))
 
         return LibraryPlan(device, run)
+
+    def function(self, problem: Problem) -> Callable[..., Any]:
+        function = problem.op.in_pytorch
+        return function.with_forward_kept(self.transform) if isinstance(function, Replay) else self.transform(function)
 
     def transform(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function

@@ -19,6 +19,7 @@ from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
 
 _LEAST_TILE = 1024  # elements: a warp's worth
+_MOST_ROWS = 64  # each has its own addresses and statistics, which would fill the registers
 _PART = 4096  # elements of a row that does not fit one tile
 _TRANSPOSED_ROWS = 32
 _MOST_STAGES = 6
@@ -129,6 +130,7 @@ def _walk(job: RowJob) -> tuple[RowJob, Walk]:
     shape = job.inputs[0].shape
     if any(shape[dim] == 0 for dim in job.along):  # no input may seem broadcast, for then it would be read unmasked
         dim = next(dim for dim in job.along if shape[dim] == 0)
+        shape = tuple(1 if i in job.along and i != dim else size for i, size in enumerate(shape))
         strides = tuple(int(i == dim) for i in range(len(shape)))
         job = job._replace(along=[dim], inputs=[one._replace(shape=shape, strides=strides) for one in job.inputs])
     return job, Walk(shape, [*job.inputs, *job.outputs], job.along)
@@ -143,10 +145,10 @@ def _tile(walk: Walk, op: RowOp) -> TileConfig:
         least_rows = min(power_of_two(walk.rows), _TRANSPOSED_ROWS)
         most = min(most, 8192)  # a change of layout passes the whole tile through shared memory
         tile_cols = cols if cols * max(1, least_rows // 2) <= most else min(most, _PART) // least_rows
-        tile_rows = min(max(least_rows, _LEAST_TILE // tile_cols), most // tile_cols)
+        tile_rows = min(max(least_rows, _LEAST_TILE // tile_cols), most // tile_cols, 4 * _MOST_ROWS)
     else:
         tile_cols = cols if cols <= most else min(most, _PART)
-        tile_rows = max(1, _LEAST_TILE // tile_cols)
+        tile_rows = min(max(1, _LEAST_TILE // tile_cols), _MOST_ROWS)
     return TileConfig(tile_rows, tile_cols, min(warps_for(tile_rows * tile_cols, a_thread), 16))
 
 

@@ -39,12 +39,16 @@ class Replay:
 
     def _graph(self, forward: Callable[..., Any], arguments: dict[str, Any], attached: bool) -> Graph:
         def tracked(x: torch.Tensor) -> torch.Tensor:
+            if not x.is_floating_point():  # a boolean mask
+                return x
             return x.view_as(x) if attached and x.requires_grad else x.detach().requires_grad_()
 
         with torch.enable_grad():
             inputs = {name: None if arguments[name] is None else tracked(arguments[name]) for name in self.inputs}
             outputs = forward(**arguments | inputs)
-        return outputs if isinstance(outputs, tuple) else (outputs,), list(inputs.values())
+        return outputs if isinstance(outputs, tuple) else (outputs,), [
+            x if x is not None and x.requires_grad else None for x in inputs.values()
+        ]
 
 
 def _differentiate(graph: Graph, grads: list[torch.Tensor | None]) -> Any:

@@ -35,7 +35,7 @@ def solve(make_request: Callable[..., Request], kernel: str | None, arrays: tupl
         return outputs
     given = [array for array in arrays if hasattr(array, "shape")]
     if isinstance(outputs, tuple):
-        return tuple(interop.answer_like(one, given, None) for one in outputs)
+        return tuple(one if one is None else interop.answer_like(one, given, None) for one in outputs)
     return interop.answer_like(outputs, given, arrays[0] if request.modes.get("inplace") else None)
 
 

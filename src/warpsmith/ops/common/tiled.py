@@ -35,13 +35,19 @@ def warps_for(elements: int, a_thread: int) -> int:
 
 
 def add_launch(
-    plan: Plan, kernel: Any, warps: int, grid: Grid, arguments: Sequence[Any], registers: int | None = None
+    plan: Plan,
+    kernel: Any,
+    warps: int,
+    grid: Grid,
+    arguments: Sequence[Any],
+    registers: int | None = None,
+    stages: int = 1,
 ) -> None:
     """The kernel's last parameter is STARTS_EARLY."""
     if grid[0]:
         early = plan.device.has_dependent_launch
         plan.launches.append(
-            Launch(TritonProgram(kernel, warps, registers=registers), grid, (*arguments, Const(early)), early)
+            Launch(TritonProgram(kernel, warps, stages, registers), grid, (*arguments, Const(early)), early)
         )
 
 

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from warpsmith.ops.common.request import Op, Request, check_devices
@@ -105,6 +106,8 @@ def _maybe_in_place(op: Op, input: Any, inplace: bool) -> Request:
     (x,) = to_tensors(("input",), (input,))
     if inplace and any(size > 1 and step == 0 for size, step in zip(x.shape, x.stride(), strict=True)):
         raise ValueError(f"inplace needs an input whose elements do not share memory, got strides {x.stride()}")
+    if inplace and isinstance(input, np.ndarray) and not input.flags.writeable:
+        raise ValueError("inplace needs an array that can be written, and input is read-only")
     return op.request(x, bool(inplace))
 
 

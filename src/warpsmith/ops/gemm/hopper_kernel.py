@@ -21,11 +21,12 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from warpsmith.ops.gemm.epilogue import Epilogue
-from warpsmith.ops.gemm.hopper_store import Sink, allocate_staging, bias_for, store, strips_of
+from warpsmith.ops.gemm.hopper_store import Sink, allocate_staging, bias_for, store
 from warpsmith.ops.gemm.schedule import Schedule, locate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.ring import barriers, claim, hold_order, make_ring, receive, release_previous
 from warpsmith.primitives.tiles import Tiles, allocate_tiles, as_matrix, load_tile
+from warpsmith.primitives.wgmma import strips_of
 
 LOADER_REGISTERS = gl.constexpr(40)
 CONSUMER_REGISTERS = gl.constexpr(232)

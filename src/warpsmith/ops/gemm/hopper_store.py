@@ -16,6 +16,7 @@ from warpsmith.ops.gemm.schedule import Work
 from warpsmith.primitives.activations import activate
 from warpsmith.primitives.strided import Strided, addresses
 from warpsmith.primitives.tiles import Tiles, allocate_tiles, as_matrix, store_tile
+from warpsmith.primitives.wgmma import indices
 from warpsmith.runtime.gluon_compat import barrier
 
 
@@ -43,25 +44,6 @@ def bias_for(total: gl.tensor, epilogue: Epilogue, col: gl.tensor, SWAP: gl.cons
     else:
         rows, cols = indices(total, col, col)
         return load_bias(epilogue, rows if SWAP else cols)
-
-
-@gluon.jit
-def strips_of(tile: gl.tensor, STRIP: gl.constexpr) -> gl.tuple:
-    """A thread holds the same places in every strip of a wgmma result, so this only renames registers."""
-    if tile.shape[1] == STRIP:
-        return (tile,)
-    else:
-        halves = gl.permute(gl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), (0, 2, 1))
-        left, right = gl.split(halves)
-        return strips_of(left, STRIP) + strips_of(right, STRIP)
-
-
-@gluon.jit
-def indices(strip: gl.tensor, row: gl.tensor, col: gl.tensor) -> gl.tuple:
-    LAYOUT: gl.constexpr = strip.type.layout
-    rows = row + gl.arange(0, strip.shape[0], gl.SliceLayout(1, LAYOUT))
-    cols = col + gl.arange(0, strip.shape[1], gl.SliceLayout(0, LAYOUT))
-    return rows[:, None], cols[None, :]
 
 
 @gluon.jit

@@ -26,7 +26,7 @@ def cross_entropy(
     *,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.cross_entropy`. A label out of range makes its loss and its gradients NaN."""
+    """As `torch.nn.functional.cross_entropy`. On a GPU, a label out of range makes its loss and gradients NaN."""
     options = (size_average, ignore_index, reduce, reduction, label_smoothing)
     return solve(cross_entropy_request, kernel, (input, target, weight), *options)
 
@@ -46,7 +46,7 @@ def linear_cross_entropy(
     Args:
         x: Shape (..., H).
         weight: Shape (V, H), in the dtype of `x`.
-        target: Shape (...), in int64. A label out of range makes its loss and its gradients NaN.
+        target: Shape (...), in int64. On a GPU, a label out of range makes its loss and gradients NaN.
         ignore_index: As for `cross_entropy`.
         reduction: As for `cross_entropy`.
         label_smoothing: As for `cross_entropy`.
@@ -77,7 +77,7 @@ def cross_entropy_request(
     if weight is not None and weight.shape != x.shape[dim : dim + 1]:
         raise ValueError(f"weight must have shape ({x.shape[dim]},), one for each class, got {tuple(weight.shape)}")
     if size_average is not None or reduce is not None:  # PyTorch's older way to choose
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+        reduction = "none" if reduce == 0 else "sum" if size_average == 0 else "mean"
     return CROSS_ENTROPY.request(x, target, weight, *_options(x, label_smoothing, ignore_index, reduction))
 
 
@@ -108,6 +108,8 @@ def _options(x: torch.Tensor, label_smoothing: float, ignore_index: int, reducti
         raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
     if not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer, got {type(ignore_index).__name__}")
+    if not -(2**63) <= int(ignore_index) < 2**63:
+        raise ValueError(f"ignore_index must fit 64 bits, got {ignore_index}")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     return smoothing, smoothing > 0, int(ignore_index), reduction, autocast_result(x, "nll_loss")

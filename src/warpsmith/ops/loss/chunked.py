@@ -17,6 +17,7 @@ from warpsmith.ops.common.walk import ceil_div
 from warpsmith.ops.gemm import eager
 from warpsmith.ops.gemm.request import Request
 from warpsmith.ops.loss.portable import Logits, add_losses, add_slopes, add_total, flat_saved
+from warpsmith.runtime.arguments import ALIGNMENT
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel
@@ -62,6 +63,15 @@ class _ChunkedPlan(Plan):
             torch.empty_strided(x.shape, x.strides, device="meta").view(self.tokens, self.hidden)
         except RuntimeError:
             self.copies.append("x, because its tokens do not flatten to one dimension")
+        if not problem.operand("target")._replace(aligned=True).is_dense:
+            self.copies.append("target, to make it contiguous")
+        for name, one in zip(("x", "weight"), problem.operands("x weight"), strict=True):
+            if (
+                not one.aligned
+                or 1 not in one.strides
+                or any(step > 1 and step * one.dtype.itemsize % ALIGNMENT for step in one.strides)
+            ):
+                self.copies.append(f"{name}, by each GEMM that needs its rows aligned to 16 bytes")
 
     def buffer(self, dtype: torch.dtype, rows: int, cols: int) -> Operand:
         pitch = _VECTOR * ceil_div(cols, _VECTOR)

@@ -16,10 +16,8 @@ from triton.language import tensor as Tensor
 from warpsmith.ops.common.reducing import formula
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.rows import row_sums
-from warpsmith.primitives.softmax import denominator, exp, merge_denominators
+from warpsmith.primitives.softmax import denominator, exp, merge_denominators, nan
 from warpsmith.primitives.walk import Tiling, View, locate, read, with_cols, write
-
-NAN_BITS = tl.constexpr(0x7FC00000)
 
 
 class Options(NamedTuple):
@@ -73,7 +71,7 @@ def finish_row(
     """The loss twice, and what `slopes` needs: the largest logit, what exp(x - largest) is scaled by, and w[t]."""
     largest, total, mass, spread = statistics
     counts = target != options.ignore_index
-    total = tl.where(is_class(target, options), total, tl.full((1, 1), NAN_BITS, tl.int32).to(tl.float32, bitcast=True))
+    total = tl.where(is_class(target, options), total, nan())
     loss, pull = own * (largest - picked + tl.log(total)), own
     if options.smoothing is not False:
         each = options.smoothing / options.classes

@@ -61,7 +61,7 @@ def _cross_entropy_fault(request: Request) -> str | None:
     x, weight = request.tensors["x"], request.tensors["weight"]
     if weight is not None and weight.requires_grad and torch.is_grad_enabled():
         return "the kernels give no gradient for the classes' weights"
-    return "the kernels take fewer than 2^30 classes" if x.shape[class_dim(x)] >= WIDE else _fault(request)
+    return _fault(request) if 0 < x.shape[class_dim(x)] < WIDE else "the kernels take from 1 to 2^30 - 1 classes"
 
 
 def _known(kept: Kept) -> tuple[Any, ...]:

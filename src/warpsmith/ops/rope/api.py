@@ -25,6 +25,8 @@ def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False, kernel: str |
 def rope_request(x: Any, cos: Any, sin: Any, interleaved: bool) -> Request:
     x, cos, sin = to_tensors(("x", "cos", "sin"), (x, cos, sin), required=3)
     check_devices({"x": x, "cos": cos, "sin": sin})
+    if not x.is_floating_point():
+        raise TypeError(f"x must hold floating-point numbers, got {x.dtype}")
     if x.dim() != 4:
         raise ValueError(f"x must have shape (B, H, S, D), got {tuple(x.shape)}")
     batch, _, length, width = x.shape

@@ -110,6 +110,8 @@ def _rms_eps(eps: float | None, x: torch.Tensor) -> float:
 def _check_row(row: Sequence[int], x: torch.Tensor, **parameters: torch.Tensor | None) -> int:
     """How many dimensions a row has."""
     check_devices({"input": x, **parameters})
+    if not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"a norm needs floating-point numbers, got {x.dtype}")
     if not row or tuple(x.shape[-len(row) :]) != tuple(row):
         raise ValueError(f"normalized_shape must be the end of the input's shape {tuple(x.shape)}, got {tuple(row)}")
     for name, parameter in parameters.items():

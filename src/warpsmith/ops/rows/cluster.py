@@ -25,7 +25,7 @@ _OPS = ("softmax", "log_softmax", "layer_norm", "rms_norm")  # in the order of `
 _CONSTANTS = ("CLUSTER", "THREADS", "STAGES", "BLOCKS")  # those of the config that are compiled in
 _MOST_BLOCKS = 8  # in a cluster, on every GPU that has clusters
 _MOST_SUMS = 32  # columns whose gradients a thread can sum in its registers
-_SLOTS_BYTES = 4096
+_MAILBOX_BYTES = 5120  # two of the largest, and the alignment of what follows them
 
 
 class ClusterConfig(NamedTuple):
@@ -64,7 +64,7 @@ class _Sizes(NamedTuple):
         vectors = self.vectors(config)
         needed = (
             self.parameters + config.stages * (1 + self.backward)
-        ) * vectors * config.threads * ALIGNMENT + _SLOTS_BYTES
+        ) * vectors * config.threads * ALIGNMENT + _MAILBOX_BYTES
         if vectors > (_MOST_SUMS // self.vector if self.sums else 16) or needed > device.shared_bytes:
             return f"a row of {self.cols} is too wide for {config.cluster} blocks of {config.threads} threads"
         return None

@@ -69,7 +69,9 @@ def _norm_job(plan: Plan, problem: Problem, outputs: list[Any]) -> RowJob:
     def with_flat_rows(name: str) -> Operand:
         if (operand := problem.operand(name)) is None:
             return _ABSENT[name]
-        if 0 in operand.shape or not fold(out.shape, [out, operand], along)[1:]:
+        if 0 in operand.shape:
+            return Operand.of(operand.slot, operand.dtype, operand.shape)
+        if not fold(out.shape, [out, operand], along)[1:]:
             return operand
         return add_dense_copy(plan, operand, f"{name}, because its normalised dimensions do not flatten to one")
 

@@ -25,4 +25,4 @@ def topk_request(input: Any, k: int, dim: int, largest: bool, sorted: bool) -> R
         raise TypeError(f"k must be an integer, got {type(k).__name__}")
     if not 0 <= k <= (size := x.shape[dim] if x.dim() else 1):
         raise ValueError(f"k must be from 0 to {size}, the size of dimension {dim} of {tuple(x.shape)}, got {k}")
-    return TOPK.request(x, k, dim, bool(largest), bool(sorted))
+    return TOPK.request(x, k if x.dim() else 1, dim, bool(largest), bool(sorted))

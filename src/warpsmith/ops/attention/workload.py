@@ -1,0 +1,151 @@
+"""Any attention problem in one form: tensors as [batch, head, token, channel], and the arguments that kernels share."""
+
+from typing import Any
+
+import torch
+
+from warpsmith.ops.attention import packed, statistics
+from warpsmith.ops.attention.heads import Heads
+from warpsmith.ops.attention.order import Order, make_order
+from warpsmith.ops.attention.scoring import Mask, Scoring
+from warpsmith.ops.attention.statistics import Statistics
+from warpsmith.ops.common.mapping import add_dense_copy
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.tiled import add_launch
+from warpsmith.ops.common.walk import ABSENT, ceil_div, power_of_two
+from warpsmith.primitives.masking import Batch, Pairs
+from warpsmith.runtime.arguments import ALIGNMENT, Const, Int, Pointer
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.plan import Plan
+
+_ROWS = ("q", "k", "v", "grad", "out", "q_grad", "k_grad", "v_grad")
+_NUMBERS = ("lse", "lse_grad")
+
+
+class Workload:
+    """`queries` and `keys` are the most that one sequence has."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.given: dict[str, Any] = {name: x for name, x in problem.tensors + problem.results if x}
+        self.is_packed = "q_offsets" in self.given
+        for name in self.given.keys() & {*_ROWS, *_NUMBERS}:
+            x = self.given[name]
+            x = x.unsqueeze(len(x.shape)) if name in _NUMBERS else x
+            if self.is_packed:
+                (tokens, heads, width), (token, head, channel) = x.shape, x.strides
+                x = x._replace(shape=(1, heads, tokens, width), strides=(0, head, token, channel))
+            self.given[name] = x
+
+        self.sequences, self.heads, self.queries, self.d = self.given["q"].shape
+        _, self.kv_heads, self.keys, self.dv = self.given["v"].shape
+        self.dtype, self.group = self.given["q"].dtype, self.heads // max(1, self.kv_heads)
+        if table := self.given.get("page_table"):
+            self.keys *= table.shape[1]
+        self.tokens = (self.queries, self.keys)
+        if self.is_packed:
+            self.sequences = self.given["q_offsets"].shape[0] - 1
+            self.queries, self.keys = min(self.queries, problem.mode("max_q")), min(self.keys, problem.mode("max_k"))
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether its tiles may differ in cost."""
+        reach = (self.problem.mode("is_causal"), self.problem.mode("left") is not None, self.problem.mode("right"))
+        return self.is_packed or "key_range" in self.given or reach != (False, False, None)
+
+    def copy(self, plan: Plan, name: str, why: str) -> None:
+        self.given[name] = add_dense_copy(plan, self.given[name], f"{name}, {why}")
+
+    def heads_of(self, plan: Plan, name: str) -> Any:
+        if name not in self.given:
+            return ABSENT
+        if self.given[name].strides[3] != 1 and self.given[name].shape[3] > 1 and 0 not in self.given[name].shape:
+            self.copy(plan, name, "to make its channels contiguous")
+        x = self.given[name]
+        padded = 1 if name in _NUMBERS else max(16, power_of_two(x.shape[3]))
+        return Heads(_pointer(x), _stride(x, 0), _stride(x, 1), _stride(x, 2), Const(x.shape[3]), Const(padded))
+
+    def batch(self) -> Batch:
+        def pairs(name: str) -> Any:
+            if (x := self.given.get(name)) is None:
+                return ABSENT
+            gap = x.strides[-1] if name != "lengths" else 0
+            return Pairs(Pointer(x.slot, x.dtype), Int(x.strides[0], wide=True), Int(gap, wide=True))
+
+        far = sum(self.tokens)
+        left, right = (far if (one := self.problem.mode(side)) is None else min(one, far) for side in ("left", "right"))
+        right = 0 if self.problem.mode("is_causal") else right
+        return Batch._make((*self.tokens, *map(pairs, ("q_offsets", "k_offsets", "lengths", "key_range")), left, right))
+
+    def mask(self, name: str) -> Any:
+        if (x := self.given.get(name)) is None:
+            return ABSENT
+        queries, keys = x.shape[2:] if name == "mask_grad" else (self.queries, self.keys)
+        key = Const(1) if x.strides[3] == 1 else _stride(x, 3)
+        return Mask(_pointer(x), _stride(x, 0), _stride(x, 1), _stride(x, 2), key, queries, Int(keys, _vector(x, keys)))
+
+    def scoring(self) -> Scoring:
+        problem, seed = self.problem, self.given.get("seed")
+        softcap = problem.scalar("softcap") if problem.mode("caps") else ABSENT
+        pointer, dropout = (_pointer(seed), problem.scalar("dropout_p")) if seed else (ABSENT, ABSENT)
+        return Scoring(
+            problem.scalar("scale"), softcap, self.mask("mask"), pointer, dropout, Const(problem.mode("folds"))
+        )
+
+    def query_order(self, device: Device, rows: int) -> Order:
+        section = self._fitting(device, self.keys * (self.d + self.dv)) * self.group
+        return make_order(self.sequences, self.heads, self.group, ceil_div(self.queries, rows), max(1, section))
+
+    def key_order(self, device: Device, keys: int) -> Order:
+        section = self._fitting(device, self.group * self.queries * (3 * self.d + self.dv))  # float32 sums too
+        return make_order(self.sequences, self.kv_heads, 1, ceil_div(self.keys, keys), section)
+
+    def _fitting(self, device: Device, elements: int) -> int:
+        return max(1, self.is_uneven * device.l2_bytes * 2 // 3 // max(1, elements * self.dtype.itemsize))
+
+    def lines(self) -> tuple[int, int]:
+        """The strides of the statistics: see `Statistics`."""
+        padding = statistics.PADDING.value
+        batch = padding if self.is_packed else padding * ceil_div(self.queries, padding)
+        return self.sequences * batch + self.is_packed * (self.tokens[0] & -padding), batch
+
+    def add_statistics(self, plan: Plan, sums_width: int = 0) -> tuple[Statistics, Any]:
+        """With a `sums_width`, also that many zeros for each line."""
+        head, batch = self.lines()
+        peaks, means, sums = (
+            Pointer(plan.allocate(4 * self.heads * head * width), torch.float32, True) if width else ABSENT
+            for width in (1, 1, sums_width)
+        )
+        padding, rows = statistics.PADDING.value, statistics.ROWS.value
+        found = Statistics(peaks, means, Int(head, padding, wide=True), Int(batch, padding, wide=True))
+        order = make_order(self.sequences, self.heads, self.group, ceil_div(self.queries, padding) * padding // rows)
+        tensors = [self.heads_of(plan, name) for name in ("grad", "out", "lse", "lse_grad")]
+        arguments = (*tensors, found, sums, self.batch(), order, Const(sums_width), self.scoring().FOLDS)
+        add_launch(plan, statistics.attention_statistics, 8, (order.count, 1, 1), arguments)
+        return found, sums
+
+    def add_leftovers(self, plan: Plan) -> None:
+        for name in (name for name, result in self.problem.results if result and self.is_packed):
+            of_keys = name in ("k_grad", "v_grad")
+            sizes = (self.sequences, self.given[name].shape[1], (self.queries, self.keys))
+            arguments = (self.heads_of(plan, name), self.batch(), *sizes, Const(of_keys), Const(name == "lse"))
+            add_launch(
+                plan,
+                packed.attention_leftovers,
+                4,
+                (ceil_div(self.tokens[of_keys], packed.ROWS.value), 1, 1),
+                arguments,
+            )
+
+
+def _pointer(x: Operand) -> Pointer:
+    return Pointer(x.slot, x.dtype, x.aligned)
+
+
+def _vector(x: Operand, value: int) -> int:
+    vector = ALIGNMENT // x.dtype.itemsize
+    return 1 if value % vector else vector
+
+
+def _stride(x: Operand, dim: int) -> Int:
+    return Int(x.strides[dim], _vector(x, x.strides[dim]), wide=True)

@@ -1,0 +1,129 @@
+"""Which keys a query sees, for Triton and Gluon.
+
+Causality, a window, padding and a sequence's own end all come to one band of the matrix of scores, cut off at two
+keys. A kernel visits only the blocks that touch the band, and masks only those on its edge.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Pairs(NamedTuple):
+    """A kernel argument: two integers in memory for each sequence, `gap` apart."""
+
+    base: Any
+    stride: Any
+    gap: Any
+
+
+class Batch(NamedTuple):
+    """A kernel argument. What it lacks is False."""
+
+    queries: Any  # of each sequence, or of all together if they are packed
+    keys: Any
+    q_offsets: Any  # Pairs: where each packed sequence starts and ends
+    k_offsets: Any
+    lengths: Any  # Pairs: how much of a cache is filled
+    key_range: Any  # Pairs: the keys that are not padding
+    left: Any  # how far from its own position a query sees
+    right: Any
+
+
+class Sequence(NamedTuple):
+    """Query i sees key j if first_key <= j < end_key and below <= j - i <= above."""
+
+    q_start: Any
+    queries: Any
+    k_start: Any
+    keys: Any
+    first_key: Any
+    end_key: Any
+    below: Any
+    above: Any
+
+
+@triton.jit
+def read_pair(pairs: Pairs, index: tl.tensor) -> tl.tuple:
+    address = pairs.base + index * pairs.stride
+    return tl.load(address), tl.load(address + pairs.gap)
+
+
+@triton.jit
+def read_range(pairs: Pairs, index: tl.tensor, limit: tl.tensor) -> tl.tuple:
+    """Whatever memory holds, the range lies within the limit."""
+    start, end = read_pair(pairs, index)
+    start = tl.minimum(tl.maximum(start, 0), limit)
+    return start.to(tl.int32), tl.minimum(tl.maximum(end, start), limit).to(tl.int32)
+
+
+@triton.jit
+def sequence_at(batch: Batch, index: tl.tensor) -> Sequence:
+    """Where lengths differ by sequence, the last query lines up with the last key. Otherwise the first ones do."""
+    zero = index * 0
+    q_start, queries, k_start, keys, shift = zero, batch.queries, zero, batch.keys, zero
+    if batch.q_offsets is not False:
+        q_start, q_end = read_range(batch.q_offsets, index, queries)
+        k_start, k_end = read_range(batch.k_offsets, index, keys)
+        queries, keys = q_end - q_start, k_end - k_start
+        shift = keys - queries
+    if batch.lengths is not False:
+        keys = read_range(batch.lengths, index, keys)[0]
+        shift = keys - queries
+    first_key, end_key = zero, keys
+    if batch.key_range is not False:
+        first_key, end_key = read_range(batch.key_range, index, keys)
+    return Sequence(q_start, queries, k_start, keys, first_key, end_key, shift - batch.left, shift + batch.right)
+
+
+@triton.jit
+def whole_blocks(start: tl.tensor, stop: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """Where the first block of a range starts, and how many it touches."""
+    first = start & -SIZE
+    return first, tl.where(start < stop, (stop - first + SIZE - 1) // SIZE, 0)
+
+
+@triton.jit
+def key_blocks(seq: Sequence, top: tl.tensor, bottom: tl.tensor, COLS: tl.constexpr) -> tl.tuple:
+    """Those that the queries from `top` to before `bottom` see."""
+    stop = tl.minimum(seq.end_key, tl.minimum(bottom, seq.queries) + seq.above)
+    return whole_blocks(tl.maximum(seq.first_key, top + seq.below), stop, COLS)
+
+
+@triton.jit
+def query_blocks(seq: Sequence, left: tl.tensor, right: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """Those that see the keys from `left` to before `right`."""
+    left, right = tl.maximum(left, seq.first_key), tl.minimum(right, seq.end_key)
+    stop = tl.where(left < right, tl.minimum(seq.queries, right - seq.below), 0)
+    return whole_blocks(tl.maximum(left - seq.above, 0), stop, ROWS)
+
+
+@triton.jit
+def is_on_edge(seq: Sequence, top: tl.tensor, bottom: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Whether some query of the block does not see some key of it."""
+    first, end = tl.maximum(seq.first_key, bottom - 1 + seq.below), tl.minimum(seq.end_key, top + 1 + seq.above)
+    return (left < first) | (right > end)
+
+
+@triton.jit
+def keep_between(scores: tl.tensor, first: tl.tensor, end: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """`cols` counts the block's columns from 0. In a tensor core's result, its bits 1 and 2 are the same for all of a
+    thread's elements, and the others are constants. Kept apart, they take no register for each column.
+    """
+    own, constant = cols & 6, cols & ~6
+    return tl.where((constant >= first - own) & (constant < end - own), scores, float("-inf"))
+
+
+@triton.jit
+def hide_keys(scores: tl.tensor, seq: Sequence, queries: tl.tensor, left: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """For a row of scores for each query, whose first key is `left`."""
+    first, end = tl.maximum(seq.first_key, queries + seq.below), tl.minimum(seq.end_key, queries + 1 + seq.above)
+    return keep_between(scores, first - left, end - left, cols)
+
+
+@triton.jit
+def hide_queries(scores: tl.tensor, seq: Sequence, keys: tl.tensor, top: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """For a row of scores for each key, whose first query is `top`."""
+    end = tl.where((keys >= seq.first_key) & (keys < seq.end_key), keys + 1 - seq.below, 0)
+    return keep_between(scores, keys - seq.above - top, end - top, cols)

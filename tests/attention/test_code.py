@@ -1,0 +1,88 @@
+"""What the attention kernels compile to, and how they are chosen, with no GPU."""
+
+import re
+
+import pytest
+import torch
+from attending import qkv
+from support import FP32, Target, call_of, sound_binaries
+
+import warpsmith as ws
+from warpsmith.runtime import registry
+from warpsmith.runtime.arguments import split
+from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
+
+META = Target("meta")
+
+
+def plan_of(spec, call, gpu=H100):
+    route = spec.route(call, gpu)
+    return route.choice.plan(route.problem, gpu)
+
+
+def plan_for(op, d, gpu=H100, kernel=None, dtype="bf16", length=4096):
+    spec = registry.find_spec(op)
+    return plan_of(spec, spec.make(spec.case((2, 8, length, d), dtype), NOWHERE).using(kernel), gpu)
+
+
+def assert_hopper(op, d):
+    spilled_bytes = 16 if (op, d) == ("attention_backward", 64) else 0  # which it touches only after its loop
+    (binary,) = [one for one in sound_binaries(plan_for(op, d), spilled_bytes) if "hopper" in one.name]
+    for role in binary.sass.split("USETMAXREG"):
+        assert not re.search(r"HGMMA.*\b(LDL|STL)\b.*HGMMA", role, re.DOTALL)
+    for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG", *["F32x4"] * op.endswith("backward")):
+        assert instruction in binary.sass
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("op", ["attention_varlen", "attention_backward"])
+def test_hopper(op):
+    assert_hopper(op, 128)
+
+
+@pytest.mark.parametrize(("op", "d"), [("attention", 64), ("attention", 256), ("attention_backward", 64)])
+def test_hopper_at_other_widths(op, d):
+    assert_hopper(op, d)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("op", ["attention", "attention_backward", "attention_decode"])
+def test_portable(op):
+    binary = sound_binaries(plan_for(op, 64, kernel="portable"))[-op.endswith("backward")]
+    assert binary.matrix_instruction.startswith(("HGMMA", "HMMA"))
+    assert "LDGSTS.E.BYPASS.128" in binary.sass
+
+
+@pytest.mark.parametrize("arch", [arch for arch in KNOWN_GPUS if arch != 90])
+def test_other_architectures(arch, request):
+    cases = [("attention", 128, "fp16")]
+    if request.config.getoption("--every-config"):
+        ops = ("attention", "attention_backward", "attention_decode")
+        cases = [(op, d, dtype) for op in ops for d in (64, 128, 256) for dtype in ("fp16", "fp32")]
+    for op, d, dtype in cases:
+        assert plan_for(op, d, KNOWN_GPUS[arch], dtype=dtype).compiled()
+
+
+@pytest.mark.parametrize(
+    ("options", "kernel"),
+    [
+        ({"is_causal": True, "window": (100, 0), "softcap": 30.0, "return_lse": True}, "hopper"),
+        ({"key_range": torch.empty(1, 2, dtype=torch.int64, device="meta")}, "hopper"),
+        ({"attn_mask": META.randn(300, 300, dtype=FP32)}, "portable"),
+        ({"dropout_p": 0.1}, "portable"),
+    ],
+    ids=["band", "padding", "mask", "dropout"],
+)
+def test_what_runs_on_the_hopper_path(options, kernel):
+    spec, call = call_of(ws.attention, *qkv(META, 300, 300, 80, heads=8, kv_heads=2), enable_gqa=True, **options)
+    assert spec.route(call, H100).choice.kernel.name == kernel
+
+
+@pytest.mark.parametrize("op", [op for op in registry.op_names() if op.startswith("attention")])
+def test_new_lengths_need_only_a_handful_of_compiles(op):
+    calls = [plan_for(op, 64, length=length).launches for length in range(100, 151)]
+    assert len({(x.program, split(x.arguments, [])) for call in calls for x in call}) <= max(map(len, calls)) + 1
+
+
+def test_one_long_cache_fills_the_gpu():
+    assert plan_for("attention_decode", 128, length=32768).launches[0].grid[0] > 0.9 * H100.sms
