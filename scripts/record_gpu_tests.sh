@@ -30,10 +30,10 @@ memcheck=("${sanitizer[@]}" --tool memcheck --report-api-errors no)
 # One after another: together they need more memory than the GPU has.
 run tests "${pytest[@]}" -n auto --dist worksteal -m gpu || status=1
 # With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
-run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 4 -m "gpu and not heavy" || status=1
+run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 8 -m "gpu and not heavy" || status=1
 # This one does not decide the status: docs/architecture.md says which reports to expect.
 run gluon "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" -k gpu-hopper
-run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 2 -m "gpu and races" -k "not gpu-hopper" || status=1
+run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 6 -m "gpu and races" -k "not gpu-hopper" || status=1
 
 python3 -c '
 import warpsmith.lab.results as results, warpsmith.runtime.device as device

@@ -1,5 +1,8 @@
+import contextlib
+import fcntl
 import gc
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -47,11 +50,18 @@ def _no_fallback(request):
 
 
 @pytest.fixture(autouse=True)
-def _memory_returned(request):
+def _memory_returned(request, tmp_path_factory):
     """The workers share one GPU, so none may keep the gigabytes of a heavy test, nor what it compiled."""
-    yield
-    if request.node.get_closest_marker("heavy"):
-        torch.compiler.reset()
+    with contextlib.ExitStack() as held:
+        if request.node.get_closest_marker("huge") and torch.cuda.is_available():
+            fcntl.flock(
+                held.enter_context((tmp_path_factory.getbasetemp().parent / "huge.lock").open("w")), fcntl.LOCK_EX
+            )
+        yield
+        if not request.node.get_closest_marker("heavy"):
+            return
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
 

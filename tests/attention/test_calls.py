@@ -30,6 +30,7 @@ def with_gradients(function, tensors):
         ([(2, 4, 20, 8), (1, 2, 9, 8), (2, 1, 9, 8)], {"enable_gqa": True}),
         ([(2, 2, 0, 8), (2, 2, 9, 8), (2, 2, 9, 8)], {}),
         ([(2, 2, 20, 8), (2, 2, 0, 8), (2, 2, 0, 8)], {}),
+        ([(1, 0, 5, 8), (1, 1, 9, 8), (1, 1, 9, 8)], {}),
         ([(0, 2, 5, 8), (0, 2, 9, 8), (0, 2, 9, 8)], {}),
     ],
     ids=str,
@@ -84,6 +85,34 @@ def test_dropout_follows_the_seed_and_is_the_same_backward(device, queries):
     wanted = with_gradients(lambda q, k, v: ((q @ k.mT / 8).softmax(-1) * kept / 0.75) @ v, (q, k, v))
     torch.testing.assert_close(with_gradients(dropped, (q, k, v)), wanted, rtol=1e-4, atol=1e-4)
     assert not ws.attention(q, k, v, dropout_p=1).any()
+
+
+@pytest.mark.filterwarnings("ignore::warpsmith.FallbackWarning")
+def test_second_derivatives_go_to_pytorch(fallback_allowed):
+    def curvature(function, q, k, v):
+        (slope,) = torch.autograd.grad(function(q, k, v).square().sum(), q, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (q, k))
+
+    tensors = qkv(CPU, 20, 9, 16, requires_grad=True)
+    wanted = curvature(lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v, *tensors)
+    torch.testing.assert_close(
+        curvature(partial(ws.attention, kernel="portable"), *tensors), wanted, rtol=1e-3, atol=1e-3
+    )
+
+
+def test_float64_with_a_float32_mask():
+    tensors, mask = qkv(CPU._replace(dtype=torch.float64), 20, 20, 8), CPU.randn(20, 20)
+    torch.testing.assert_close(ws.attention(*tensors, mask), sdpa(*tensors, mask.double()))
+
+
+@pytest.mark.heavy
+def test_calls_that_go_to_pytorch_compile_whole():
+    def both(q, k, v, lengths):
+        return ws.attention(q, k, v, enable_gqa=True) + ws.attention_decode(q, k, v, lengths)
+
+    arguments = (*qkv(CPU, 3, 7, 8, batch=5, heads=4, kv_heads=2), torch.tensor([7, 1, 5, 0, 3]))
+    fast = torch.compile(both, fullgraph=True, dynamic=True, backend="eager")
+    torch.testing.assert_close(fast(*arguments), both(*arguments))
 
 
 def test_autocast(device):
@@ -203,6 +232,7 @@ X, ROWS, ENDS = torch.zeros(2, 4, 6, 8), torch.zeros(6, 2, 8), torch.tensor([0, 
         (ws.attention_decode, (X, X, X, ENDS.float()), {}, TypeError, "lengths must be torch.int32"),
         (ws.attention_decode, (X, X[:1], X[:1], ENDS), {}, ValueError, "with no page_table"),
         (ws.attention_decode, (X, X, X, ENDS + 1), {}, ValueError, "the cache's 6 keys"),
+        (ws.attention_decode, (X, X, X, ENDS), {"page_table": ENDS[:, None]}, ValueError, "names page 6"),
     ],
 )
 def test_bad_arguments(function, args, options, error, message):

@@ -84,5 +84,10 @@ def test_new_lengths_need_only_a_handful_of_compiles(op):
     assert len({(x.program, split(x.arguments, [])) for call in calls for x in call}) <= max(map(len, calls)) + 1
 
 
+@pytest.mark.parametrize(("length", "d"), [(16, 40), (49, 32), (130, 64), (4096, 80)])
+def test_the_backward_pass_needs_at_most_a_float32_copy_of_each_gradient(length, d):
+    assert sum(plan_for("attention_backward", d, length=length).scratch) <= 3 * 4 * 2 * 8 * length * d
+
+
 def test_one_long_cache_fills_the_gpu():
     assert plan_for("attention_decode", 128, length=32768).launches[0].grid[0] > 0.9 * H100.sms

@@ -47,7 +47,7 @@ def test_windows(target, window):
     assert_both_ways(target, ws.attention, *qkv(target, 300, 260, heads=1), window=window)
 
 
-@pytest.mark.parametrize("options", [{"scale": 0}, {"scale": -0.3}, {"softcap": 1.5}], ids=str)
+@pytest.mark.parametrize("options", [{"scale": 0}, {"scale": -0.3}, {"softcap": 1.5}, {"softcap": 1e9}], ids=str)
 def test_scales_and_softcap_under_a_mask(target, options):
     assert_both_ways(target, ws.attention, *qkv(target, 70, 70, heads=1), is_causal=True, **options)
 
@@ -158,6 +158,7 @@ def test_a_batch_above_65535(gpu):
 
 
 @pytest.mark.heavy
+@pytest.mark.huge
 def test_offsets_beyond_32_bits(target):
     memory = torch.empty(2**32 + 2**20, dtype=BF16, device=target.place)  # only the pages in use are touched
     q, k, v = (memory.as_strided((2, 1, 17, 64), (64, 0, 2**28, 1), 128 * i).normal_() for i in range(3))

@@ -54,6 +54,7 @@ def test_empty_dimensions(device, shapes):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("reach", [2**31, 2**32])
+@pytest.mark.huge
 def test_offsets_beyond_32_bits(target, reach):
     memory = torch.empty(reach + 2**20, dtype=BF16, device=target.place)  # only the pages in use are touched
     a, b, out = (memory.as_strided((17, 32), (reach // 16, 1), 64 * i) for i in range(3))
@@ -66,6 +67,7 @@ def test_offsets_beyond_32_bits(target, reach):
 
 
 @pytest.mark.heavy
+@pytest.mark.huge
 def test_dense_matrices_beyond_32_bits(gpu):
     a, b = gpu.randn(2**24 + 200, 256), gpu.randn(256, 256)
     assert_product(gpu.gemm(a, b)[-300:], a[-300:], b)
@@ -73,6 +75,7 @@ def test_dense_matrices_beyond_32_bits(gpu):
 
 @pytest.mark.gpu
 @pytest.mark.heavy
+@pytest.mark.huge
 def test_a_side_beyond_31_bits():
     a = torch.zeros(2**31 + 100, dtype=FP16, device="cuda")
     a[-3:] = 2

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from examples import EXAMPLES, assert_as_pytorch, every_example, outputs_and_gradients
 from support import BF16, FP16, FP32, MEMORY_BOUND, VIEWS, Target, compiled
 
 import warpsmith as ws
+from examples import EXAMPLES, assert_as_pytorch, every_example, outputs_and_gradients
 from warpsmith.lab.checker import same_bits
 from warpsmith.runtime import registry
 from warpsmith.runtime.plan_cache import forget_plans
@@ -188,6 +188,7 @@ def test_the_same_bits_every_time(example):
 
 @pytest.mark.heavy
 @one_of_each_family
+@pytest.mark.huge
 def test_offsets_beyond_32_bits(device, example):
     memory = torch.empty(2**32 + 2**20, dtype=BF16, device=device.place)  # only the pages in use are touched
     x, *others = example.inputs(device.randn, rows=17)
@@ -197,6 +198,7 @@ def test_offsets_beyond_32_bits(device, example):
 
 @pytest.mark.gpu
 @pytest.mark.heavy
+@pytest.mark.huge
 def test_dense_tensors_beyond_31_bits():
     x = GPU.randn(2**16 + 3, 32768)
     for name in ("relu", "softmax", "rms_norm", "topk"):

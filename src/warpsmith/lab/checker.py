@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from warpsmith.lab.guards import GuardedMemory
 from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.program import KernelFault
 from warpsmith.runtime.spec import Call, Expected, Spec
+
+Reference = Callable[[], Iterable[Expected]]
 
 
 class Verdict(NamedTuple):
@@ -34,8 +36,11 @@ def tensors_of(call: Call) -> dict[str, torch.Tensor]:
     return {name: x for name, x in named.items() if isinstance(x, torch.Tensor) and name != "out"}
 
 
-def check(spec: Spec[Any], call: Call) -> Verdict:
-    """Runs `call` once, on poisoned and guarded memory. No input of it may be its output."""
+def check(spec: Spec[Any], call: Call, reference: Reference | None = None) -> Verdict:
+    """Runs `call` once, on poisoned and guarded memory. No input of it may be its output.
+
+    `reference` stands in for the spec's, so that several checks on the same inputs can share one.
+    """
     inputs = tensors_of(call)
     originals = {name: x.detach().clone() for name, x in inputs.items()}
     try:
@@ -48,21 +53,21 @@ def check(spec: Spec[Any], call: Call) -> Verdict:
             return Verdict(torch.inf, f"changed its input {name}")
     if breach := memory.breach():
         return Verdict(torch.inf, breach)
-    return verify(spec, call, result)
+    return verify(spec, call, result, reference)
 
 
 def outputs_of(result: Any) -> tuple[Any, ...]:
     return tuple(x if x is None else x.detach() for x in (result if isinstance(result, tuple) else [result]))
 
 
-def verify(spec: Spec[Any], call: Call, result: Any) -> Verdict:
+def verify(spec: Spec[Any], call: Call, result: Any, reference: Reference | None = None) -> Verdict:
     """Compares each output, and diagnoses what is wrong."""
     try:
         outputs = outputs_of(spec.observe(call, result))
     except KernelFault as fault:
         return Verdict(torch.inf, str(fault))
     worst = Verdict(0.0)
-    for piece in spec.expected(call):
+    for piece in reference() if reference else spec.expected(call):
         if (verdict := compare(outputs[piece.output], [piece])).passed:
             worst = Verdict(max(worst.error, verdict.error))
             continue

@@ -1,13 +1,16 @@
 """One problem of a benchmark: check each kernel, time it in turns with its peer, and check it again."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+import torch
+
 from warpsmith.lab import roofline, timer
-from warpsmith.lab.checker import check
+from warpsmith.lab.checker import Reference, check
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.jobs import COPY, Job, suited
 from warpsmith.lab.results import Record
@@ -35,7 +38,10 @@ def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress |
     peer_is_kernel = job.timing == "device" and job.peer != COPY
     kernels = list(dict.fromkeys([*job.kernels, job.peer] if peer_is_kernel else job.kernels))
     _compile_together(job, kernels, device, progress)
-    records = {kernel: checked(job, calls[0], kernel) for kernel in kernels}
+    # A reference and its bounds take up to eight times the problem's bytes, and often longer than the timing.
+    is_shared = len(calls) == 1 and cost.bytes <= torch.cuda.mem_get_info()[0] // 32
+    reference = functools.cache(lambda: list(spec.expected(calls[0]))) if is_shared else None
+    records = {kernel: checked(job, calls[0], kernel, reference) for kernel in kernels}
     # A peer is timed even if it is less accurate than we allow ourselves to be.
     timed = [
         kernel for kernel, record in records.items() if record.passed or (kernel == job.peer and record.passed is False)
@@ -54,7 +60,7 @@ def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress |
     else:
         timings = timer.time_first_calls(work)
 
-    records |= {kernel: checked(job, calls[-1], kernel) for kernel in timed}
+    records |= {kernel: checked(job, calls[-1], kernel, reference) for kernel in timed}
     for kernel, record in records.items():
         record.warm_cache = method.warm_cache
         if kernel in timings and (record.passed or kernel == job.peer):
@@ -111,13 +117,13 @@ def _compile_together(job: Job, kernels: Sequence[str | None], device: Device, p
                 progress(done, len(rungs), f"compiling {rungs[done]}")
 
 
-def checked(job: Job, call: Call, kernel: str | None) -> Record:
+def checked(job: Job, call: Call, kernel: str | None, reference: Reference | None = None) -> Record:
     record = job.record(kernel)
     try:
         route = job.spec.route(call.using(kernel))
         if route.choice is not None:
             record.kernel, record.config = route.choice.kernel.name, route.choice.config._asdict()
-        verdict = check(job.spec, call.using(kernel))
+        verdict = check(job.spec, call.using(kernel), reference)
         record.passed, record.error, record.note = verdict.passed, verdict.share, verdict.fault
     except (NotImplementedError, EmulationError) as refusal:
         record.note = reason_of(refusal)

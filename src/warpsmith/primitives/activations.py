@@ -24,6 +24,15 @@ def sigmoid(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tuple:
+    """The value and the slope. It is 2 * sigmoid(2x) - 1, which cancels near zero: there its series takes over."""
+    share, slope = sigmoid(2.0 * x)
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 1 / 16, series, 2.0 * share - 1.0), 4.0 * slope
+
+
+@triton.jit
 def normal_cdf(x: tl.tensor) -> tl.tensor:
     """The normal distribution's share below x, in half the instructions of erf.
 

@@ -48,15 +48,20 @@ _OTHERS = [
 ]
 _CAUSAL = [AttentionCase(2, 2048 // d, 8192, d, "bf16", True) for d in (64, 128)]
 _PADDED = {"attention-padded": Suite([AttentionCase(16, 32, 2048, 128, "bf16", True, 8, padded=True)], "torch")}
+_LONG = {"attention-long": Suite([AttentionCase(1, 1, 131072, 128, "bf16", True)], "cudnn")}
 
-FORWARD_SUITES = _PADDED | {
-    "attention-forward": Suite(_training(64, 128, 256), "cudnn"),
-    "attention-window": Suite([AttentionCase(2, 16, 8192, 128, "bf16", True, window=1024)], "flex"),
-    "attention-portable": Suite(_CAUSAL, "flash2", kernel="portable"),
-    "attention-others": Suite(_OTHERS, "cudnn"),
-    "lessons-attention": Suite([AttentionCase(4, 16, 4096, 128)], "flash2", courses=("attention",)),
-}
-BACKWARD_SUITES = {
+FORWARD_SUITES = (
+    _PADDED
+    | _LONG
+    | {
+        "attention-forward": Suite(_training(64, 128, 256), "cudnn"),
+        "attention-window": Suite([AttentionCase(2, 16, 8192, 128, "bf16", True, window=1024)], "flex"),
+        "attention-portable": Suite(_CAUSAL, "flash2", kernel="portable"),
+        "attention-others": Suite(_OTHERS, "cudnn"),
+        "lessons-attention": Suite([AttentionCase(4, 16, 4096, 128)], "flash2", courses=("attention",)),
+    }
+)
+BACKWARD_SUITES = _LONG | {
     "attention-backward": Suite(_training(64, 128), "cudnn"),
     "attention-portable-backward": Suite(_CAUSAL, "flash2", kernel="portable"),
     "attention-others": Suite(_OTHERS, "flash2"),

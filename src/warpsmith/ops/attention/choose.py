@@ -1,5 +1,7 @@
 """Picks the kernel for attention. Pure: it runs, times and compiles nothing."""
 
+import math
+
 from warpsmith.ops.common.problem import Problem
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
@@ -15,4 +17,12 @@ def prefer(problem: Problem, device: Device) -> tuple[str, str] | None:
         return None
     if reason := registry.find_kernel(problem.op.name, "hopper").refusal(problem, device):
         return "portable", f"hopper does not take this call: {reason}"
+    if problem.op.name.endswith("backward") and _is_mostly_padding(problem):
+        return "portable", "the sequences are so short that hopper's padded sums would outweigh the gradients"
     return "hopper", "it is the fastest on sm_90"
+
+
+def _is_mostly_padding(problem: Problem) -> bool:
+    from warpsmith.ops.attention.hopper import sums_elements  # late, since it needs Triton
+
+    return sums_elements(problem) > sum(math.prod(one.shape) for one in problem.operands("q k v"))

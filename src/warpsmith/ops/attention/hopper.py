@@ -135,6 +135,12 @@ class Backward(_Hopper):
         return config
 
 
+def sums_elements(problem: Problem) -> int:
+    """Of the backward pass's float32 sums."""
+    work = Workload(problem)
+    return work.heads * work.lines()[0] * _padded(max(work.d, work.dv))
+
+
 def _padded(width: int) -> int:
     return max(64, power_of_two(width))
 

@@ -31,10 +31,10 @@ def _laid_out_like(x: Tensor, width: int, place: torch.device) -> Tensor:
 
 def _allocate(request: Request, place: torch.device) -> Results:
     q, v = request.tensors["q"], request.tensors["v"]
-    wanted = request.modes["with_lse"] or request.modes.get("trains")
-    return _laid_out_like(q, v.shape[-1], place), q.new_empty(
-        q.shape[:-1], dtype=torch.float32, device=place
-    ) if wanted else None
+    lse = None
+    if request.modes["with_lse"] or request.modes.get("trains"):
+        lse = q.new_empty(q.shape[:-1], dtype=torch.float32, device=place)
+    return _laid_out_like(q, v.shape[-1], place), lse
 
 
 def _allocate_gradients(request: Request, place: torch.device) -> Results:
@@ -46,9 +46,8 @@ def _allocate_gradients(request: Request, place: torch.device) -> Results:
 
 
 def _fault(request: Request) -> str | None:
-    q, k, v, mask = map(request.tensors.get, ("q", "k", "v", "mask"))
-    assert q is not None and k is not None and v is not None  # noqa: PT018
-    if q.dtype not in FLOATS or (mask is not None and mask.dtype == torch.float64):
+    (q, k, v), mask = (request.tensors[name] for name in "qkv"), request.tensors.get("mask")
+    if q.dtype not in FLOATS or (mask is not None and mask.dtype not in (*FLOATS, torch.bool)):
         return "the kernels take float32, float16 and bfloat16"
     if q.shape[-1] > WIDEST_HEAD or v.shape[-1] > WIDEST_HEAD:
         return f"the kernels take heads of up to {WIDEST_HEAD} channels"
@@ -63,7 +62,8 @@ def _define(name: str, tensors: str, modes: str, differentiable: tuple[str, ...]
     def again(**arguments: Any) -> Any:
         if arguments["seed"] is not None:
             raise NotImplementedError("PyTorch cannot repeat our dropout, so it has no second derivative")
-        return forward(**arguments)
+        is_attached = any(arguments[one] is not None and arguments[one].grad_fn for one in differentiable)
+        return forward(**arguments, twice_differentiable=is_attached)
 
     backward_op = define(
         f"{name}_backward",

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from warpsmith.primitives.division import Divisor, divide, divisor
+from warpsmith.runtime.arguments import WIDE
 
 
 class Order(NamedTuple):
@@ -36,6 +37,8 @@ class Work(NamedTuple):
 def make_order(batch: int, heads: int, group: int, tiles: int, section: int = 1) -> Order:
     """`section` is the most heads in one. The sections are made as equal as they can be."""
     total = batch * heads
+    if total * tiles >= WIDE:
+        raise ValueError(f"{total:,} heads of {tiles:,} tiles are too many: if max_q or max_k is loose, tighten it")
     section = max(1, -(-total // max(1, -(-total // section))))
     divisors = (divisor(max(1, one)) for one in (section * tiles, section, total % section, heads, group))
     return Order(total * tiles, tiles, total // section, *divisors)

@@ -12,7 +12,7 @@ from warpsmith.ops.attention.workload import Workload
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.tiled import TiledKernel, add_launch
 from warpsmith.ops.common.walk import ABSENT, ceil_div, power_of_two
-from warpsmith.primitives.division import divisor
+from warpsmith.primitives.division import Divisor, divisor
 from warpsmith.runtime.arguments import Const, Int, Pointer
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
@@ -109,7 +109,7 @@ class Backward(TiledKernel):
         q, k, v, grad, q_grad, k_grad, v_grad = (
             work.heads_of(plan, name) for name in ("q", "k", "v", "grad", "q_grad", "k_grad", "v_grad")
         )
-        inputs, scoring = backward.Inputs(q, k, v, grad, statistics, divisor(max(1, work.group))), work.scoring()
+        inputs, scoring = backward.Inputs(q, k, v, grad, statistics, _count(work.group)), work.scoring()
         order = work.query_order(device, config.kept)
         _add(plan, backward.attention_query_grad, config, order.count, (inputs, q_grad, work.batch(), order, scoring))
         order = work.key_order(device, config.kept)
@@ -119,6 +119,11 @@ class Backward(TiledKernel):
             _add_mask_grad(plan, work, inputs, min(_MASK_TILE, config.streamed), config.warps)
         work.add_leftovers(plan)
         return config
+
+
+def _count(value: int) -> Divisor:
+    """Of a loop's steps. If it is zero, nothing is divided."""
+    return divisor(max(1, value))._replace(value=value)
 
 
 def _width(work: Workload) -> int:
@@ -180,7 +185,7 @@ def _add_mask_grad(plan: Plan, work: Workload, inputs: backward.Inputs, tile: in
     sequences, heads, queries, keys = shape = work.given["mask_grad"].shape
     whole = (work.sequences, work.heads, ceil_div(work.queries, tile), ceil_div(work.keys, tile))
     counts = [count if size == 1 else 1 for size, count in zip(shape, whole, strict=True)]
-    repeats = tuple(divisor(max(1, count))._replace(value=count) for count in counts)
+    repeats = tuple(map(_count, counts))
     across = ceil_div(keys, tile)
     order = make_order(sequences, heads, 1, ceil_div(queries, tile) * across)
     arguments = (inputs, work.mask("mask_grad"), work.batch(), order, divisor(max(1, across)), repeats, work.scoring())

@@ -1,8 +1,9 @@
 """The attention ops in PyTorch's own terms: for CPU tensors, for calls that no kernel takes, and as peers.
 
-Each is first made a `Padded` batch with a mask. None reads a length on the host, so all can be traced.
+Each is first made a `Padded` batch with a mask. Only on the CPU do they read and check lengths, so all can be traced.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,16 +24,24 @@ class Padded(NamedTuple):
 
 
 def attend(
-    batch: Padded, scale: float, softcap: float, caps: bool, with_lse: bool, dropout_p: float = 0.0, **_: Any
+    batch: Padded,
+    scale: float,
+    softcap: float,
+    caps: bool,
+    with_lse: bool,
+    dropout_p: float,
+    twice_differentiable: bool = False,
+    **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v, mask, is_causal, restore = batch
     lse = None
-    if caps or with_lse or scale <= 0:
+    if caps or with_lse or scale <= 0 or twice_differentiable:
         out, lse = _by_definition(batch, scale, softcap if caps else None, dropout_p)
     else:
-        mask = mask.to(q.dtype) if mask is not None and mask.dtype not in (torch.bool, torch.float32) else mask
-        options = {"scale": scale, "enable_gqa": bool(q.shape[1] != k.shape[1])}
-        out = functional.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
+        if mask is not None and mask.is_floating_point() and not (mask.dtype == torch.float32 and q.itemsize < 4):
+            mask = mask.to(q.dtype)
+        fused = functools.partial(functional.scaled_dot_product_attention, q, k, v, mask, dropout_p, is_causal)
+        out = fused(scale=scale) if q.shape[1] == k.shape[1] else fused(scale=scale, enable_gqa=True)
     lse = lse if with_lse else None
     return (restore(out), None if lse is None else restore(lse)) if restore else (out, lse)
 
@@ -57,6 +66,10 @@ def _seen(q: Tensor, k: Tensor, shift: Any, is_causal: bool, left: int | None, r
     ahead = torch.arange(k.shape[2], device=q.device) - torch.arange(q.shape[2], device=q.device)[:, None] - shift
     seen, right = torch.ones_like(ahead, dtype=torch.bool), 0 if is_causal else right
     return (seen if left is None else ahead >= -left) & (seen if right is None else ahead <= right)
+
+
+def _can_read(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 def _below(ends: Tensor, count: int) -> Tensor:
@@ -88,8 +101,9 @@ def pad_packed(q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, k_offsets: Te
         places = torch.where(inside, sequences * padded.shape[2] + tokens - q_offsets[sequences], len(rows))
         return torch.cat([rows, rows.new_full((1, *rows.shape[1:]), 0 if padded.dim() == 4 else -math.inf)])[places]
 
-    if not torch.compiler.is_compiling() and q.is_cpu:
-        _check_offsets("q", q_offsets, len(q), modes["max_q"]), _check_offsets("k", k_offsets, len(k), modes["max_k"])
+    if _can_read(q):
+        _check_offsets("q", q_offsets, len(q), modes["max_q"])
+        _check_offsets("k", k_offsets, len(k), modes["max_k"])
     rows = spread(q, q_offsets, min(modes["max_q"], len(q)))
     k, v = (spread(x, k_offsets, min(modes["max_k"], len(x))) for x in (k, v))
     shift = (k_offsets.diff() - q_offsets.diff())[:, None, None, None]
@@ -97,20 +111,21 @@ def pad_packed(q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, k_offsets: Te
     return Padded(rows, k, v, seen & _below(k_offsets.diff(), k.shape[2])[:, None, None], restore=restore)
 
 
-def _check_offsets(side: str, offsets: Tensor, tokens: int, longest: int) -> bool:
+def _check_offsets(side: str, offsets: Tensor, tokens: int, longest: int) -> None:
     lengths = offsets.diff()
     if offsets[0] < 0 or offsets[-1] > tokens or (lengths < 0).any() or (lengths > longest).any():
         raise ValueError(f"{side}_offsets must rise within 0 to {tokens}, in steps of at most max_{side} = {longest}")
-    return True
 
 
 def pad_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, page_table: Any, **modes: Any) -> Padded:
     if page_table is not None:  # entries past a length may hold anything
         pages = torch.where(_below(-(-lengths // max(1, k.shape[2])), page_table.shape[1]), page_table, 0)
+        if _can_read(q) and (lost := pages[(pages < 0) | (pages >= len(k))]).numel():
+            raise ValueError(f"page_table names page {int(lost[0])}, and the cache has {len(k)} pages")
         k, v = (
             x.index_select(0, pages.flatten()).unflatten(0, pages.shape).transpose(1, 2).flatten(2, 3) for x in (k, v)
         )
-    if not torch.compiler.is_compiling() and q.is_cpu and ((lengths < 0) | (lengths > k.shape[2])).any():
+    if _can_read(q) and ((lengths < 0) | (lengths > k.shape[2])).any():
         raise ValueError(f"lengths must be from 0 to the cache's {k.shape[2]} keys, got {lengths.tolist()}")
     filled = _below(lengths, k.shape[2])[:, None, None]
     seen = _seen(q, k, (lengths - q.shape[2])[:, None, None, None], modes["is_causal"], modes["left"], modes["right"])

@@ -58,11 +58,8 @@ class _Head:
         errors, slope = _sum_error(q.shape[-1]) * (spread + scores.abs()) + 16 * FLOAT32, scores.new_ones(())
         if modes["caps"]:
             shares = (scores / scalars["softcap"]).tanh()
-            scores, slope, errors = (
-                scalars["softcap"] * shares,
-                1 - shares.square(),
-                errors + 16 * FLOAT32 * scalars["softcap"],
-            )
+            scores, slope = scalars["softcap"] * shares, 1 - shares.square()
+            errors = errors + 64 * FLOAT32 * scores.abs()
 
         own = torch.arange(top, top + len(q), device=q.device)[:, None] + self.seq.shift
         seen, right = self.is_real, 0 if modes["is_causal"] else modes["right"]

@@ -194,6 +194,7 @@ def _scoring(
         None if side is None else _count("a side of window, unless it is None,", side)
         for side in window or (None, None)
     )
+    left, right = (None if side is None or side >= 2**62 else side for side in (left, right))
     caps = softcap is not None
     folds = scale > _LEAST_FOLDED_SCALE and not (caps or adds)
     return scale, float(softcap or 0), float(dropout_p), bool(is_causal), left, right, caps, folds

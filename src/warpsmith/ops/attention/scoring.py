@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from warpsmith.primitives.activations import sigmoid
+from warpsmith.primitives.activations import tanh
 from warpsmith.primitives.online_softmax import weights_of
 
 
@@ -52,9 +52,9 @@ def mask_addresses(mask: Mask, block: Block) -> tl.tuple:
 def scores_of(products: tl.tensor, scoring: Scoring, block: Block) -> tl.tuple:
     """The scores, and the slope of the softcap."""
     scores, slope = products if scoring.FOLDS else products * scoring.scale, 1.0
-    if scoring.softcap is not False:  # tanh(x) is 2 * sigmoid(2x) - 1
-        share, slope = sigmoid(scores * (2.0 / scoring.softcap))
-        scores, slope = (2.0 * share - 1.0) * scoring.softcap, 4.0 * slope
+    if scoring.softcap is not False:
+        share, slope = tanh(scores * (1.0 / scoring.softcap))
+        scores = share * scoring.softcap
     if scoring.mask is not False:
         addresses, inside = mask_addresses(scoring.mask, block)
         entries = tl.load(addresses, mask=inside, other=0)
