@@ -64,9 +64,9 @@ def headline(*places: str) -> str:
 def _problems(records: Iterable[results.Record]) -> str:
     rows = (
         [
-            one.label,
+            one.label if one.op == "gemm" else f"`{one.op}` {one.label}",
             f"{one.median_us:.1f}",
-            f"{one.tflops:.0f}" if one.tflops else "",
+            f"{one.tflops:.0f}" if one.tflops and one.op.startswith(("gemm", "attention")) else "",
             one.peer,
             f"{one.peer_us:.1f}",
             f"{one.ratio:.2f}",

@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import math
+import re
 import struct
 import subprocess
 import sys
@@ -85,6 +86,15 @@ def plan_of(a, b, gpu=H100, **options):
     return choice.kernel.plan(problem, choice.config, gpu)
 
 
+def barrier_offsets(binary):
+    """Where a Triton kernel's barriers are in shared memory."""
+    found = []
+    for register in re.findall(r"mbarrier\.init\S* \[(%r\d+)\]", binary.ptx):
+        offset = re.search(rf"add\.s32\s+{register}, %r\d+, (\d+);", binary.ptx)
+        found.append(int(offset[1]) if offset else 0)
+    return found
+
+
 def sound_binaries(plan, spilled_bytes=0):
     """Each launch's binary, once it has passed what every kernel must."""
     for launch, binary in plan.compiled():
@@ -94,6 +104,8 @@ def sound_binaries(plan, spilled_bytes=0):
         assert binary.spilled_bytes <= spilled_bytes, binary.name
         assert not binary.serialises_wgmma
         assert ("griddepcontrol.wait" in binary.ptx) == launch.starts_early
+        if "mbarrier.init" in binary.ptx and launch.block is None:  # see `primitives.ring.barriers`
+            assert min(barrier_offsets(binary)) > binary.shared_bytes - 4096, "a barrier lies among the tiles"
     return plan.binaries()
 
 

@@ -1,5 +1,7 @@
 """Attention among the rest of PyTorch: autograd, dropout, the compiler, graphs, memory, and bad arguments."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -197,11 +199,31 @@ def test_131072_tokens_in_linear_memory():
     found = torch.autograd.grad(out, (q, k, v), grad)
     assert torch.cuda.max_memory_allocated() - before <= (1 + 3 + 2) * q.nbytes + 3 * numbers + 2**21
 
+    for name, x in zip(("out", "q", "k", "v"), (out, *found), strict=True):
+        assert x.isfinite().all(), (name, (~x.isfinite()).any(-1).nonzero())
     seen = torch.ones(64, 131072, dtype=torch.bool, device="cuda").tril(131072 - 64)
     last = sdpa(q[:, :, -64:].float(), k.float(), v.float(), seen)
     wanted = torch.autograd.grad(last, (q, k, v), grad[:, :, -64:].float())
     for ours, theirs in zip((out[:, :, -64:], *found), (last, *wanted), strict=True):
         assert (ours.float() - theirs.float()).abs().max() < 0.02 * theirs.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+@pytest.mark.parametrize("d", [64, 128])
+def test_kernels_that_another_process_interrupts(d):
+    rival = "import torch\nx = torch.ones(2**26, device='cuda')\nprint(flush=True)\nwhile True: x.sum().item()"
+    tensors, attend = qkv(GPU, 65536, 65536, d), partial(ws.attention, is_causal=True)
+    first = with_gradients(attend, tensors)
+    with subprocess.Popen([sys.executable, "-c", rival], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline()
+            for _ in range(10):
+                out, q_grad, *others = with_gradients(attend, tensors)
+                assert all(map(same_bits, (out, *others), (first[0], *first[2:])))
+                torch.testing.assert_close(q_grad, first[1], rtol=0.02, atol=1e-3)
+        finally:
+            process.kill()
 
 
 X, ROWS, ENDS = torch.zeros(2, 4, 6, 8), torch.zeros(6, 2, 8), torch.tensor([0, 6])

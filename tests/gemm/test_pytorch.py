@@ -117,6 +117,14 @@ def test_threads_and_streams_share_a_plan(target):
         assert all(pool.map(work, range(4)))
 
 
+def test_a_new_thread_makes_a_plan(gpu):
+    a, b = gpu.factors(72, 88, 264)
+    expected = gpu.gemm(a, b).cpu()  # which leaves its memory cached, so that nothing else gives the thread a context
+    eager.plans.clear()
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(gpu.gemm, a, b).result().cpu(), expected)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_tensor_on_another_gpu(gpu):
     a, b = Target("cuda:1").factors(72, 88, 264)

@@ -13,12 +13,15 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 class Ring(NamedTuple):
     full: Any  # completes when a slot's bytes have landed
     empty: Any  # completes when a slot has been read
-    idle: Any  # nothing arrives on it
 
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A partition counts as one arrival: it synchronises its warps, and then one thread arrives."""
+    """A partition counts as one arrival: it synchronises its warps, and then one thread arrives.
+
+    Make none that the kernel does not use. Triton gives such a barrier's memory to a tile, but the GPU still takes it
+    for a barrier, and writes it back over that tile when it switches to another process.
+    """
     memory = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(memory.index(i), count=ARRIVALS)
@@ -27,7 +30,7 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 @gluon.jit
 def make_ring(STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    return Ring(barriers(STAGES, 1), barriers(STAGES, READERS), barriers(1, 1))
+    return Ring(barriers(STAGES, 1), barriers(STAGES, READERS))
 
 
 @gluon.jit
@@ -70,6 +73,6 @@ def release_previous(ring: Ring, step: gl.tensor, pred: gl.tensor) -> None:
 
 
 @gluon.jit
-def hold_order(ring: Ring) -> None:
-    """Keeps ptxas from moving work across this point. It is a wait, so a loop, that passes at once."""
-    mbarrier.wait(ring.idle.index(0), 1)
+def hold_order(idle: gl.shared_memory_descriptor) -> None:
+    """Keeps ptxas from moving work across this point, by a loop that ends at once. Nothing arrives on `idle`."""
+    mbarrier.wait(idle.index(0), 1)

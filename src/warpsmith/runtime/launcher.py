@@ -52,8 +52,7 @@ class _Loaded:
 
     def __init__(self, program: Program, signature: Signature, device: Device) -> None:
         self.binary = binary = program.compile(signature, device)
-        with driver.inside(driver.primary_context(device.place.index)):
-            self.function = driver.load(binary)
+        self.function = driver.load(binary)
         self.is_enlarged = False
         self.boxes = [(tuple(box), swizzle) for box, swizzle in binary.boxes]
         cells = [f"{code}{_CELL - struct.calcsize(code)}x" for code in parameter_codes(signature)]
@@ -79,8 +78,7 @@ def _lay_out(launch: Launch, device: Device) -> _Step:
     binary, boxes = loaded.binary, iter(loaded.boxes)
     check_fit(launch, binary, device)
     if not loaded.is_enlarged and shared_bytes(launch, binary) >= driver.DEFAULT_SHARED_BYTES:
-        with driver.inside(driver.primary_context(device.place.index)):
-            driver.allow_shared_memory(loaded.function, device.shared_bytes)
+        driver.allow_shared_memory(loaded.function, device.shared_bytes)
         loaded.is_enlarged = True
     fields: list[Any] = []
     addresses, scalars = [], []
@@ -112,9 +110,10 @@ def _lay_out(launch: Launch, device: Device) -> _Step:
 
 def make_runner(launches: list[Launch], scratch: list[int], device: Device) -> Runner:
     """Runs the launches on `device`, on PyTorch's current stream there."""
-    steps = [_lay_out(launch, device) for launch in launches]
     place, index = device.place, device.place.index
     context = driver.primary_context(index)
+    with driver.inside(context):  # a new thread, such as autograd's, has none
+        steps = [_lay_out(launch, device) for launch in launches]
     current_stream, current_context, launch = (
         torch._C._cuda_getCurrentRawStream,
         cu.cuCtxGetCurrent,

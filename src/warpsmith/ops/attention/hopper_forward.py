@@ -46,7 +46,7 @@ class Pipeline(NamedTuple):
     k_ring: Any
     values: Any
     v_ring: Any
-    turns: Any  # barrier i completes when warpgroup i may start its next products
+    turns: Any  # with TURNS, barrier i completes when warpgroup i may start its next products
 
 
 @gluon.constexpr_function
@@ -66,13 +66,14 @@ def plan_tile(order: Order, batch: Batch, index: gl.tensor, TILE: gl.constexpr, 
 def announce(pipeline: Pipeline, done: gl.tensor, index: gl.tensor) -> gl.tensor:
     slot = wait_until_free(pipeline.q_ring, done)
     pipeline.indices.index(slot).store(gl.full([1], index, gl.int32, everywhere(1)))
+    barrier()  # every lane has stored it, and only one will arrive
     return slot
 
 
 @gluon.jit
 def load(tensors: Tensors, pipeline: Pipeline, order: Order, batch: Batch, counter: gl.tensor) -> None:
-    queries, _, q_ring, keys, k_ring, values, v_ring, turns = pipeline
-    CONSUMERS: gl.constexpr = turns.shape[0]
+    queries, _, q_ring, keys, k_ring, values, v_ring, _ = pipeline
+    CONSUMERS: gl.constexpr = queries.shape[0] // q_ring.full.shape[0]
     COLS: gl.constexpr = keys.shape[-2]
     index, step, done = gl.program_id(0), 0, 0
     while index < order.count:
@@ -154,8 +155,8 @@ def attend(
     RANK: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
-    queries, _, q_ring, keys, k_ring, values, v_ring, turns = pipeline
-    CONSUMERS: gl.constexpr = turns.shape[0]
+    queries, _, q_ring, keys, k_ring, values, v_ring, _ = pipeline
+    CONSUMERS: gl.constexpr = queries.shape[0] // q_ring.full.shape[0]
     COLS: gl.constexpr = keys.shape[-2]
     STRIP: gl.constexpr = tensors.out.block_shape[-1]
     staging = allocate(tensors.out, 1).index(0)
@@ -228,7 +229,7 @@ def attention_hopper(
         make_ring(STAGES, CONSUMERS),
         allocate(tensors.v, STAGES),
         make_ring(STAGES, CONSUMERS),
-        barriers(CONSUMERS, 1),
+        barriers(CONSUMERS, 1) if TURNS else 0,
     )
     wait_for_previous_kernel(True)
     if CONSUMERS == 2:

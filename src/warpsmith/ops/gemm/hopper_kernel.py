@@ -36,12 +36,13 @@ class Pipeline(NamedTuple):
     tall_stages: Any
     wide_stages: Any  # one array of stages for each part
     ring: Any
+    idle: Any  # see `hold_order`
     turns: Any  # for "pingpong": barrier i completes when consumer i may go on to its next tile
 
 
 @gluon.jit
 def load(tall: Tiles, wide: gl.tuple, pipeline: Pipeline, schedule: Schedule, SWAP: gl.constexpr) -> None:
-    tall_stages, wide_stages, ring, _ = pipeline
+    tall_stages, wide_stages, ring, _, _ = pipeline
     STEP_ELEMENTS: gl.constexpr = (schedule.TILE_M + schedule.TILE_N) * schedule.TILE_K
     step = 0
     for index in range(gl.program_id(0), schedule.count, gl.num_programs(0)):
@@ -83,7 +84,7 @@ def multiply(
     CONSUMERS: gl.constexpr,
     RANK: gl.constexpr,
 ) -> None:
-    tall_stages, wide_stages, ring, turns = pipeline
+    tall_stages, wide_stages, ring, idle, turns = pipeline
     PINGPONG: gl.constexpr = CONSUMERS == "pingpong"
     ROWS: gl.constexpr = tall.ROWS // 2 if CONSUMERS == "cooperative" else tall.ROWS
     SKIP: gl.constexpr = RANK * ROWS if CONSUMERS == "cooperative" else 0
@@ -121,7 +122,7 @@ def multiply(
             mbarrier.arrive(turns.index(1 - RANK))
         totals = settle(totals, 0)
         release_previous(ring, step, True)
-        hold_order(ring)  # or the epilogue's arithmetic would come first, and starve the ring meanwhile
+        hold_order(idle)  # or the epilogue's arithmetic would come first, and starve the ring meanwhile
 
         strips = ()
         for i in gl.static_range(len(wide)):
@@ -148,8 +149,9 @@ def gemm_hopper(
     for i in gl.static_range(len(wide)):
         wide_stages += (allocate_tiles(wide[i], STAGES),)
     ring = make_ring(STAGES, 2 if CONSUMERS == "cooperative" else 1)
+    idle = barriers(1, 1)
     turns = barriers(2, 1) if CONSUMERS == "pingpong" else 0
-    pipeline = Pipeline(allocate_tiles(tall, STAGES), wide_stages, ring, turns)
+    pipeline = Pipeline(allocate_tiles(tall, STAGES), wide_stages, ring, idle, turns)
     wait_for_previous_kernel(True)
     # The arguments are spelled out because Triton would make run-time values of constants in a variable.
     if CONSUMERS == "single":
