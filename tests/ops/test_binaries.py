@@ -19,8 +19,9 @@ def plan_for(op, shape=None, gpu=H100, dtype="bf16", kernel=None):
 @pytest.mark.compiles
 @pytest.mark.parametrize("op", [op for op in MEMORY_BOUND if not op.startswith("linear")])
 def test_each_moves_whole_vectors(op):
-    first = sound_binaries(plan_for(op))[0]
-    assert re.search(r"(LDG|LDGSTS|STG)\.E[.\w]*\.128", first.sass)
+    plan = plan_for(op)
+    _, main = max(zip(plan.launches, sound_binaries(plan), strict=True), key=lambda step: step[0].grid)
+    assert re.search(r"(LDG|LDGSTS|STG)\.E[.\w]*\.128", main.sass)
 
 
 @pytest.mark.parametrize("op", ["softmax", "layer_norm", "softmax_backward", "layer_norm_backward"])

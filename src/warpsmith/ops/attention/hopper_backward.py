@@ -71,7 +71,7 @@ def queries_at(tile: Tile, statistics: Statistics, step: gl.tensor, ROWS: gl.con
     """The head, the first query, and that query's line."""
     number, member = divide(step, tile.group)
     head, top = tile.work.head * tile.group.value + member, tile.first + number * ROWS
-    return head, top, line_of(statistics, tile.work.batch, head, tile.seq) + top
+    return head, top, line_of(statistics, tile.work.batch, head, tile.seq).to(gl.int32) + top
 
 
 @gluon.jit
@@ -88,8 +88,8 @@ def load(tensors: Tensors, pipeline: Pipeline, tile: Tile, statistics: Statistic
         of_queries, full = Tokens(work.batch, head, seq.q_start, seq.queries), ring.full.index(slot)
         load_box(tensors.q, of_queries, top, full, pipeline.queries.index(slot))
         load_box(tensors.grad, of_queries, top, full, pipeline.grads.index(slot))
-        tma_load(tensors.peaks, [line.to(gl.int32)], full, pipeline.peaks.index(slot))
-        tma_load(tensors.means, [line.to(gl.int32)], full, pipeline.means.index(slot))
+        tma_load(tensors.peaks, [line], full, pipeline.peaks.index(slot))
+        tma_load(tensors.means, [line], full, pipeline.means.index(slot))
 
 
 @gluon.jit
@@ -171,7 +171,7 @@ def differentiate(
         sharing = start_query_grad(pipeline, step, RANK)
         k_summing = hopper.warpgroup_mma(ds, q, k_sums, is_async=True)
         share, v_sums, p = hopper.warpgroup_mma_wait(1, deps=[sharing, v_summing, p])
-        add_share(q_sums + line * WIDTH + RANK * SIDE * SIDE, share)
+        add_share(q_sums + line.to(gl.int64) * WIDTH + RANK * SIDE * SIDE, share)
         k_sums, ds = hopper.warpgroup_mma_wait(0, deps=[k_summing, ds])
         release(pipeline.ring, step)
 
