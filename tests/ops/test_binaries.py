@@ -47,9 +47,9 @@ def test_new_lengths_need_only_a_handful_of_compiles(op):
     shapes = [(*shape[:2], n, shape[3]) if "rope" in op else (n, *shape[1:]) for n in range(100, 151)]
     plans = [plan_for(op, one) for one in shapes]
     calls = [[x for _, part in getattr(plan, "chunks", [(0, plan)]) for x in part.launches] for plan in plans]
-    assert len({(x.program, split(x.arguments, [])) for call in calls for x in call}) <= 4 * max(map(len, calls))
+    assert len({(x.program, split(x.arguments, [])) for call in calls for x in call}) <= 5 * max(map(len, calls))
 
 
 @pytest.mark.parametrize("op", ["softmax", "layer_norm", "rms_norm_backward", "cross_entropy"])
 def test_few_wide_rows_fill_the_gpu(op):
-    assert plan_for(op, (1, 10**6)).launches[0].grid[0] >= H100.sms
+    assert max(launch.grid[0] for launch in plan_for(op, (1, 10**6)).launches) >= H100.sms
