@@ -11,8 +11,9 @@ from warpsmith.ops.attention.order import make_order
 from warpsmith.ops.attention.workload import Workload
 from warpsmith.ops.common.mapping import add_map
 from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import TiledKernel, add_launch
-from warpsmith.ops.common.walk import ABSENT, ceil_div, constant, power_of_two, scratch
+from warpsmith.ops.common.walk import ABSENT, constant, scratch
 from warpsmith.primitives.division import divisor
 from warpsmith.primitives.mapping import copy
 from warpsmith.runtime.arguments import WIDE, Const, Pointer, Tiled

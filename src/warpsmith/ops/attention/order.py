@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.primitives.division import Divisor, divide, divisor
 from warpsmith.runtime.arguments import WIDE
 
@@ -39,7 +40,7 @@ def make_order(batch: int, heads: int, group: int, tiles: int, section: int = 1)
     total = batch * heads
     if total * tiles >= WIDE:
         raise ValueError(f"{total:,} heads of {tiles:,} tiles are too many: if max_q or max_k is loose, tighten it")
-    section = max(1, -(-total // max(1, -(-total // section))))
+    section = max(1, ceil_div(total, max(1, ceil_div(total, section))))
     divisors = (divisor(max(1, one)) for one in (section * tiles, section, total % section, heads, group))
     return Order(total * tiles, tiles, total // section, *divisors)
 

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from warpsmith.ops.attention import pytorch
 from warpsmith.ops.common import peers
 from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.replay import stamps
 from warpsmith.runtime.device import Device
 
 Results = tuple[torch.Tensor, torch.Tensor | None]
@@ -27,7 +28,7 @@ class Torch(peers.Torch):
         last: list[Any] = []
 
         def run(**arguments: Any) -> Results:
-            key = [(id(x), x._version) if torch.is_tensor(x) else x for x in arguments.values()]
+            key = stamps(arguments)
             if not last or last[0] != key:
                 last[:] = key, arguments, self.prepare(problem.op.name, arguments)
             return last[2]()

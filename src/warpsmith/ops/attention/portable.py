@@ -10,8 +10,9 @@ from warpsmith.ops.attention.order import make_order
 from warpsmith.ops.attention.statistics import PADDING
 from warpsmith.ops.attention.workload import Workload
 from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import TiledKernel, add_launch
-from warpsmith.ops.common.walk import ABSENT, ceil_div, power_of_two
+from warpsmith.ops.common.walk import ABSENT
 from warpsmith.primitives.division import Divisor, divisor
 from warpsmith.runtime.arguments import Const, Int, Pointer
 from warpsmith.runtime.device import Device

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, exact, rounded
+from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, dot_error, exact, rounded
 from warpsmith.ops.common.request import Request
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.runtime.spec import Expected
 
 Tensor = torch.Tensor
@@ -33,7 +34,7 @@ class _Head:
         self.of_keys = self._index(kv_head, seq.keys)
         k, v = tensors["k"].detach(), tensors["v"].detach()
         if (table := tensors.get("page_table")) is not None:
-            pages = table[seq.sample, : -(-len(seq.keys) // k.shape[2])]
+            pages = table[seq.sample, : ceil_div(len(seq.keys), k.shape[2])]
             k, v = (x[pages, kv_head].flatten(0, 1)[: len(seq.keys)] for x in (k, v))
         else:
             k, v = k[self.of_keys], v[self.of_keys]
@@ -55,7 +56,7 @@ class _Head:
         _, tensors, scalars, modes = self.request
         scores = scalars["scale"] * q @ self.k.T
         spread = abs(scalars["scale"]) * (q.square() @ self.k.square().T).sqrt()
-        errors, slope = _sum_error(q.shape[-1]) * (spread + scores.abs()) + 16 * FLOAT32, scores.new_ones(())
+        errors, slope = dot_error(q.shape[-1]) * (spread + scores.abs()) + 16 * FLOAT32, scores.new_ones(())
         if modes["caps"]:
             shares = (scores / scalars["softcap"]).tanh()
             scores, slope = scalars["softcap"] * shares, 1 - shares.square()
@@ -88,7 +89,7 @@ class _Weights(NamedTuple):
 
     def lse_error(self) -> Tensor:
         size = self.lse.abs().nan_to_num(posinf=0)
-        return self.slips.sum(-1) + FLOAT32 * (16 + 4 * size) + _sum_error(self.weights.shape[-1])
+        return self.slips.sum(-1) + FLOAT32 * (16 + 4 * size) + dot_error(self.weights.shape[-1])
 
 
 def _sequences(request: Request) -> list[_Sequence]:
@@ -148,7 +149,7 @@ def _product(a: Tensor, errors: Tensor, b: Tensor, dtype: torch.dtype) -> tuple[
     """Tensor cores take `a` rounded to the inputs' dtype, where the smallest values become subnormal."""
     stored, value = torch.finfo(dtype), a @ b
     size = (a.square() @ b.square()).sqrt() + value.abs() / 2
-    bound = errors @ b.abs() + (2 * stored.eps + 2 * _sum_error(len(b))) * size
+    bound = errors @ b.abs() + (2 * stored.eps + 2 * dot_error(len(b))) * size
     return value, bound + stored.tiny * stored.eps * b.square().sum(0).sqrt()
 
 
@@ -193,7 +194,7 @@ def _slopes(
     """The scores' gradient, each element's own error, and what the rounding of `out` does to a whole row."""
     out, out_error = _attend(found, v, dtype)
     pulls, mean = grad @ v.T, (grad * out).sum(-1, keepdim=True) - lse_grad
-    pull_errors = _sum_error(v.shape[-1]) * ((grad.square() @ v.square().T).sqrt() + pulls.abs() + mean.abs())
+    pull_errors = dot_error(v.shape[-1]) * ((grad.square() @ v.square().T).sqrt() + pulls.abs() + mean.abs())
     mean_error = 2 * (grad * out_error).norm(dim=-1, keepdim=True)
     errors = slips * (pulls - mean).abs() + found.weights * pull_errors
     return found.weights * (pulls - mean), errors, found.weights * mean_error
@@ -204,8 +205,3 @@ def _add_to_mask(sums: Tensor, terms: Tensor, where: tuple[Any, ...]) -> None:
     _, samples, heads, queries, _ = sums.shape
     part = sums[:, sample % samples, head % heads, rows if queries > 1 else slice(None)]
     part += terms.sum_to_size(part.shape)
-
-
-def _sum_error(length: int) -> float:
-    """As for a GEMM on tensor cores."""
-    return FLOAT32 * (4 * math.sqrt(length) + length / 4)

@@ -11,8 +11,9 @@ from warpsmith.ops.attention.scoring import Mask, Scoring
 from warpsmith.ops.attention.statistics import Statistics
 from warpsmith.ops.common.mapping import add_dense_copy
 from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import add_launch
-from warpsmith.ops.common.walk import ABSENT, ceil_div, power_of_two
+from warpsmith.ops.common.walk import ABSENT
 from warpsmith.primitives.masking import Batch, Pairs
 from warpsmith.runtime.arguments import ALIGNMENT, Const, Int, Pointer
 from warpsmith.runtime.device import Device

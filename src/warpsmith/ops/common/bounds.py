@@ -30,6 +30,11 @@ def sum_error(length: int) -> float:
     return FLOAT32 * (16 + 2 * math.sqrt(length))
 
 
+def dot_error(length: int) -> float:
+    """Of a sum of products on tensor cores, which truncate, as a share of its size."""
+    return FLOAT32 * (4 * math.sqrt(length) + length / 4)
+
+
 def signed_sum_error(length: int, squares: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
     """Of a sum of terms of either sign, whose partial sums are about the root of their summed `squares`."""
     return 2 * sum_error(length) * (squares.sqrt() + total.abs())

@@ -5,8 +5,9 @@ from types import MappingProxyType
 from typing import Any
 
 from warpsmith.ops.common.problem import Operand
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import TileConfig, add_launch, warps_for
-from warpsmith.ops.common.walk import Walk, ceil_div, power_of_two, scratch
+from warpsmith.ops.common.walk import Walk, scratch
 from warpsmith.primitives.mapping import copy, map_elements
 from warpsmith.runtime.arguments import ALIGNMENT, Const
 from warpsmith.runtime.kernel import Settings

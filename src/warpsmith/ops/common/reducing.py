@@ -9,8 +9,9 @@ import triton.language as tl
 
 from warpsmith.ops.common.mapping import NO_SETTINGS
 from warpsmith.ops.common.problem import Operand
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import TileConfig, add_launch, warps_for
-from warpsmith.ops.common.walk import ABSENT, Walk, ceil_div, fold, power_of_two, scratch
+from warpsmith.ops.common.walk import ABSENT, Walk, fold, scratch
 from warpsmith.primitives import rows
 from warpsmith.primitives.rows import Formula, Partials
 from warpsmith.primitives.walk import View

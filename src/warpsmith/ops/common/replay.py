@@ -11,6 +11,11 @@ Graph = tuple[tuple[torch.Tensor, ...], list[torch.Tensor | None]]  # the output
 _last: list[Any] = []  # at most one graph, with the function and the arguments that made it
 
 
+def stamps(arguments: dict[str, Any]) -> list[Any]:
+    """Equal while the arguments are the same and unchanged. Keep those alive, or their ids may come again."""
+    return [(id(x), x._version) if torch.is_tensor(x) else x for x in arguments.values()]
+
+
 @dataclass(frozen=True)
 class Replay:
     """`forward` takes the backward op's arguments by name, apart from `grads`: one for each of its outputs."""
@@ -29,7 +34,7 @@ class Replay:
 
         def run(**arguments: Any) -> Any:
             grads = [arguments.pop(name) for name in self.grads]
-            key = [forward, *((id(x), x._version) if torch.is_tensor(x) else x for x in arguments.values())]
+            key = [forward, *stamps(arguments)]
             if not _last or _last[0] != key:
                 _last[:] = key, arguments, self._graph(forward, arguments, False)
             with torch.no_grad():

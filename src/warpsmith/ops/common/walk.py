@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.ops.common.problem import Operand
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.primitives.division import divisor
 from warpsmith.primitives.walk import Tiling, View
 from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Const, Int, Pointer
@@ -31,14 +32,6 @@ def constant(value: int) -> Operand:
 
 def scratch(plan: Plan, dtype: torch.dtype, shape: Sequence[int]) -> Operand:
     return Operand.of(plan.allocate(math.prod(shape) * dtype.itemsize), dtype, shape)
-
-
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(0, least - 1).bit_length()
 
 
 class Axis(NamedTuple):

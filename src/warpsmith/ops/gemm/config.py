@@ -10,10 +10,6 @@ BARRIER_BYTES = 1024  # of shared memory, set aside for barriers and Triton's ow
 _BAND = 1024  # rows or columns: with 132 blocks running, a patch this wide is about as long
 
 
-def ceil_div(total: int, part: int) -> int:
-    return -(-total // part)
-
-
 class PortableConfig(NamedTuple):
     tile_m: int
     tile_n: int

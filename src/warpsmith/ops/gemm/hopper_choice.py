@@ -8,7 +8,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from warpsmith.ops.gemm.config import HopperConfig, ceil_div, raster
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.gemm.config import HopperConfig, raster
 from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings

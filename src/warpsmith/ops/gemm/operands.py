@@ -2,7 +2,7 @@
 
 import torch
 
-from warpsmith.ops.gemm.config import ceil_div
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm.problem import Matrix
 from warpsmith.primitives.strided import Strided
 from warpsmith.runtime.arguments import ALIGNMENT, Const, Int, Pointer

@@ -7,7 +7,7 @@ So it costs a large product little, and buys it the full speed of TMA or of vect
 import triton
 import triton.language as tl
 
-from warpsmith.ops.gemm.config import ceil_div
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm.operands import extent, padded, strided
 from warpsmith.ops.gemm.problem import Matrix
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel

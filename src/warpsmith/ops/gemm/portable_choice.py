@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from warpsmith.ops.gemm.config import PortableConfig, ceil_div, raster
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.gemm.config import PortableConfig, raster
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings

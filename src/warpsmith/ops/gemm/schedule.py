@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from warpsmith.ops.gemm.config import Config, ceil_div
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.gemm.config import Config
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.primitives.division import divide, divisor
 from warpsmith.primitives.tile_order import make_tile_order, tile_at

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm import split_k
-from warpsmith.ops.gemm.config import ceil_div
 from warpsmith.ops.gemm.pack import pack
 from warpsmith.ops.gemm.problem import ALPHA, BIAS, OUT, SLOTS, A, B, GemmProblem, Matrix
 from warpsmith.runtime.arguments import WIDE

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from warpsmith.ops.gemm.config import ceil_div
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm.epilogue import Epilogue, make_epilogue, store_tile
 from warpsmith.ops.gemm.operands import padded, strided
 from warpsmith.ops.gemm.problem import OUT, SAVED, GemmProblem

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.ops.common.problem import Operand, Problem
-from warpsmith.ops.common.walk import ceil_div
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm import eager
 from warpsmith.ops.gemm.request import Request
 from warpsmith.ops.loss.portable import Logits, add_losses, add_slopes, add_total, flat_saved

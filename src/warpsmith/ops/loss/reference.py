@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, exp_error, rounded, sum_error, wide
+from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, dot_error, exp_error, rounded, sum_error, wide
 from warpsmith.ops.common.request import Request
 from warpsmith.ops.loss.operators import class_dim
 from warpsmith.runtime.spec import Expected
@@ -31,7 +31,7 @@ def _is_linear(request: Request) -> bool:
 def _product_error(a: Tensor, b: Tensor, value: Tensor) -> Tensor:
     """A GEMM's, on tensor cores."""
     depth = a.shape[-1]
-    return FLOAT32 * (4 * math.sqrt(depth) + depth / 4) * ((a.square() @ b.square()).sqrt() + value.abs())
+    return dot_error(depth) * ((a.square() @ b.square()).sqrt() + value.abs())
 
 
 def _logits(request: Request) -> Iterator[tuple[slice, Tensor, Any]]:
@@ -117,9 +117,9 @@ def linear_gradients(request: Request) -> Iterator[Expected]:
             bound = 4 * (noise.square() @ weight.square()).sqrt() + error @ weight.abs()
             yield rounded((where,), value, bound + _product_error(slopes, weight, value), dtype)
         total += slopes.T @ x[where]
-        share = FLOAT32 * (4 * math.sqrt(len(x)) + len(x) / 4)
+        share = dot_error(len(x))
         squares += (4 * noise + share * slopes.abs()).square().T @ x[where].square()
         drift += error.T @ x[where].abs()
     if weight_grad is not None:
-        bound = squares.sqrt() + drift + FLOAT32 * (4 * math.sqrt(len(x)) + len(x) / 4) * total.abs()
+        bound = squares.sqrt() + drift + dot_error(len(x)) * total.abs()
         yield rounded((...,), total, bound, dtype, output=1)

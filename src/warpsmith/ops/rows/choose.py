@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.rounding import power_of_two
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 
@@ -17,7 +18,7 @@ def prefer(problem: Problem, device: Device) -> tuple[str, str] | None:
     """
     width = row_width(problem)
     is_heavy = problem.op.name == "layer_norm" or any(result for _, result in problem.results[1:])
-    is_padded = width > _NARROWEST and 5 * width <= 4 * 2 ** (width - 1).bit_length()
+    is_padded = width > _NARROWEST and 5 * width <= 4 * power_of_two(width)
     if device.arch != 90 or not (width > _WIDEST_HEAVY_TILE or is_padded if is_heavy else width > _WIDEST_TILE):
         return None
     if registry.find_kernel(problem.op.name, "cluster").refusal(problem, device):

@@ -10,7 +10,8 @@ import torch
 from warpsmith.ops.common.mapping import NO_SETTINGS
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.reducing import add_sum
-from warpsmith.ops.common.walk import ceil_div, power_of_two, scratch
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
+from warpsmith.ops.common.walk import scratch
 from warpsmith.ops.rows.choose import row_width
 from warpsmith.runtime.arguments import ALIGNMENT, WIDE
 from warpsmith.runtime.cuda.binding import add_launch

@@ -6,8 +6,9 @@ import torch
 
 from warpsmith.ops.common.mapping import add_map, map_tile
 from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import TileConfig, TiledKernel, add_launch, warps_for
-from warpsmith.ops.common.walk import ABSENT, Walk, ceil_div, constant, power_of_two, scratch
+from warpsmith.ops.common.walk import ABSENT, Walk, constant, scratch
 from warpsmith.ops.topk.narrowing import narrow
 from warpsmith.ops.topk.portable_kernel import climb, descend, scatter
 from warpsmith.primitives.mapping import copy
