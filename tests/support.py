@@ -20,7 +20,7 @@ from warpsmith.runtime.program import shared_bytes
 from warpsmith.runtime.spec import Call
 
 GEMM = registry.find_spec("gemm")
-MEMORY_BOUND = [op for op in registry.op_names() if not op.startswith(("gemm", "attention"))]
+MEMORY_BOUND = [op for op in registry.op_names() if not op.startswith(("gemm", "attention")) and "quantize" not in op]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 VIEWS = {
@@ -61,7 +61,8 @@ class Target(NamedTuple):
 
 
 def call_of(function, *args, **options):
-    return registry.spec_of(function), Call(function, args, options)
+    call = Call(function, args, options)
+    return registry.spec_of(call), call
 
 
 def assert_right(function, *args, **options):

@@ -8,6 +8,8 @@ from warpsmith.ops.attention.api import attention, attention_decode, attention_v
 from warpsmith.ops.elementwise.api import add, gelu, relu, sigmoid, silu, swiglu, transpose
 from warpsmith.ops.gemm.api import gemm, linear
 from warpsmith.ops.loss.api import cross_entropy, linear_cross_entropy
+from warpsmith.ops.quantized.api import quantize
+from warpsmith.ops.quantized.tensor import Quantized
 from warpsmith.ops.rope.api import rope
 from warpsmith.ops.rows.api import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
 from warpsmith.ops.topk.api import topk
@@ -15,6 +17,7 @@ from warpsmith.runtime.dispatch import FallbackWarning, emulate
 
 __all__ = [
     "FallbackWarning",
+    "Quantized",
     "__version__",
     "add",
     "add_rms_norm",
@@ -32,6 +35,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "measure",
+    "quantize",
     "relu",
     "rms_norm",
     "rope",

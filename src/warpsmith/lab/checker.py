@@ -33,6 +33,9 @@ class Verdict(NamedTuple):
 def tensors_of(call: Call) -> dict[str, torch.Tensor]:
     """The inputs, by name."""
     named = dict(zip(inspect.signature(call.function).parameters, call.args, strict=False)) | dict(call.kwargs)
+    for name, x in list(named.items()):
+        if isinstance(x, torch.nn.Module):  # a quantized or sparse factor
+            named |= dict(x.named_buffers(name))
     return {name: x for name, x in named.items() if isinstance(x, torch.Tensor) and name != "out"}
 
 

@@ -41,9 +41,9 @@ class Explanation:
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """What `function(*args, **kwargs)` would do, for a Warpsmith op. It compiles and runs no kernel."""
-    if (spec := registry.spec_of(function)) is None:
+    if (spec := registry.spec_of(call := Call(function, args, kwargs))) is None:
         raise TypeError(f"explain takes a Warpsmith op such as warpsmith.gemm, got {function!r}")
-    reason, choice, problem, device, copies = spec.route(Call(function, args, kwargs))
+    reason, choice, problem, device, copies = spec.route(call)
     if choice is None or device is None:
         return Explanation(None, reason)
     plan = choice.plan(problem, device)

@@ -47,7 +47,7 @@ def measure(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Measu
     timings = time_on_gpu({0: call.bound()}, place) if place else time_on_host({0: call.bound()}, calls=1)
     seconds, noise, runs = timings[0]
     name = torch.cuda.get_device_name(place) if place else "CPU"
-    if (spec := registry.spec_of(function)) is None or not seconds:
+    if (spec := registry.spec_of(call)) is None or not seconds:
         return Measurement(seconds, None, None, noise, runs, name)
     cost = spec.cost(call)
     return Measurement(seconds, cost.flops / seconds / 1e12, cost.bytes / seconds / 1e9, noise, runs, name)

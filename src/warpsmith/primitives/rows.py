@@ -53,6 +53,13 @@ def add_parts(inside: tl.tensor, part: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def largest_size(inside: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """Of each row. Floats of one sign are in the order of their bits, with NaN last, so a NaN is not lost."""
+    bits = tl.where(inside, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
+    return (tl.max(bits, 1, keep_dims=True).to(tl.float32, bitcast=True),)
+
+
+@triton.jit
 def summarise(formula: Formula, tile: Tile, values: tl.tuple, scalars: tl.tuple) -> tl.tuple:
     inside, _ = tl.broadcast(tile.col_inside, tile.rows)
     return formula.summarise(inside, *values, *scalars)

@@ -58,7 +58,7 @@ class Kernel(ABC, Generic[Problem, Config]):
 
     def suits(self, dtype: str) -> bool:
         """Whether a benchmark of a case with this dtype should list it without being asked."""
-        return dtype != "fp8"
+        return dtype not in ("fp8", "split")
 
     def configs(self, problem: Problem, device: Device) -> list[Config]:
         """The configs worth trying."""

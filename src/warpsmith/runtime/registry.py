@@ -13,7 +13,7 @@ from warpsmith.runtime.device import Device, package_fault
 from warpsmith.runtime.kernel import Choice, Kernel, format_settings, parse_settings
 
 if TYPE_CHECKING:
-    from warpsmith.runtime.spec import Spec
+    from warpsmith.runtime.spec import Call, Spec
 
 _OPS = "warpsmith.ops"
 _TORCH = {"torch": f"{_OPS}.common.peers:Torch"}
@@ -34,6 +34,10 @@ _PORTABLE = {
     "rope.portable:Portable": ("rope", "rope_backward"),
     "topk.portable:Portable": ("topk",),
     "topk.portable:Backward": ("topk_backward",),
+    "quantized.convert:Quantize": ("quantize",),
+    "quantized.convert:Dequantize": ("dequantize",),
+    "quantized.portable:Portable": ("gemm_quantized",),
+    "sparse.kernels:Portable": ("gemm_sparse",),
     "attention.portable:Forward": ("attention", "attention_varlen"),
     "attention.portable:Backward": ("attention_backward", "attention_varlen_backward"),
     "attention.portable:Decode": ("attention_decode",),
@@ -52,9 +56,23 @@ _KERNELS["gemm"] = {
     "portable": "warpsmith.ops.gemm.portable:Portable",
     "simt": "warpsmith.ops.gemm.simt:Simt",
     "hopper": "warpsmith.ops.gemm.hopper:Hopper",
+    "split": "warpsmith.ops.gemm.split:Split",
+    "hopper_split": "warpsmith.ops.gemm.split:HopperSplit",
     "cublas": "warpsmith.ops.gemm.peers:Cublas",
     "cublaslt": "warpsmith.ops.gemm.peers:CublasLt",
     "cblas": "warpsmith.ops.gemm.peers:Cblas",
+}
+_KERNELS["gemm_quantized"] = {
+    "portable": f"{_OPS}.quantized.portable:Portable",
+    "hopper": f"{_OPS}.quantized.hopper:Hopper",
+    "torch": f"{_OPS}.quantized.peers:Torch",
+    "cublas": f"{_OPS}.quantized.peers:Cublas",
+}
+_KERNELS["gemm_sparse"] = {
+    "portable": f"{_OPS}.sparse.kernels:Portable",
+    "hopper": f"{_OPS}.sparse.kernels:Hopper",
+    "cusparselt": f"{_OPS}.sparse.peers:Cusparselt",
+    "cublas": f"{_OPS}.sparse.peers:Cublas",
 }
 for _op in (op for op, family in _FAMILIES.items() if family == "rows" and op != "add_rms_norm"):
     _KERNELS[_op] = {"cluster": f"{_OPS}.rows.cluster:Cluster"} | _KERNELS[_op]
@@ -116,9 +134,9 @@ def _find_spec(op: str, _stamp: object) -> "Spec[Any]":
     return pkgutil.resolve_name(_SPECS[op])()
 
 
-def spec_of(function: object) -> "Spec[Any] | None":
-    """The spec of a public function such as `warpsmith.linear`."""
-    return next((spec for spec in map(find_spec, _SPECS) if function in spec.functions), None)
+def spec_of(call: "Call") -> "Spec[Any] | None":
+    """The spec of a call of a public function such as `warpsmith.linear`."""
+    return next((spec.owner(call) for spec in map(find_spec, _SPECS) if call.function in spec.functions), None)
 
 
 def find_kernel(op: str, name: str) -> Kernel[Any, Any]:

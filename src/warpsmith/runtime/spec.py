@@ -102,6 +102,10 @@ class Spec(ABC, Generic[Case]):
         """What its tuned configs are filed under."""
         return self.name
 
+    def owner(self, call: Call) -> "Spec[Any]":
+        """The spec of this call of one of its functions, which may hand some calls to another op."""
+        return self
+
     def variants(self, case: Case) -> list[Case]:
         """The case, and the same sizes with each option that a kernel may get wrong."""
         return [case]

@@ -4,10 +4,12 @@ It runs Triton's stages itself, where `triton.compile` would need a second cache
 throw away what ptxas says about registers, spills and wgmma.
 """
 
+import contextlib
 import re
 import subprocess
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +21,7 @@ from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
+from triton.compiler.code_generator import ASTFunction
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
@@ -35,7 +38,10 @@ TYPES = {
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
     torch.float32: tl.float32,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e5m2: tl.float8e5,
     torch.bool: tl.int8,
+    torch.int8: tl.int8,
     torch.int32: tl.int32,
     torch.int64: tl.int64,
 }
@@ -51,7 +57,7 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
     identity = repr((source, signature, sorted(options.items()), device.arch, compiler))
 
     def build() -> bytes:
-        with language_lock:
+        with language_lock, _nested_constants_kept():
             ptx, facts = _lower(_source(function, signature), options, device.arch)
         if facts["global_scratch_size"]:
             raise NotImplementedError(f"{facts['name']} needs Triton's global scratch memory")
@@ -61,6 +67,26 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
         return Binary(facts["name"], threads, facts["shared"], boxes, ptx, log, cubin).to_bytes()
 
     return Binary.from_bytes(cache.fetch(identity, build))
+
+
+@contextlib.contextmanager
+def _nested_constants_kept() -> Iterator[None]:
+    """Triton types a tuple argument before it has filled in the constants of the tuples inside it.
+
+    Loops rebuild their variables from those types, and such a constant would come out as None.
+    """
+
+    def retyped(node: Any) -> Any:
+        if isinstance(node, tl.tuple):
+            node.type = tl.tuple_type([retyped(member).type for member in node.values], node.type.fields)
+        return node
+
+    original = ASTFunction.deserialize
+    ASTFunction.deserialize = lambda function, *arguments: retyped(original(function, *arguments))
+    try:
+        yield
+    finally:
+        ASTFunction.deserialize = original
 
 
 def _functions_in(node: Any) -> list[Any]:

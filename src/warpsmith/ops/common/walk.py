@@ -58,17 +58,27 @@ def fold(shape: Sequence[int], operands: Sequence[Operand], dims: Sequence[int])
 
 
 class Walk:
-    """The columns run `along` these dimensions, which must fold to one axis; or else the first operand's innermost."""
+    """The columns run `along` these dimensions, which must fold to one axis; or else the first operand's innermost.
 
-    def __init__(self, shape: Sequence[int], operands: Sequence[Operand | None], along: Sequence[int] | None) -> None:
+    The rows run `down` that dimension, or else the one that suits memory best.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        operands: Sequence[Operand | None],
+        along: Sequence[int] | None,
+        down: int | None = None,
+    ) -> None:
         self._operands = present = [one for one in operands if one is not None]
-        axes = fold(shape, present, [dim for dim in range(len(shape)) if dim not in (along or ())])
+        axes = fold(shape, present, [dim for dim in range(len(shape)) if dim not in (*(along or ()), down)])
         inner = [axes.pop(0)] if along is None and axes else fold(shape, present, along or ())
         if not inner:  # there is one column, and nothing is broadcast along it
             steps = _strides(shape, present, along[0]) if along else (0,) * len(present)
             inner = [Axis(1, tuple([step or 1 for step in steps]))]
         (self._col,) = inner
-        self._row = max(axes, key=self._merit_as_rows, default=Axis(1, (0,) * len(present)))
+        candidates = axes if down is None else fold(shape, present, [down])
+        self._row = max(candidates, key=self._merit_as_rows, default=Axis(1, (0,) * len(present)))
         self._batch = [axis for axis in axes if axis is not self._row]
         self.rows, self.cols, self.matrices = self._row.size, self._col.size, math.prod(x.size for x in self._batch)
         self.is_transposed = self._merit_as_rows(self._row)[0]

@@ -12,7 +12,7 @@ class GemmCase:
     m: int
     n: int
     k: int
-    dtype: str = "bf16"  # "tf32" is float32 with precision="tf32"
+    dtype: str = "bf16"  # "tf32" and "split" are float32 with that precision
     # Whether A and B are stored transposed: "nt" is A @ B.T, as in a linear layer.
     layout: str = field(default="nt", metadata={"choices": ("nn", "nt", "tn", "tt")})
     bias: bool = False
@@ -89,6 +89,7 @@ SUITES: dict[str, Suite[GemmCase]] = {
         ],
         "cublas",
     ),
+    "gemm-split": Suite(_cubes(4096, 8192, dtype="split", layout="nn"), "cublas"),
     "gemm-tf32": Suite(_cubes(4096, 8192, dtype="tf32"), "cublas"),
     "gemm-portable": Suite(_cubes(2048, 4096), "cublas", kernel="portable"),
     "gemm-random": Suite(_random_shapes(1), "cublas"),

@@ -13,11 +13,13 @@ def choose(problem: GemmProblem, device: Device, selector: str | None = None) ->
         return registry.select("gemm", selector, problem, device)
     if choice := registry.tuned("gemm", problem, device):
         return choice
+    if problem.split and (choice := _split(problem, device)):
+        return choice
     if device.emulated:
         return _choice("portable", problem, device, "it is the kernel that emulation chooses")
     if problem.a.dtype == torch.float32 and not (problem.tf32 and device.arch >= 80):
         name, against = "simt", _against_simt(problem)
-        reason = "it is the fastest kernel for IEEE float32"
+        reason = "it is the fastest kernel for IEEE float32" + ", and splitting would not pay here" * problem.split
     elif device.arch == 90:
         name, against = "hopper", _against_hopper(problem)
         reason = f"{device.name} has TMA and wgmma, and this tile has the lowest estimated time"
@@ -31,6 +33,16 @@ def choose(problem: GemmProblem, device: Device, selector: str | None = None) ->
 def _choice(name: str, problem: GemmProblem, device: Device, reason: str) -> Choice:
     kernel = registry.find_kernel("gemm", name)
     return Choice(kernel, kernel.configure(problem, device, {}), reason)
+
+
+def _split(problem: GemmProblem, device: Device) -> Choice | None:
+    """None where IEEE float32 is as fast. Emulation always splits, since it is there to run the kernels."""
+    batch, m, n, k = problem[:4]
+    if device.emulated or (min(m, n) >= 128 and k >= 128 and batch * m * n * k >= 500_000_000):
+        for name in ("hopper_split", "split"):
+            if registry.find_kernel("gemm", name).refusal(problem, device) is None:
+                return _choice(name, problem, device, "precision='split' allows the tensor cores")
+    return None
 
 
 def _against_simt(problem: GemmProblem) -> str:

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
 
 BARRIER_BYTES = 1024  # of shared memory, set aside for barriers and Triton's own use
 _BAND = 1024  # rows or columns: with 132 blocks running, a patch this wide is about as long
+_LEAST_STEPS, _MOST_SLICES = 4, 32
 
 
 class PortableConfig(NamedTuple):
@@ -95,7 +97,32 @@ class HopperConfig(NamedTuple):
         return None
 
 
-Config = PortableConfig | HopperConfig
+class SiblingConfig(NamedTuple):
+    """Of the kernels for split and quantized factors."""
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    split_k: int = 1
+    order: str = "m"
+    band: int = 8
+
+    @property
+    def tile_k(self) -> int:
+        """The step at which scales may change, and at which fp8 sums must be promoted."""
+        return 128
+
+
+Config = PortableConfig | HopperConfig | SiblingConfig
+
+
+def count_tiles(problem: GemmProblem, config: Config) -> int:
+    return problem.batch * ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
+
+
+def slices_to_fill(problem: GemmProblem, config: Config, device: Device, steps: int) -> int:
+    """As many as give each SM a unit of work, while each slice is long enough to repay the second kernel."""
+    return max(1, min(device.sms // max(1, count_tiles(problem, config)), steps // _LEAST_STEPS, _MOST_SLICES))
 
 
 def raster(problem: GemmProblem, tile_m: int, tile_n: int, settings: Settings) -> dict[str, Any]:

@@ -43,13 +43,15 @@ class Pipeline(NamedTuple):
 @gluon.jit
 def load(tall: Tiles, wide: gl.tuple, pipeline: Pipeline, schedule: Schedule, SWAP: gl.constexpr) -> None:
     tall_stages, wide_stages, ring, _, _ = pipeline
-    STEP_ELEMENTS: gl.constexpr = (schedule.TILE_M + schedule.TILE_N) * schedule.TILE_K
+    WIDE_ROWS: gl.constexpr = schedule.TILE_M if SWAP else schedule.TILE_N
+    TALL_BITS: gl.constexpr = tall.ROWS * tall.descriptor.dtype.primitive_bitwidth
+    COLUMN_BITS: gl.constexpr = TALL_BITS + WIDE_ROWS * wide[0].descriptor.dtype.primitive_bitwidth
     step = 0
     for index in range(gl.program_id(0), schedule.count, gl.num_programs(0)):
         work = locate(schedule, index)
         top, left = (work.col, work.row) if SWAP else (work.row, work.col)
         for k in range(work.first_step, work.first_step + work.steps):
-            slot = claim(ring, step, STEP_ELEMENTS * tall.descriptor.dtype.primitive_bitwidth // 8)
+            slot = claim(ring, step, schedule.TILE_K * COLUMN_BITS // 8)
             landed, depth = ring.full.index(slot), k * schedule.TILE_K
             load_tile(tall, work.batch, top, depth, landed, tall_stages.index(slot))
             for i in gl.static_range(len(wide)):

@@ -68,7 +68,7 @@ def _backward(ctx: Any, grad: torch.Tensor | None, saved_grad: torch.Tensor | No
     for index, scale in ((2, 1.0), (3, ctx.beta)):
         if ctx.operands[index] is not None and ctx.needs_input_grad[index]:
             shape, dtype = ctx.operands[index]
-            total = _sum_to(grad, shape, dtype)
+            total = sum_to(grad, shape, dtype)
             grads[index] = total if scale == 1 else total * scale
 
     # A vector is a matrix of one row on the left, or of one column on the right.
@@ -93,10 +93,10 @@ def _factor_grad(ctx: Any, x: torch.Tensor, y: torch.Tensor, shape: Any, column_
     summed = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) != shape[:-2] if x.dim() + y.dim() > 4 else False
     out_dtype = torch.float32 if summed else None
     product = call(Request(x, y, None, None, None, ctx.alpha, 0.0, None, out_dtype, ctx.precision, None))
-    return _sum_to(product, shape, x.dtype)
+    return sum_to(product, shape, x.dtype)
 
 
-def _sum_to(grad: torch.Tensor, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+def sum_to(grad: torch.Tensor, shape: Any, dtype: torch.dtype) -> torch.Tensor:
     """Undoes a broadcast, rounding once."""
     extra = grad.dim() - len(shape)
     if extra < 0:  # the bias of a product of two vectors

@@ -26,7 +26,7 @@ def extent(size: int, *along: Matrix | None) -> Int:
     A vector access needs one mask for all its lanes, so the compiler must know that `size` ends on a
     whole vector. It is told only where that helps, since each promise makes another kernel to compile.
     """
-    for multiple in (8, 4):
+    for multiple in (16, 8, 4) if any(one and one.dtype.itemsize == 1 for one in along) else (8, 4):
         if size % multiple == 0 and any(
             one and one.aligned and one.row_major and one.dtype.itemsize * multiple >= ALIGNMENT for one in along
         ):

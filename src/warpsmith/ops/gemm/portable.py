@@ -1,19 +1,17 @@
 """Lays out the launches of the portable GEMM: the product, and the sum over slices of K."""
 
-from warpsmith.ops.gemm import split_k
+from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.gemm.config import PortableConfig, schedule_variations
-from warpsmith.ops.gemm.epilogue import make_epilogue
 from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.gemm.portable_choice import choose_config, ladder, register_limit
 from warpsmith.ops.gemm.portable_kernel import gemm_portable
-from warpsmith.ops.gemm.problem import ALPHA, OUT, SAVED, SLOTS, A, B, GemmProblem
+from warpsmith.ops.gemm.problem import SLOTS, A, B, GemmProblem
 from warpsmith.ops.gemm.request import FP8
-from warpsmith.ops.gemm.schedule import make_schedule
-from warpsmith.runtime.arguments import Const, Scalar
+from warpsmith.ops.gemm.split_k import in_units
+from warpsmith.runtime.arguments import Const
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 
 class Portable(Kernel[GemmProblem, PortableConfig]):
@@ -37,26 +35,14 @@ class Portable(Kernel[GemmProblem, PortableConfig]):
 
     def plan(self, problem: GemmProblem, config: PortableConfig, device: Device) -> Plan:
         plan = Plan(device, SLOTS)
-        schedule, count, slices = make_schedule(problem, config)
-        product, slot = split_k.partial_sums(plan, problem, slices) if slices > 1 else (problem, OUT)
-        a, b, early = problem.a, problem.b, device.has_dependent_launch
-        arguments = (
-            strided(a, A),
-            strided(b, B),
-            strided(product.out, slot),
-            strided(product.out, SAVED) if product.saves else None,
-            Scalar(ALPHA),
-            make_epilogue(product, product.out),
-            schedule,
-            extent(problem.m, a.transposed()),
-            extent(problem.n, b),
-            extent(problem.k, a, b.transposed()),
-            Const(problem.k > 0 and problem.k % config.tile_k == 0),
-            Const("tf32" if problem.tf32 and device.arch >= 80 else "ieee"),
-            Const(early),
-        )
-        program = TritonProgram(gemm_portable, config.warps, config.stages, register_limit(problem, config))
-        plan.launches.append(Launch(program, (count, 1, 1), arguments, early))
-        if slices > 1:
-            split_k.sum_slices(plan, problem, slices, slot, product.out.row)
+        a, b = problem.a, problem.b
+        with in_units(plan, problem, config) as units:
+            arguments = (
+                *(strided(a, A), strided(b, B), *units.through_pointers()),
+                *(extent(problem.m, a.transposed()), extent(problem.n, b), extent(problem.k, a, b.transposed())),
+                Const(problem.k > 0 and problem.k % config.tile_k == 0),
+                Const("tf32" if problem.tf32 and device.arch >= 80 else "ieee"),
+            )
+            grid, registers = (units.schedule.count, 1, 1), register_limit(problem, config)
+            add_launch(plan, gemm_portable, config.warps, grid, arguments, registers, config.stages)
         return plan

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from warpsmith.ops.common.rounding import ceil_div
-from warpsmith.ops.gemm.config import PortableConfig, raster
+from warpsmith.ops.gemm.config import PortableConfig, count_tiles, raster
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
@@ -63,16 +62,13 @@ def _is_plain(problem: GemmProblem) -> bool:
 
 
 def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> PortableConfig:
-    def tiles(config: PortableConfig) -> int:
-        return problem.batch * ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
-
     # Large tiles reach full speed with one block on each SM, and small ones need several.
     def blocks_wanted(config: PortableConfig) -> int:
         return device.sms * (1 if config.stages > 2 else 3)
 
     configs = ladder(problem, device)
     fitting = [one for one in configs if one.tile_m < 2 * problem.m and one.tile_n < 2 * problem.n] or configs[-1:]
-    config = next((one for one in fitting if tiles(one) >= 0.75 * blocks_wanted(one)), fitting[-1])
+    config = next((one for one in fitting if count_tiles(problem, one) >= 0.75 * blocks_wanted(one)), fitting[-1])
     config = config._replace(**settings)
     if fault := config.fault():
         raise ValueError(f"kernel 'portable' cannot use {dict(settings)}: {fault}")
@@ -80,7 +76,7 @@ def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> P
         # Single loads and shallow tiles keep few bytes in flight, so over a long K they repay still more blocks.
         starved = problem.k >= 2048 and (not _loads_vectors(problem) or config.tile_k * config.stages <= 64)
         blocks = blocks_wanted(config) * (4 if starved else 1)
-        slices = min(blocks // max(1, tiles(config)), _MOST_SLICES, problem.k // 128)
+        slices = min(blocks // max(1, count_tiles(problem, config)), _MOST_SLICES, problem.k // 128)
         config = config._replace(split_k=slices if slices > 1 and problem.k >= 512 else 1)
     return config._replace(**raster(problem, config.tile_m, config.tile_n, settings))
 

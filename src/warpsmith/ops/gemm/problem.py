@@ -64,12 +64,14 @@ class Matrix(NamedTuple):
         length = self.cols if self.row_major else self.rows
         return self.aligned and length * self.dtype.itemsize % ALIGNMENT == 0
 
-    def tma_reads(self, tf32: bool) -> bool:
-        """Whether TMA and wgmma can take it as it lies, as an operand with K along its columns."""
+    def tma_reads(self, along_k: bool) -> bool:
+        """Whether TMA and wgmma can take it as it lies, as an operand with K along its columns.
+
+        `along_k` says that it must be contiguous that way: wgmma transposes only 16-bit operands.
+        """
         if self.row_major:
             return self.aligned and (self.rows == 1 or self.row >= self.cols)
-        # wgmma transposes no tf32.
-        return self.aligned and not tf32 and (self.cols == 1 or self.col >= self.rows)
+        return self.aligned and not along_k and (self.cols == 1 or self.col >= self.rows)
 
     def tma_writes(self) -> bool:
         return self.row_major and self.has_whole_vectors and len(self.axes) <= 3
@@ -91,6 +93,7 @@ class GemmProblem(NamedTuple):
     activation: str | None
     tf32: bool
     saves: bool  # also writes SAVED, laid out like `out`
+    split: bool = False  # float32 may be multiplied as halves
 
     @property
     def is_empty(self) -> bool:
@@ -136,6 +139,7 @@ def describe(request: Request, shape: tuple[int, ...], saves: bool = False) -> G
         request.activation,
         request.precision == "tf32" and a.dtype == torch.float32,
         saves,
+        request.precision == "split" and a.dtype == torch.float32,
     )
 
 

@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.ops.gemm.request import ACTIVATIONS, FP8, Request
 from warpsmith.runtime.spec import Expected
+
+# How products are summed: on CUDA cores; on tensor cores; or on those after a loss of their own.
+Rounding = Literal["ieee", "truncated", "tf32", "fp8", "split"]
 
 _FLOAT32 = 2.0**-24  # half the spacing of float32 at 1
 _TF32 = 2.0**-11
 _FP8_SUMS = 2.0**-9  # fp8 tensor cores keep about 14 bits of a sum, and may add 128 products to it
+_HALVES = 2.0**-19  # 2^-22 for each split, the lows' product and faint elements; the rest for truncation
 _STEEPEST = 1.13  # no activation's slope is greater
 _CHUNK_ELEMENTS = 2**24
 
 
-def expected(request: Request, shape: tuple[int, ...], tf32: bool) -> Iterator[Expected]:
+def expected(request: Request, shape: tuple[int, ...], rounding: Rounding) -> Iterator[Expected]:
     """The whole result of `shape`, a few rows at a time."""
     a, b = request.a.detach(), request.b.detach().double()
     b_squared = b.square()
@@ -32,7 +37,9 @@ def expected(request: Request, shape: tuple[int, ...], tf32: bool) -> Iterator[E
         rows = piece.double()
         value = request.alpha * (rows @ b)
         spread = abs(request.alpha) * (rows.square() @ b_squared).sqrt()
-        bound = _summation_bound(spread, value.abs(), request, tf32)
+        bound = _summation_bound(spread, value.abs(), a.shape[-1], rounding)
+        if rounding == "split":
+            bound = bound + _HALVES * abs(request.alpha) * (rows.abs() @ b.abs())
         bias = request.bias if request.bias is None or b.dim() > 1 else request.bias.reshape(())
         for addend, scale in ((request.c, request.beta), (bias, 1.0)):
             if addend is not None:
@@ -42,17 +49,25 @@ def expected(request: Request, shape: tuple[int, ...], tf32: bool) -> Iterator[E
         if request.activation:
             bound = _STEEPEST * bound + 16 * _FLOAT32 * value.abs()  # a few special functions, each to 2 ulp
             value = ACTIVATIONS[request.activation](value)
+        if request.result_dtype == torch.int32:
+            yield Expected(index, value, 0 * bound)
+            continue
         result = torch.finfo(request.result_dtype)
         yield Expected(index, value, bound + result.eps / 2 * (value.abs() + bound) + result.tiny * result.eps)
 
 
-def _summation_bound(spread: torch.Tensor, size: torch.Tensor, request: Request, tf32: bool) -> torch.Tensor:
+def rounding_of(problem: GemmProblem) -> Rounding:
+    if problem.a.dtype == torch.float32:
+        return "tf32" if problem.tf32 else "split" if problem.split else "ieee"
+    return "fp8" if problem.a.dtype == FP8 else "truncated"
+
+
+def _summation_bound(spread: torch.Tensor, size: torch.Tensor, depth: int, rounding: Rounding) -> torch.Tensor:
     """`spread` is the root of the summed squares of the products: how large partial sums typically get."""
-    depth = request.a.shape[-1]
     roundings = 4 * math.sqrt(depth)  # errors of either sign add up as a random walk
-    if tf32 or request.a.dtype != torch.float32:
+    if rounding not in ("ieee", "split"):
         roundings += depth / 4  # but tensor cores truncate, and those errors all point toward zero
     bound = roundings * _FLOAT32 * (spread + size)
-    if request.a.dtype == FP8:
+    if rounding == "fp8":
         return bound + _FP8_SUMS * (spread + size)
-    return bound + _TF32 * (8 * spread + 4 * size) if tf32 else bound
+    return bound + _TF32 * (8 * spread + 4 * size) if rounding == "tf32" else bound

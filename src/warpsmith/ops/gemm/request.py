@@ -13,7 +13,7 @@ from warpsmith.runtime.memory import is_same, may_overlap, may_overlap_itself
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
-PRECISIONS = ("ieee", "tf32")
+PRECISIONS = ("ieee", "tf32", "split")
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -53,7 +53,12 @@ def validate(request: Request) -> tuple[int, ...]:
         raise TypeError(f"a and b must have one dtype, got {a.dtype} and {b.dtype}")
 
     shape = _product_shape(tuple(a.shape), tuple(b.shape))
-    columns = b.shape[-1] if len(b.shape) > 1 else 1
+    check_addends(bias, c, shape, b.shape[-1] if len(b.shape) > 1 else 1)
+    check_out_fits(out, shape, request.result_dtype)
+    return shape
+
+
+def check_addends(bias: Any, c: Any, shape: tuple[int, ...], columns: int) -> None:
     if bias is not None and not _broadcasts_to(bias.shape, (columns,)):
         raise ValueError(
             f"bias must have shape ({columns},), one value a column, got {tuple(bias.shape)}; "
@@ -61,11 +66,13 @@ def validate(request: Request) -> tuple[int, ...]:
         )
     if c is not None and not _broadcasts_to(c.shape, shape):
         raise ValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to the result's {shape}")
+
+
+def check_out_fits(out: Any, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     if out is not None and tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has {shape}")
-    if out is not None and out.dtype != request.result_dtype:
-        raise TypeError(f"out is {out.dtype}, but out_dtype is {request.out_dtype}")
-    return shape
+    if out is not None and out.dtype != dtype:
+        raise TypeError(f"out is {out.dtype}, but out_dtype is {dtype}")
 
 
 def validate_modes(activation: object, precision: object, kernel: object) -> None:

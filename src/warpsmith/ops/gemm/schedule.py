@@ -37,10 +37,8 @@ class Work(NamedTuple):
     steps: Any
 
 
-def make_schedule(
-    problem: GemmProblem, config: Config, last: tuple[int, int] | None = None
-) -> tuple[Schedule, int, int]:
-    """The schedule, how many units of work it has, and how many slices of K. No slice is empty."""
+def make_schedule(problem: GemmProblem, config: Config, last: tuple[int, int] | None = None) -> tuple[Schedule, int]:
+    """The schedule, and how many slices of K it has. No slice is empty."""
     tiles_m, tiles_n = ceil_div(problem.m, config.tile_m), ceil_div(problem.n, config.tile_n)
     steps = ceil_div(problem.k, config.tile_k) or 1  # an empty K is one step, all of it masked
     slice_steps = ceil_div(steps, config.split_k)
@@ -58,7 +56,7 @@ def make_schedule(
         slice_steps,
         Const(max(problem.m, problem.n, problem.k) >= WIDE),
     )
-    return schedule, count, slices
+    return schedule, slices
 
 
 @triton.jit

@@ -12,9 +12,10 @@ import torch
 from warpsmith.ops.gemm import api, eager, reference
 from warpsmith.ops.gemm.cases import SUITES, GemmCase
 from warpsmith.ops.gemm.choose import choose
+from warpsmith.ops.gemm.packed import Packed
 from warpsmith.ops.gemm.problem import ALPHA, BETA, BIAS, OUT, A, B, C
 from warpsmith.ops.gemm.request import FP8, Request, unsupported, validate
-from warpsmith.runtime import interop
+from warpsmith.runtime import interop, registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.plan import Plan
@@ -25,6 +26,7 @@ _DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
     "tf32": torch.float32,
+    "split": torch.float32,
     "fp8": FP8,
 }
 _EMULATED_SIZE = 144  # over one tile and off every tile, yet aligned
@@ -38,6 +40,10 @@ class GemmSpec(Spec[GemmCase]):
     default_shapes = ((4096, 4096, 4096),)
     default_dtypes = ("fp32", "fp16", "fp8")
     dtypes = _DTYPES
+
+    def owner(self, call: Call) -> Spec[Any]:
+        packed = [x for x in (*call.args, *call.kwargs.values()) if isinstance(x, Packed)]
+        return registry.find_spec(packed[-1].OP) if packed else self
 
     def case(self, shape: tuple[int, ...], dtype: str) -> GemmCase:
         if len(shape) not in (1, 3):
@@ -65,7 +71,7 @@ class GemmSpec(Spec[GemmCase]):
             options["activation"] = case.activation
             b *= case.k**-0.5  # keeps the products where the activation curves
         if a.dtype == torch.float32:
-            options["precision"] = "tf32" if case.dtype == "tf32" else "ieee"
+            options["precision"] = "ieee" if case.dtype == "fp32" else case.dtype
         if dtype == FP8:
             a, b = (64 * a).to(FP8), (64 * b).to(FP8)
             options |= {"alpha": 64.0**-2, "out_dtype": torch.float16}
@@ -95,7 +101,7 @@ class GemmSpec(Spec[GemmCase]):
         if options.get("beta"):
             yield "it ignores beta", call.but(beta=0)
             yield "it ignores alpha", call.but(alpha=1)
-        if options.get("precision") == "ieee":
+        if options.get("precision") in ("ieee", "split"):
             tf32 = call.but(precision="tf32")
             yield "it is only as exact as tf32, which keeps 10 bits of each input, and fp32 was asked for", tf32
 
@@ -107,6 +113,7 @@ class GemmSpec(Spec[GemmCase]):
             return f"{str(matrix.dtype).removeprefix('torch.')} {order}{' unaligned' * (not matrix.aligned)}"
 
         key = {name: getattr(problem, name) for name in ("batch", "m", "n", "k", "activation", "tf32", "saves")}
+        key |= {"split": True} if problem.split else {}
         return key | {name: describe(getattr(problem, name)) for name in ("a", "b", "out", "bias", "c")}
 
     def names(self, problem: Any) -> Names:
@@ -124,7 +131,7 @@ class GemmSpec(Spec[GemmCase]):
 
     def expected(self, call: Call) -> Iterator[Expected]:
         request = _request(call)
-        return reference.expected(request, validate(request), eager.problem_of(request)[0].tf32)
+        return reference.expected(request, validate(request), reference.rounding_of(eager.problem_of(request)[0]))
 
     def cost(self, call: Call) -> Cost:
         request = _request(call)

@@ -4,17 +4,23 @@ Atomics would add in a different order on every run. A counter that elects the l
 need zeroed memory, which is a launch too; and this one overlaps the first kernel's end where the GPU can.
 """
 
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 
 from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.gemm.config import Config
 from warpsmith.ops.gemm.epilogue import Epilogue, make_epilogue, store_tile
 from warpsmith.ops.gemm.operands import padded, strided
-from warpsmith.ops.gemm.problem import OUT, SAVED, GemmProblem
+from warpsmith.ops.gemm.problem import ALPHA, OUT, SAVED, GemmProblem
+from warpsmith.ops.gemm.schedule import Schedule, make_schedule
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.strided import Strided
-from warpsmith.runtime.arguments import Const, Int, Pointer
+from warpsmith.runtime.arguments import Const, Int, Pointer, Scalar
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Launch, TritonProgram
 
@@ -47,6 +53,32 @@ def gemm_sum_slices(
         for i in tl.static_range(AT_ONCE):  # unrolled, so that these loads are in flight together
             total += tl.load(partials + (first + i) * slab, mask=inside & (first + i < slices), other=0.0)
     store_tile(total, out, saved, epilogue, batch, rows, cols)
+
+
+class Units(NamedTuple):
+    """The work of a kernel that multiplies, and what it writes: the result, or partial sums."""
+
+    schedule: Schedule
+    product: GemmProblem
+    slot: int
+
+    def through_pointers(self) -> tuple[Any, ...]:
+        """The arguments `out`, `saved`, `alpha`, `epilogue` and `schedule` of a kernel that ends in `store_tile`."""
+        out = self.product.out
+        saved = strided(out, SAVED) if self.product.saves else None
+        return strided(out, self.slot), saved, Scalar(ALPHA), make_epilogue(self.product, out), self.schedule
+
+
+@contextlib.contextmanager
+def in_units(plan: Plan, problem: GemmProblem, config: Config, last: tuple[int, int] | None = None) -> Iterator[Units]:
+    """The launches that multiply go in this block. If K is split, the sum over its slices follows them."""
+    schedule, slices = make_schedule(problem, config, last)
+    if slices == 1:
+        yield Units(schedule, problem, OUT)
+    else:
+        product, slot = partial_sums(plan, problem, slices)
+        yield Units(schedule, product, slot)
+        sum_slices(plan, problem, slices, slot, product.out.row)
 
 
 def partial_sums(plan: Plan, problem: GemmProblem, slices: int) -> tuple[GemmProblem, int]:

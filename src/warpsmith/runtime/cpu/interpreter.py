@@ -1,7 +1,8 @@
 """Runs a Triton kernel on CPU tensors, in Triton's interpreter with its faults mended.
 
 Left alone, that interpreter computes with the bits of a bfloat16 as if they were an integer, truncates
-where a GPU rounds, gives tf32 full precision, follows any address, and leaves `triton.language` patched.
+where a GPU rounds, gives tf32 full precision, rounds twice in `fma`, follows any address, and
+leaves `triton.language` patched.
 """
 
 import contextlib
@@ -125,7 +126,11 @@ class _Builder(InterpreterBuilder):
     binary_op = _through_float32(InterpreterBuilder.binary_op)
     unary_op = _through_float32(InterpreterBuilder.unary_op)
     ternary_op = _through_float32(InterpreterBuilder.ternary_op)
-    create_fma = _through_float32(InterpreterBuilder.create_fma)
+
+    @_through_float32
+    def create_fma(self, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
+        """The product is exact in float64."""
+        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
     def get_bf16(self, value: float) -> TensorHandle:
         return TensorHandle(round_to_bfloat16(np.array([value])), tl.bfloat16)

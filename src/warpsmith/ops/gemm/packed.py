@@ -1,0 +1,164 @@
+"""A factor that is kept in a form of its own, quantized or sparse: how it is stored, and how gradients pass it."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+
+from warpsmith.ops.common.request import Request
+
+FORMAT = 1
+_FACTS = "_extra_state"  # where `nn.Module` keeps what `get_extra_state` returns
+_NO_GRADIENT = (
+    "a quantized or sparse weight is for inference and has no gradient, but it was made from a tensor that needs "
+    "one: make it from weight.detach(), or under torch.no_grad()"
+)
+
+
+class Finish(NamedTuple):
+    """The arguments of `gemm` that are no tensors."""
+
+    alpha: float
+    beta: float
+    activation: str | None
+    dtype: torch.dtype | None
+
+
+class Product(NamedTuple):
+    """A call of a sibling of the GEMM, as `solve` takes it."""
+
+    make_request: Callable[..., Request]
+    arrays: tuple[Any, ...]
+    options: tuple[Any, ...]
+
+
+class Packed(torch.nn.Module):
+    """Its tensors are buffers, so a model that holds it moves and saves them."""
+
+    OP: ClassVar[str]  # that multiplies by it
+
+    # Zeros that take no memory, and lead back to the tensor that it was made from, if that needs a gradient.
+    _source: torch.Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.numel() * buffer.itemsize for buffer in self.buffers())
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:  # type: ignore[override]
+        """A copy on `device`. As with a tensor, and unlike a module, this one stays where it is."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"a {type(self).__name__} moves only to a device, and {device} is a dtype")
+        moved = self.from_state_dict(self.state_dict())
+        moved._apply(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return moved._made_from(self._source)
+
+    def cuda(self, device: torch.device | int | None = None) -> Self:
+        return self.to("cuda" if device is None else device)
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            raise RuntimeError(f"a {type(self).__name__} is for inference, and has no gradient")
+        self._source = None
+        return self
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, torch.Tensor], prefix: str = "") -> Self:
+        """Makes one from what `state_dict` gave, sharing its tensors. `prefix` is its name in a model, with a dot."""
+        try:
+            facts = json.loads(bytes(state[prefix + _FACTS].tolist()))
+            if facts["format"] != FORMAT:
+                raise ValueError(
+                    f"it is in format {facts['format']}, and this release reads {FORMAT}: upgrade warpsmith"
+                )
+            return cls._restore(lambda name: state[prefix + name], facts)
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"cannot read a {cls.__name__} from this state_dict: {reason}") from None
+
+    def get_extra_state(self) -> torch.Tensor:
+        """JSON in a tensor, since safetensors files hold nothing else."""
+        return torch.tensor(
+            list(json.dumps({"format": FORMAT, **self._facts()}).encode()), dtype=torch.uint8, device="cpu"
+        )
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """There is nothing to set: `_load_from_state_dict` has found the facts equal."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Refuses another format, which `copy_` would convert without a word."""
+        errors = rest[-1]
+        if any(key.startswith(prefix) for key in state):
+            try:
+                if (stored := self.from_state_dict(state, prefix).extra_repr()) != self.extra_repr():
+                    raise ValueError(f"it holds {stored}, and this {type(self).__name__} is {self.extra_repr()}")
+            except ValueError as error:
+                errors.append(f"{prefix.rstrip('.') or 'the state_dict'}: {error}")
+                return
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_source": None}  # a graph can be neither copied nor saved
+
+    @classmethod
+    def _restore(cls, tensor: Callable[[str], torch.Tensor], facts: dict[str, Any]) -> Self:
+        raise NotImplementedError
+
+    def _facts(self) -> dict[str, Any]:
+        """All that its buffers do not say."""
+        raise NotImplementedError
+
+    def _product(self, a: Any, bias: Any, c: Any, finish: Finish, transposes: bool) -> Product:
+        """`a` times this, or times its transpose."""
+        raise NotImplementedError
+
+    def _made_from(self, x: torch.Tensor | None) -> Self:
+        if x is not None and x.requires_grad and torch.is_grad_enabled():
+            self._source = _Link.apply(x, self.device)
+        return self
+
+    def _link(self) -> torch.Tensor | None:
+        """Added to its values, this passes their gradient straight through to the source."""
+        if self._source is None or not torch.is_grad_enabled():
+            return None
+        return _Link.apply(self._source, self.device)  # which a model that moved it has left behind
+
+    def _tripwire(self) -> torch.Tensor | None:
+        """A zero that, added to a product, raises an error if the weight's gradient is asked for."""
+        if not torch.is_grad_enabled():
+            return None
+        if any(buffer is not None and buffer.requires_grad for buffer in self._buffers.values()):
+            raise RuntimeError(f"the tensors of a {type(self).__name__} weight have no gradient, but one requires it")
+        return None if self._source is None else _Tripwire.apply(self._source, self.device)
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, place: torch.device) -> torch.Tensor:
+        ctx.place = x.device
+        return x.new_zeros((), device=place).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad.to(ctx.place), None
+
+
+class _Tripwire(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, place: torch.device) -> torch.Tensor:
+        return source.new_zeros((), device=place)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        raise RuntimeError(_NO_GRADIENT)

@@ -1,0 +1,92 @@
+"""What the ops that multiply by a Packed factor share: their checks, their epilogue in PyTorch, their gradients."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from warpsmith.ops.common.library import Kept
+from warpsmith.ops.common.request import Request, Results, check_devices
+from warpsmith.ops.common.solve import solve
+from warpsmith.ops.elementwise import api as elementwise
+from warpsmith.ops.gemm import library
+from warpsmith.ops.gemm.packed import Finish, Packed, Product
+from warpsmith.ops.gemm.request import ACTIVATIONS, check_addends
+from warpsmith.ops.gemm.request import Request as DenseRequest
+from warpsmith.runtime.dispatch import autocast
+
+Tensor = torch.Tensor
+
+# Each op's tensors begin with these. `b` is the weight, with its rows along K; for the last, see `Packed._tripwire`.
+FIRST = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Tensor? tripwire"
+FINISH = "float alpha, float beta, str? activation, ScalarType dtype"
+
+
+class Operands(NamedTuple):
+    """Of `a @ b`, or of `a @ b.T` if it `transposes`. One of the two is Packed."""
+
+    a: Any
+    b: Any
+    bias: Any
+    c: Any
+    finish: Finish
+    transposes: bool
+
+
+def product_of(a: Any, b: Any, bias: Any, c: Any, finish: Finish, transposes: bool) -> Product:
+    if not isinstance(b, Packed):
+        raise TypeError(f"only the weight, or b, may be {type(a).__name__} alone: exchange the factors")
+    if not isinstance(a, Tensor | Packed) or not all(x is None or isinstance(x, Tensor) for x in (bias, c)):
+        raise TypeError(f"the operands of a {type(b).__name__} must be tensors")
+    return b._product(autocast([a])[0] if isinstance(a, Tensor) else a, bias, c, finish, transposes)
+
+
+def multiply(a: Any, b: Any, bias: Any, c: Any, finish: Finish, transposes: bool, kernel: str | None) -> Tensor:
+    """Where a gradient must pass the activation, that is an op of its own, which keeps its input."""
+    make_request, arrays, options = product_of(a, b, bias, c, finish, transposes)
+    activation = finish.activation
+    if not (activation and torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)):
+        return solve(make_request, kernel, arrays, *options)
+    result = multiply(a, b, bias, c, finish._replace(activation=None), transposes, kernel)
+    if activation == "gelu_tanh":
+        return elementwise.gelu(result, approximate="tanh")
+    return getattr(elementwise, activation)(result)
+
+
+def checked(a: Tensor, weight: tuple[int, int], bias: Any, c: Any, **others: Tensor | None) -> tuple[Tensor, Any]:
+    """`a` and `c`, with their rows evenly spaced so that a kernel sees matrices. `weight` is (N, K)."""
+    check_devices({"the input": a, **others, "bias": bias, "c": c})
+    if a.dim() == 0 or a.shape[-1] != weight[1]:
+        raise ValueError(f"a weight of {weight[0]} rows along K = {weight[1]} cannot take shape {tuple(a.shape)}")
+    check_addends(bias, c, shape := (*a.shape[:-1], weight[0]), weight[0])
+    if a.dim() <= 2:
+        return a, c
+    return a.contiguous(), c if c is None or c.dim() < 2 else c.expand(shape).contiguous()
+
+
+def allocate(request: Request, place: torch.device, columns: int) -> Results:
+    return (torch.empty((*request.first.shape[:-1], columns), dtype=request.modes["dtype"], device=place),)
+
+
+def in_pytorch(a: Tensor, weight: Tensor, bias: Any, c: Any, tripwire: Any, finish: Finish) -> Tensor:
+    """From dense factors, which are at least as wide as float32."""
+    with torch.autocast(a.device.type, enabled=False):
+        result = finish.alpha * (a @ weight.T)
+    for addend, scale in ((c, finish.beta), (bias, 1.0), (tripwire, 1.0)):
+        if addend is not None:
+            result = result + scale * addend.to(result.dtype)
+    return (ACTIVATIONS[finish.activation](result) if finish.activation else result).to(finish.dtype)
+
+
+def input_gradient(kept: Kept, name: str, grad: Tensor, weight: Tensor) -> Tensor:
+    """Of the input `name`, by the dense GEMM. `weight` is dense, and in that input's dtype."""
+    grad = grad.to(kept.dtypes[name])
+    return library.call(DenseRequest(grad, weight, None, None, None, kept.alpha, 0.0, None, None, None, None))
+
+
+def other_gradients(kept: Kept, grad: Tensor) -> Results:
+    """Of the bias, c and the tripwire."""
+    bias, c = (
+        library.sum_to(grad, kept.shapes[x], kept.dtypes[x]) if x in kept.shapes else None for x in ("bias", "c")
+    )
+    tripwire = grad.new_zeros((), dtype=kept.dtypes["tripwire"]) if "tripwire" in kept.shapes else None
+    return bias, None if c is None else kept.beta * c, tripwire

@@ -1,0 +1,49 @@
+"""Lets the kernels for Packed factors use the GEMM's schedule, epilogue and split of K."""
+
+import math
+import operator
+
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.gemm.problem import SLOTS, GemmProblem, TensorFacts, describe
+from warpsmith.ops.gemm.request import Request
+from warpsmith.runtime.device import NOWHERE, Device
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.program import Runner
+
+EXTRA = SLOTS  # the first slot of the tensors that only this op has
+
+
+class PackedPlan(Plan):
+    """Its slots are the GEMM's, and then the op's tensors named in `extras`."""
+
+    def __init__(self, device: Device, problem: Problem, *extras: str) -> None:
+        super().__init__(device, SLOTS + len(extras))
+        names = [*(name for name, _ in problem.tensors), *problem.scalars, "out"]
+        order = ("a", "b", "bias", "c", "out", "out", "alpha", "beta", *extras)  # nothing is SAVED
+        self._reorder = operator.itemgetter(*map(names.index, order))
+
+    def load(self) -> Runner:
+        run, reorder = super().load(), self._reorder
+        return lambda operands: run(reorder(operands))
+
+
+def as_matrix(operand: Operand) -> Operand:
+    """With all its dimensions but the last as rows. If there are several, it is contiguous."""
+    if len(operand.shape) == 2:
+        return operand
+    *lead, cols = operand.shape or (1,)
+    strides = () if lead else (0, *(operand.strides or (0,)))
+    return Operand.of(operand.slot, operand.dtype, (math.prod(lead), cols), strides)._replace(aligned=operand.aligned)
+
+
+def as_gemm(problem: Problem) -> GemmProblem:
+    """`b` is the K x N transpose of the weight, in the strides of the op's `b`."""
+
+    def facts(x: Operand | None) -> TensorFacts | None:
+        return x and TensorFacts(x.shape, x.strides, x.dtype, NOWHERE, not x.aligned)
+
+    a, b, bias, c, out = problem.operands("a b bias c out")
+    a, c, out = as_matrix(a), c and as_matrix(c), as_matrix(out)
+    b = b.transposed()._replace(shape=(a.shape[1], out.shape[1]))
+    operands = map(facts, (a, b, bias, c, out))
+    return describe(Request._make((*operands, 1.0, 1.0, problem.mode("activation"), None, None, None)), out.shape)

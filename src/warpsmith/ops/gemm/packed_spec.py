@@ -1,0 +1,73 @@
+"""What the specs of the products by Packed factors share."""
+
+import dataclasses
+import inspect
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from warpsmith.ops.common.request import Request
+from warpsmith.ops.common.spec import RequestSpec, Stresses
+from warpsmith.ops.gemm import api, reference
+from warpsmith.ops.gemm.packed_call import product_of
+from warpsmith.ops.gemm.request import Request as DenseRequest
+from warpsmith.runtime.spec import Call, Expected
+
+Case = TypeVar("Case", bound=Any)
+
+_EMULATED_SIZE = 272  # over two steps
+
+
+class PackedSpec(RequestSpec[Case]):
+    """Its calls are of `gemm` or `linear`, and its cases begin with M, N and K."""
+
+    functions = ()
+    default_shapes = ((4096, 4096, 4096),)
+
+    @abstractmethod
+    def factors(self, request: Request) -> tuple[torch.Tensor, torch.Tensor]:
+        """What the input and the weight stand for, in float64."""
+
+    @abstractmethod
+    def rounding(self, request: Request) -> reference.Rounding: ...
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
+        if len(shape) not in (1, 3):
+            raise ValueError(f"a shape for {self.name} is MxNxK, or one size for all three; got {len(shape)} sizes")
+        m, n, k = shape * (3 // len(shape))
+        return m, n, k
+
+    def shrink(self, case: Case) -> Case:
+        m, n, k = (min(size, _EMULATED_SIZE + size % 16) for size in (case.m, case.n, case.k))
+        return dataclasses.replace(case, m=m, n=n, k=k)
+
+    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        shapes = [(128, 128, 128), (131, 264, 400), (35, 79, 19), (1, 1, 1), (1, 136, 1040), (137, 1, 33)]
+        return [*shapes, *[(1000, 1001, 1003), (2304, 1280, 2048), (16, 4096, 4096)] * (not emulated)]
+
+    def stresses(self, call: Call) -> Stresses:
+        x, weight = call.args
+        bias = torch.linspace(-1, 1, weight.shape[0], device=x.device).to(self.request(call).modes["dtype"])
+        yield "bias", "with a bias and an activation", call.but(bias=bias, activation="silu")
+        if isinstance(x, torch.Tensor):
+            yield "strides", "with its input stored transposed", call.but(x.T.contiguous().T)
+
+    def request(self, call: Call) -> Request:
+        bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
+        bound.apply_defaults()
+        arguments = {name: x for name, x in bound.arguments.items() if name != "kernel"}
+        operands = (api.packed_linear if call.function is api.linear else api.packed_gemm)(**arguments)
+        make_request, arrays, options = product_of(*operands)
+        return make_request(*arrays, *options)
+
+    def flops(self, request: Request) -> int:
+        return 2 * request.blanks[0].numel() * request.first.shape[-1]
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        request = self.request(call)
+        (a, weight), given = self.factors(request), request.arguments
+        finish = [given[name] for name in ("alpha", "beta", "activation", "dtype")]
+        dense = DenseRequest._make((a, weight.T, given["bias"], given["c"], None, *finish, None, None))
+        return reference.expected(dense, request.shape, self.rounding(request))

@@ -1,0 +1,1 @@
+"""Tensors in 8 bits with scales, and their products."""

@@ -1,0 +1,74 @@
+"""`quantize`."""
+
+import math
+import numbers
+from typing import Any, Literal
+
+import torch
+
+from warpsmith.ops.common.request import Request, check_devices
+from warpsmith.ops.common.solve import solve
+from warpsmith.ops.quantized.formats import LEAST_SCALE, format_of, scale_shape
+from warpsmith.ops.quantized.operators import QUANTIZE
+from warpsmith.ops.quantized.tensor import Quantized
+from warpsmith.runtime.interop import to_tensors
+
+Granularity = Literal["tensor", "row", "group", "block"]
+
+
+def quantize(
+    x: Any, dtype: Any, granularity: Granularity = "row", *, scale: Any = None, kernel: str | None = None
+) -> Quantized:
+    """Divides `x` by its scales, and rounds to 8 bits: to nearest, ties to even, and saturating.
+
+    The result is an operand of `gemm` and `linear`, with the last dimension of `x` along K.
+
+    Args:
+        x: In float32, float16 or bfloat16, with any strides.
+        dtype: `torch.int8`, `torch.float8_e4m3fn` or `torch.float8_e5m2`; or "int8", "e4m3" or "e5m2".
+        granularity: What shares a scale: the "tensor", a "row", a "group" of 128 along a row, or a "block" of
+            128 x 128 in the last two dimensions.
+        scale: A positive number, or a tensor that broadcasts to the scales. By default, each takes its
+            largest element to the format's largest value.
+        kernel: As for `gemm`.
+    """
+    (x,) = to_tensors(("x",), (x,), required=1)
+    given = _given(x, scale, granularity)
+    data, found = solve(_request, kernel, (x.detach() if x.requires_grad else x, given), dtype, granularity)
+    return Quantized(data, found if given is None else given, granularity, x.dtype)._made_from(x)
+
+
+def quantize_request(x: Any, dtype: Any, granularity: str, scale: Any) -> Request:
+    (x,) = to_tensors(("x",), (x,), required=1)
+    return _request(x.detach(), _given(x, scale, granularity), dtype, granularity)
+
+
+def _request(x: torch.Tensor, given: torch.Tensor | None, dtype: Any, granularity: str) -> Request:
+    if not x.is_floating_point() or x.itemsize == 1:
+        raise TypeError(f"x must hold floating-point numbers of 16 bits or more, got {x.dtype}")
+    scale_shape(x.shape, granularity)
+    return QUANTIZE.request(x, given, format_of(dtype), granularity)
+
+
+def _given(x: torch.Tensor, scale: Any, granularity: str) -> torch.Tensor | None:
+    """A copy of the user's scales, in full."""
+    if scale is None:
+        return None
+    shape = scale_shape(x.shape, granularity)
+    if isinstance(scale, numbers.Real):
+        if not LEAST_SCALE <= float(scale) <= math.ldexp(1, 126):
+            raise ValueError(f"scale must be positive, from 2^-126 to 2^126; got {scale}")
+        return x.new_full(shape, float(scale), dtype=torch.float32)
+    _, scale = to_tensors(("x", "scale"), (x, scale))
+    check_devices({"x": x, "scale": scale})
+    if scale.requires_grad and torch.is_grad_enabled():
+        raise ValueError("scale requires a gradient, and quantize gives none: pass scale.detach()")
+    if granularity == "row" and scale.shape == x.shape[:-1]:
+        scale = scale.unsqueeze(-1)
+    elif scale.numel() == 1:
+        scale = scale.reshape(())
+    if scale.dim() > len(shape) or any(
+        size not in (1, goal) for size, goal in zip(scale.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"scale has shape {tuple(scale.shape)}, and granularity {granularity!r} needs {shape}")
+    return scale.detach().expand(shape).to(torch.float32, copy=True, memory_format=torch.contiguous_format)

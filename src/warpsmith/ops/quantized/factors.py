@@ -1,0 +1,53 @@
+"""What the kernels that multiply quantized factors need to know of a problem."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.gemm.config import SiblingConfig, raster, slices_to_fill
+from warpsmith.ops.gemm.packed_plan import EXTRA, PackedPlan, as_gemm
+from warpsmith.ops.gemm.problem import GemmProblem
+from warpsmith.ops.quantized.formats import STEP
+from warpsmith.ops.quantized.product import LONGEST_EXACT
+from warpsmith.ops.quantized.scales import is_stepped, make_scales
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Settings
+
+
+class Factors(NamedTuple):
+    gemm: GemmProblem
+    a_scale: Operand | None
+    b_scale: Operand | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Factors":
+        scales = [x if x and 0 not in x.shape else None for x in problem.operands("a_scale b_scale")]  # K may be 0
+        return cls(as_gemm(problem), *scales)
+
+    @property
+    def is_weight_only(self) -> bool:
+        return self.gemm.a.dtype.itemsize > 1
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether all of K can be summed in integers."""
+        return self.gemm.a.dtype == torch.int8 and not (is_stepped(self.a_scale) or is_stepped(self.b_scale))
+
+    def scales(self) -> tuple[Any, Any]:
+        return make_scales(self.a_scale, self.gemm.m, EXTRA), make_scales(self.b_scale, self.gemm.n, EXTRA + 1)
+
+    def scheduled(self, config: SiblingConfig, device: Device, settings: Settings) -> SiblingConfig:
+        """With its order and its slices of K. Those are summed in float32, so integers get no more than they need."""
+        if self.is_exact:
+            slices = max(settings.get("split_k", 1), ceil_div(self.gemm.k, LONGEST_EXACT))
+            if slices > 1 and self.gemm.out.dtype == torch.int32:
+                raise ValueError("split_k must be 1 for a result in int32")
+        else:
+            slices = settings.get("split_k") or slices_to_fill(self.gemm, config, device, ceil_div(self.gemm.k, STEP))
+        return config._replace(split_k=slices, **raster(self.gemm, config.tile_m, config.tile_n, settings))
+
+
+def make_plan(problem: Problem, device: Device) -> PackedPlan:
+    return PackedPlan(device, problem, "a_scale", "b_scale")

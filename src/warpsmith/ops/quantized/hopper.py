@@ -1,0 +1,89 @@
+"""Lays out the launches of the Hopper product of quantized factors: any copies, the product, the sum over slices."""
+
+import contextlib
+
+import torch
+
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.common.rounding import power_of_two
+from warpsmith.ops.gemm.config import SiblingConfig, count_tiles, schedule_variations
+from warpsmith.ops.gemm.hopper_operands import gluon_fault, readable
+from warpsmith.ops.gemm.problem import A, B, Matrix
+from warpsmith.ops.gemm.sibling import Arrangement, Sibling, add_sibling
+from warpsmith.ops.gemm.split_k import in_units
+from warpsmith.ops.quantized.factors import Factors, make_plan
+from warpsmith.ops.quantized.hopper_kernel import sum_integers, sum_promoted, sum_widened
+from warpsmith.ops.quantized.scales import is_shared, is_stepped
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Kernel, Settings
+from warpsmith.runtime.plan import Plan
+
+_TILES = ((128, 256), (256, 128), (128, 128), (64, 128), (64, 64), (32, 128), (32, 64), (16, 128), (16, 64))
+
+
+class Hopper(Kernel[Problem, SiblingConfig]):
+    name = "hopper"
+    summary = "Gluon for sm_90: int8 and fp8 wgmma with float32 promotion, or weights widened in registers"
+    config_type = SiblingConfig
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return gluon_fault(Factors.of(problem).gemm, device)
+
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> SiblingConfig:
+        factors = Factors.of(problem)
+        config = _first_choice(factors, device)._replace(**settings)
+        arrangement = _arrangement(factors, config)
+        config = config._replace(stages=settings.get("stages", arrangement.most_stages(device)))
+        if fault := arrangement.fault(config.stages, _widest(factors, arrangement.swapped), device):
+            raise ValueError(f"kernel 'hopper' cannot use {dict(settings)}: {fault}")
+        return factors.scheduled(config, device, settings)
+
+    def configs(self, problem: Problem, device: Device) -> list[SiblingConfig]:
+        found = []
+        for tile_m, tile_n in _TILES:
+            with contextlib.suppress(ValueError):
+                found.append(self.configure(problem, device, {"tile_m": tile_m, "tile_n": tile_n}))
+        return found
+
+    def variations(self, config: SiblingConfig) -> list[Settings]:
+        return [*schedule_variations(config), {"stages": config.stages - 1}, {"stages": config.stages // 2}]
+
+    def plan(self, problem: Problem, config: SiblingConfig, device: Device) -> Plan:
+        plan, factors = make_plan(problem, device), Factors.of(problem)
+        a, b = _readable(plan, factors.gemm.a, A), _readable(plan, factors.gemm.b.transposed(), B)
+        arrangement = _arrangement(factors, config)
+        loop = sum_widened if factors.is_weight_only else sum_integers if factors.is_exact else sum_promoted
+        scales = factors.scales()[:: -1 if arrangement.swapped else 1]
+        with in_units(plan, factors.gemm, config) as units:
+            add_sibling(plan, Sibling(loop, a, b, scales, arrangement), units, config)
+        return plan
+
+
+def _readable(plan: Plan, matrix: Matrix, slot: int) -> tuple[Matrix, int]:
+    """A copy moves fp8 as bytes."""
+    moved = matrix._replace(dtype=torch.int8) if matrix.dtype.itemsize == 1 else matrix
+    moved, slot = readable(plan, moved, slot, along_k=True)
+    return moved._replace(dtype=matrix.dtype), slot
+
+
+def _arrangement(factors: Factors, config: SiblingConfig) -> Arrangement:
+    swapped = factors.is_weight_only or config.tile_m not in (64, 128)
+    return Arrangement.of(config, swapped, factors.gemm.a.dtype.itemsize, 1)
+
+
+def _widest(factors: Factors, swapped: bool) -> int:
+    """What fits in the registers beside widened weights, or beside two steps' scales for each column."""
+    scale, rows = (factors.a_scale, factors.gemm.m) if swapped else (factors.b_scale, factors.gemm.n)
+    if is_stepped(scale) and not is_shared(scale, rows):
+        return 64
+    return 128 if factors.is_weight_only else 256
+
+
+def _first_choice(factors: Factors, device: Device) -> SiblingConfig:
+    """The largest tile that gives most SMs a tile each."""
+    gemm = factors.gemm
+    tile_m = min(max(power_of_two(gemm.m), 16), 128)
+    configs = [SiblingConfig(*tile, 2) for tile in _TILES if tile[0] == tile_m or tile[0] == 64 < tile_m]
+    arrangements = {config: _arrangement(factors, config) for config in configs}
+    configs = [config for config, one in arrangements.items() if one.wide <= _widest(factors, one.swapped)]
+    return next((config for config in configs if count_tiles(gemm, config) >= 0.75 * device.sms), configs[-1])

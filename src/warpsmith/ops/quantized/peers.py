@@ -1,0 +1,41 @@
+"""What the products of quantized factors are measured against. Each prepares its operands once, outside the timing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from warpsmith.ops.common.problem import Problem
+from warpsmith.ops.gemm.packed_peers import PreparedPeer
+from warpsmith.ops.quantized.factors import Factors
+from warpsmith.ops.quantized.product import values_of
+from warpsmith.runtime.device import Device
+
+
+class Torch(PreparedPeer):
+    name = "torch"
+    summary = "torch._scaled_mm with its accurate accumulation; for int8, torch._int_mm, which applies no scales"
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        factors = Factors.of(problem)
+        if factors.is_weight_only or device.arch < 89:
+            return "it needs two quantized factors, and sm_89"
+        if factors.gemm.m <= 16 or factors.gemm.n % 16 or factors.gemm.k % 16:
+            return "it needs M above 16, and N and K multiples of 16"
+        return super().refusal(problem, device)
+
+    def prepare(self, a: Any, b: Any, a_scale: Any, b_scale: Any, dtype: torch.dtype, **_: Any) -> Callable[[], Any]:
+        if a.dtype == torch.int8:
+            return lambda: torch._int_mm(a, b.T)
+        if a_scale.dim() and a_scale.shape[1] > 1:  # it wants the scales of groups column by column
+            a_scale = a_scale.T.contiguous().T
+        return lambda: torch._scaled_mm(a, b.T, a_scale, b_scale.t(), out_dtype=dtype)
+
+
+class Cublas(PreparedPeer):
+    name = "cublas"
+    summary = "cuBLAS on dequantized 16-bit factors"
+
+    def prepare(self, a: Any, b: Any, a_scale: Any, b_scale: Any, dtype: torch.dtype, **_: Any) -> Callable[[], Any]:
+        x, weight = (values_of(*one, torch.float32).to(dtype) for one in ((a, a_scale), (b, b_scale)))
+        return lambda: x @ weight.T

@@ -1,0 +1,191 @@
+"""The specs of `quantize`, of `dequantize`, and of the product of quantized factors."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from warpsmith.ops.common.bounds import FLOAT32, exact, rounded
+from warpsmith.ops.common.request import Request
+from warpsmith.ops.common.spec import MatrixCase, MatrixSpec, Stresses
+from warpsmith.ops.gemm.api import linear
+from warpsmith.ops.gemm.packed_spec import PackedSpec
+from warpsmith.ops.gemm.reference import Rounding
+from warpsmith.ops.quantized import api
+from warpsmith.ops.quantized.formats import FORMATS, GRANULARITIES, LEAST_SCALE, largest_sizes, limits, spread
+from warpsmith.ops.quantized.operators import QUANTIZE
+from warpsmith.ops.quantized.product import values_of
+from warpsmith.ops.quantized.tensor import Quantized
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.spec import Call, Expected, Suite
+
+
+def quantized_by_pytorch(x: torch.Tensor, name: str, granularity: str) -> Quantized:
+    """For making inputs, so that a check of one kernel does not rest on another."""
+    return Quantized(*QUANTIZE.in_pytorch(x, None, FORMATS[name], granularity), granularity, x.dtype)
+
+
+def uneven(x: torch.Tensor) -> torch.Tensor:
+    """With sizes that differ from row to row and from step to step, so that a kernel must read the right scale."""
+    rows, cols = (torch.arange(size, device=x.device) for size in x.shape)
+    return x * (1 + (rows[:, None] + 3 * (rows[:, None] // 128) + cols // 128) % 5 / 4).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class QuantizeCase(MatrixCase):
+    format: str = field(default="int8", metadata={"choices": tuple(FORMATS)})
+    granularity: str = field(default="row", metadata={"choices": tuple(GRANULARITIES)})
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, {self.format} by {self.granularity}"
+
+
+def _of_16384_tokens(formats: tuple[str, ...], granularities: tuple[str, ...]) -> list[Any]:
+    return [QuantizeCase(16384, 4096, "bf16", name, one) for name in formats for one in granularities]
+
+
+class _ConversionSpec(MatrixSpec):
+    default_dtypes = ("bf16",)
+
+    def case(self, shape: tuple[int, ...], dtype: str) -> QuantizeCase:
+        return QuantizeCase(*dataclasses.astuple(super().case(shape, dtype)))
+
+    def variants(self, case: Any) -> list[Any]:
+        kinds = (("e4m3", "block"), ("e5m2", "group"), ("e4m3", "tensor"))
+        return list(dict.fromkeys([case, *(dataclasses.replace(case, format=x, granularity=y) for x, y in kinds)]))
+
+    def values(self, case: Any, place: torch.device, seed: int) -> torch.Tensor:
+        return uneven(self.normal(case.dtype, place, seed)(case.rows, case.cols))
+
+
+class QuantizeSpec(_ConversionSpec):
+    name = "quantize"
+    summary = "to int8, e4m3 or e5m2, with a scale for the tensor, or for each row, group or block"
+    functions = (api.quantize,)
+    make_request = api.quantize_request
+    suites = {  # noqa: RUF012
+        "quantize": Suite(_of_16384_tokens(("int8", "e4m3"), ("row", "block")), "copy"),
+        "quantize-others": Suite(_of_16384_tokens(("e4m3",), ("tensor", "group")), "copy"),
+    }
+
+    def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:
+        return Call(api.quantize, (self.values(case, place, seed), FORMATS[case.format], case.granularity), {})
+
+    def stresses(self, call: Call) -> Stresses:
+        yield from super().stresses(call)
+        yield "given", "with a scale that makes it saturate", call.but(scale=1.5 / limits(call.args[1])[1])
+
+    def observe(self, call: Call, result: Any) -> Any:
+        return result.data.float(), result.scale
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        """Bit for bit. A quotient of float32s that is taken in float64 rounds to the float32 quotient."""
+        request = self.request(call)
+        x, scale, target = request.first.double(), request.tensors["given"], request.modes["target"]
+        if scale is None:
+            largest = largest_sizes(x, request.modes["granularity"])
+            scale = largest / largest.new_full((), limits(target)[1])
+            scale = torch.where(largest.isfinite(), scale.clamp(min=LEAST_SCALE), torch.nan).float()
+        scaled = (x / spread(scale.double(), x.shape)).float().clamp(*limits(target))
+        yield exact((...,), scaled.round().nan_to_num(0) if target == torch.int8 else scaled.to(target))
+        yield exact((...,), scale, output=1)
+
+
+class DequantizeSpec(_ConversionSpec):
+    name = "dequantize"
+    summary = "the values that a Quantized stands for"
+    functions = (Quantized.dequantize,)
+    suites = {"quantize-others": Suite(_of_16384_tokens(("int8", "e4m3"), ("row",)), "copy")}  # noqa: RUF012
+
+    def request(self, call: Call) -> Request:
+        return call.args[0]._dequantize_request(call.args[1] if call.args[1:] else call.kwargs.get("dtype"))
+
+    def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:
+        quantized = quantized_by_pytorch(self.values(case, place, seed), case.format, case.granularity)
+        return Call(Quantized.dequantize, (quantized,), {})
+
+    def stresses(self, call: Call) -> Stresses:
+        one = call.args[0]
+        stored = Quantized(one.data.T.contiguous().T, one.scale, one.granularity, one.source_dtype)
+        yield "strides", "with its data stored transposed", call.but(stored)
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        value = values_of(call.args[0].data, call.args[0].scale, torch.float64)
+        yield rounded((...,), value, FLOAT32 * value.abs(), self.request(call).modes["dtype"])
+
+
+@dataclass(frozen=True)
+class QuantizedCase:
+    m: int
+    n: int
+    k: int
+    dtype: str = "e4m3"  # of the weight. The result is in bfloat16
+    # Of both factors, except that a weight in blocks meets an input in groups.
+    granularity: str = field(default="row", metadata={"choices": tuple(GRANULARITIES)})
+    weight_only: bool = False  # the input is in bfloat16
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.dtype}{' weights' * self.weight_only} by {self.granularity}"
+
+
+_CUBES = ((4096,) * 3, (8192,) * 3)
+
+
+class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
+    name = "gemm_quantized"
+    summary = "gemm and linear with a Quantized weight, and a Quantized or 16-bit input"
+    dtypes = FORMATS
+    default_dtypes = ("e4m3", "int8")
+    suites = {  # noqa: RUF012
+        "gemm-fp8": Suite(
+            [
+                QuantizedCase(*shape, "e4m3", granularity)
+                for shape in (*_CUBES, (64, 7168, 16384))
+                for granularity in ("tensor", "row", "block")
+            ],
+            "torch",
+        ),
+        "gemm-int8": Suite([QuantizedCase(*shape, "int8") for shape in _CUBES], "torch"),
+        "gemm-weight-only": Suite(
+            [QuantizedCase(m, 28672, 4096, dtype, weight_only=True) for dtype in ("int8", "e4m3") for m in (1, 16)],
+            "cublas",
+        ),
+        "gemm-quantized-others": Suite(
+            [
+                *(QuantizedCase(4096, 4096, 4096, dtype, "group") for dtype in ("e4m3", "int8")),
+                *(QuantizedCase(m, 4096, 4096, "int8", weight_only=True) for m in (16, 256, 4096)),
+                QuantizedCase(16, 28672, 4096, "int8", "group", weight_only=True),
+                QuantizedCase(1000, 1000, 1000),
+            ],
+            "cublas",
+        ),
+    }
+
+    def case(self, shape: tuple[int, ...], dtype: str) -> QuantizedCase:
+        return QuantizedCase(*self.sizes(shape), self.check_dtype(dtype))
+
+    def variants(self, case: QuantizedCase) -> list[QuantizedCase]:
+        kinds = (("block", False), ("row", True), ("group", True))
+        return list(dict.fromkeys([case, *(dataclasses.replace(case, granularity=x, weight_only=y) for x, y in kinds)]))
+
+    def make(self, case: QuantizedCase, place: torch.device, seed: int = 0) -> Call:
+        generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
+        x, weight = (
+            uneven(torch.randn(rows, case.k, dtype=torch.bfloat16, device=place, generator=generator))
+            for rows in (case.m, case.n)
+        )
+        of_input = "group" if case.granularity == "block" else case.granularity
+        given = x if case.weight_only else quantized_by_pytorch(x, case.dtype, of_input)
+        return Call(linear, (given, quantized_by_pytorch(weight, case.dtype, case.granularity)), {})
+
+    def peer(self, case: QuantizedCase, device: Device) -> str:
+        return "cublas"
+
+    def factors(self, request: Request) -> tuple[torch.Tensor, torch.Tensor]:
+        a, b = (values_of(request.tensors[x], request.tensors[f"{x}_scale"], torch.float64) for x in "ab")
+        return a, b
+
+    def rounding(self, request: Request) -> Rounding:
+        return "fp8" if request.first.itemsize == 1 and request.first.is_floating_point() else "truncated"

@@ -1,0 +1,132 @@
+"""`Quantized`."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from warpsmith.ops.common.request import Request, check_devices
+from warpsmith.ops.common.solve import solve
+from warpsmith.ops.gemm.packed import Finish, Packed, Product
+from warpsmith.ops.quantized.formats import NAMES, format_of, scale_shape
+from warpsmith.ops.quantized.operators import DEQUANTIZE
+from warpsmith.ops.quantized.product import product_request
+from warpsmith.runtime.interop import to_dtype
+
+Tensor = torch.Tensor
+
+
+class Quantized(Packed):
+    """A tensor in 8 bits. Each element stands for itself times its scale.
+
+    `quantize` makes one. The constructor is for weights that were quantized elsewhere.
+
+    Args:
+        data: In int8, float8_e4m3fn or float8_e5m2.
+        scale: In float32, and of the shape that `quantize` would give it.
+        granularity: As for `quantize`.
+        source_dtype: What `dequantize` gives, and a product of which this is the first factor.
+    """
+
+    OP = "gemm_quantized"
+
+    data: Tensor
+    scale: Tensor
+
+    def __init__(
+        self, data: Tensor, scale: Tensor, granularity: str = "row", source_dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        super().__init__()
+        if not (isinstance(data, Tensor) and isinstance(scale, Tensor) and scale.dtype == torch.float32):
+            raise TypeError("data must be a tensor, and scale a tensor in float32")
+        if not (isinstance(source_dtype, torch.dtype) and source_dtype.is_floating_point):
+            raise TypeError(f"source_dtype must be a floating-point dtype, got {source_dtype!r}")
+        format_of(data.dtype)
+        check_devices({"data": data, "scale": scale})
+        if tuple(scale.shape) != (shape := scale_shape(data.shape, granularity)):
+            facts = f"data of shape {tuple(data.shape)} and granularity {granularity!r}"
+            raise ValueError(f"scale must have shape {shape} for {facts}, got {tuple(scale.shape)}")
+        self.register_buffer("data", data)
+        self.register_buffer("scale", scale)
+        self.granularity, self.source_dtype, self._is_transposed = granularity, source_dtype, False
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of `data`."""
+        return self.data.dtype
+
+    @property
+    def T(self) -> "Quantized":
+        """The transpose of a matrix, which shares its memory. The scales of its rows become those of columns."""
+        if self.data.dim() > 2:  # an AttributeError here would be taken for a missing attribute
+            raise ValueError(f"only a matrix has a transpose, and this has shape {tuple(self.shape)}")
+        data, scale, source = self.data.t(), self.scale.t(), None if self._source is None else self._source.t()
+        if self._is_transposed or data.dim() < 2:
+            transpose = Quantized(data, scale, self.granularity, self.source_dtype)
+        else:
+            transpose = Quantized(self.data, self.scale, self.granularity, self.source_dtype)
+            transpose.data, transpose.scale, transpose._is_transposed = data, scale, True
+        transpose._source = source
+        return transpose
+
+    def dequantize(self, dtype: torch.dtype | None = None, *, kernel: str | None = None) -> Tensor:
+        """The values that it stands for, in `dtype` or else in `source_dtype`. A gradient passes straight through."""
+        values = solve(DEQUANTIZE.request, kernel, *self._dequantizing(dtype))
+        return values.t() if self._is_transposed else values
+
+    def extra_repr(self) -> str:
+        return f"{NAMES[self.dtype]} by {self.granularity}, shape {tuple(self.shape)}{', transposed' * self._is_transposed}"
+
+    def _dequantizing(self, dtype: Any) -> tuple[tuple[Any, ...], torch.dtype]:
+        if not (dtype := to_dtype(dtype or self.source_dtype)).is_floating_point:
+            raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
+        tensors = (self.data, self.scale, self._link())
+        return tuple([x if x is None or not self._is_transposed else x.t() for x in tensors]), dtype
+
+    def _dequantize_request(self, dtype: Any) -> Request:
+        tensors, dtype = self._dequantizing(dtype)
+        return DEQUANTIZE.request(*tensors, dtype)
+
+    def _along_k(self, name: str, transposes: bool) -> tuple[Tensor, Tensor]:
+        """The data and the scales of this, or of its transpose, for a product whose K is their last dimension."""
+        if self._is_transposed != transposes and self.granularity in ("row", "group"):
+            raise ValueError(
+                f"the scales of {name} run across K, and must run along it: quantize a weight as N x K, "
+                "and pass it to linear, or its .T to gemm"
+            )
+        return (self.data.t(), self.scale.t()) if transposes else (self.data, self.scale)
+
+    def _product(self, a: Any, bias: Any, c: Any, finish: Finish, transposes: bool) -> Product:
+        if self.data.dim() != 2:
+            raise ValueError(f"a quantized weight must be a matrix, got shape {tuple(self.shape)}")
+        b, b_scale = self._along_k("the weight", not transposes)
+        if isinstance(a, Quantized):
+            (data, a_scale), source, dtype = a._along_k("the input", False), a._link(), a.source_dtype
+        elif isinstance(a, Tensor):
+            data, a_scale, source, dtype = a, None, None, a.dtype
+        else:
+            raise TypeError(f"a Quantized weight takes a tensor or a Quantized, not a {type(a).__name__}")
+        arrays = (data, b, bias, c, self._tripwire(), a_scale, b_scale, source)
+        return Product(product_request, arrays, (*finish[:3], finish.dtype or dtype))
+
+    def _facts(self) -> dict[str, Any]:
+        dtype = str(self.source_dtype).removeprefix("torch.")
+        return {"granularity": self.granularity, "source_dtype": dtype, "transposed": self._is_transposed}
+
+    @classmethod
+    def _restore(cls, tensor: Callable[[str], Tensor], facts: dict[str, Any]) -> Any:
+        data, scale, dtype = tensor("data"), tensor("scale"), getattr(torch, facts["source_dtype"], None)
+        if facts["transposed"]:
+            return cls(data.t(), scale.t(), facts["granularity"], dtype).T  # type: ignore[arg-type]
+        return cls(data, scale, facts["granularity"], dtype)  # type: ignore[arg-type]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A model's `half()` or `to(dtype)` would round the data and the scales. Those leave integers alone."""
+        self.source_dtype = fn(self.scale.new_empty(0, dtype=self.source_dtype)).dtype
+        self.data = fn(self.data.view(torch.int8)).view(self.data.dtype)
+        self.scale = fn(self.scale.view(torch.int32)).view(torch.float32)
+        return self
