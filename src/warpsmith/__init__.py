@@ -12,12 +12,14 @@ from warpsmith.ops.quantized.api import quantize
 from warpsmith.ops.quantized.tensor import Quantized
 from warpsmith.ops.rope.api import rope
 from warpsmith.ops.rows.api import add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
+from warpsmith.ops.sparse.api import Sparse, sparsify
 from warpsmith.ops.topk.api import topk
 from warpsmith.runtime.dispatch import FallbackWarning, emulate
 
 __all__ = [
     "FallbackWarning",
     "Quantized",
+    "Sparse",
     "__version__",
     "add",
     "add_rms_norm",
@@ -42,6 +44,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "sparsify",
     "swiglu",
     "topk",
     "transpose",

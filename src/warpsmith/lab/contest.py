@@ -79,7 +79,8 @@ def add_timing(
     if cost is not None and seconds:
         record.tflops, record.gbps = (float(f"{rate / seconds:.5g}") for rate in (cost.flops / 1e12, cost.bytes / 1e9))
         if not device.emulated:
-            record.suspect = roofline.impossibility(cost, seconds, record.problem["dtype"], device)
+            kind = "2:4" if record.op == "gemm_sparse" else record.problem["dtype"]
+            record.suspect = roofline.impossibility(cost, seconds, kind, device)
 
 
 def _without_gpu(job: Job, device: Device, progress: Progress | None) -> list[Record]:

@@ -11,8 +11,9 @@ from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.spec import Cost
 
-# Dense 16-bit operations an SM can do in a cycle, from NVIDIA's architecture papers. 8 bits double them.
+# Dense 16-bit operations an SM can do in a cycle, from NVIDIA's architecture papers. 8 bits or sparsity double them.
 _TENSOR_RATES = {75: 1024, 80: 2048, 86: 1024, 89: 1024, 90: 4096, 100: 8192, 120: 1024}
+_DOUBLED = ("fp8", "e4m3", "e5m2", "int8", "2:4")
 _COPY_BYTES = 2**29
 
 
@@ -23,9 +24,7 @@ class Roofs(NamedTuple):
 
 def impossibility(cost: Cost, seconds: float, dtype: str, device: Device) -> str | None:
     """Why no kernel that does the work can be this fast, if that is so. L2 is taken to hold all that it can."""
-    rate = _TENSOR_RATES.get(device.arch, max(_TENSOR_RATES.values())) * (
-        2 if dtype in ("fp8", "e4m3", "e5m2", "int8") else 1
-    )
+    rate = _TENSOR_RATES.get(device.arch, max(_TENSOR_RATES.values())) * (2 if dtype in _DOUBLED else 1)
     if cost.flops > seconds * (peak := rate * device.sms * device.clock):
         return f"{cost.flops / seconds / 1e12:,.0f} TFLOPS is beyond this GPU's peak of {peak / 1e12:,.0f}"
     if cost.bytes - device.l2_bytes > seconds * device.bandwidth:

@@ -116,11 +116,11 @@ class SiblingConfig(NamedTuple):
 Config = PortableConfig | HopperConfig | SiblingConfig
 
 
-def count_tiles(problem: GemmProblem, config: Config) -> int:
+def count_tiles(problem: GemmProblem, config: Any) -> int:
     return problem.batch * ceil_div(problem.m, config.tile_m) * ceil_div(problem.n, config.tile_n)
 
 
-def slices_to_fill(problem: GemmProblem, config: Config, device: Device, steps: int) -> int:
+def slices_to_fill(problem: GemmProblem, config: Any, device: Device, steps: int) -> int:
     """As many as give each SM a unit of work, while each slice is long enough to repay the second kernel."""
     return max(1, min(device.sms // max(1, count_tiles(problem, config)), steps // _LEAST_STEPS, _MOST_SLICES))
 

@@ -1,10 +1,12 @@
 """What the ops that multiply by a Packed factor share: their checks, their epilogue in PyTorch, their gradients."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from warpsmith.ops.common.library import Kept
+from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Request, Results, check_devices
 from warpsmith.ops.common.solve import solve
 from warpsmith.ops.elementwise import api as elementwise
@@ -12,6 +14,8 @@ from warpsmith.ops.gemm import library
 from warpsmith.ops.gemm.packed import Finish, Packed, Product
 from warpsmith.ops.gemm.request import ACTIVATIONS, check_addends
 from warpsmith.ops.gemm.request import Request as DenseRequest
+from warpsmith.runtime import registry
+from warpsmith.runtime.device import Device
 from warpsmith.runtime.dispatch import autocast
 
 Tensor = torch.Tensor
@@ -52,15 +56,21 @@ def multiply(a: Any, b: Any, bias: Any, c: Any, finish: Finish, transposes: bool
     return getattr(elementwise, activation)(result)
 
 
-def checked(a: Tensor, weight: tuple[int, int], bias: Any, c: Any, **others: Tensor | None) -> tuple[Tensor, Any]:
-    """`a` and `c`, with their rows evenly spaced so that a kernel sees matrices. `weight` is (N, K)."""
-    check_devices({"the input": a, **others, "bias": bias, "c": c})
+def checked(a: Tensor, weight: Sequence[int], bias: Any, c: Any, b: Tensor) -> tuple[Tensor, Any]:
+    """`a` and `c`, with their rows evenly spaced so that a kernel sees matrices. `weight` is (N, K), held in `b`."""
+    check_devices({"the input": a, "the weight": b, "bias": bias, "c": c})
     if a.dim() == 0 or a.shape[-1] != weight[1]:
         raise ValueError(f"a weight of {weight[0]} rows along K = {weight[1]} cannot take shape {tuple(a.shape)}")
     check_addends(bias, c, shape := (*a.shape[:-1], weight[0]), weight[0])
     if a.dim() <= 2:
         return a, c
     return a.contiguous(), c if c is None or c.dim() < 2 else c.expand(shape).contiguous()
+
+
+def prefer_hopper(problem: Problem, device: Device) -> tuple[str, str] | None:
+    if device.arch == 90 and registry.find_kernel(problem.op.name, "hopper").refusal(problem, device) is None:
+        return "hopper", f"{device.name} has TMA and wgmma"
+    return None
 
 
 def allocate(request: Request, place: torch.device, columns: int) -> Results:

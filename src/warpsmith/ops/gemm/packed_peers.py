@@ -17,7 +17,7 @@ class PreparedPeer(Kernel[Problem, NoConfig]):
     config_type = NoConfig
 
     @abstractmethod
-    def prepare(self, *_: Any, **arguments: Any) -> Callable[[], Any]:
+    def prepare(self, given: dict[str, Any]) -> Callable[[], Any]:
         """From the op's arguments to the call that is timed."""
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -33,7 +33,7 @@ class PreparedPeer(Kernel[Problem, NoConfig]):
             if arguments["alpha"] != 1:
                 raise NotImplementedError(f"kernel {self.name!r} takes no alpha")
             if _last[:1] != [key := [self, problem, *stamps(arguments)]]:
-                _last[:] = key, arguments, self.prepare(**arguments, **dict(problem.modes))
+                _last[:] = key, arguments, self.prepare(arguments | dict(problem.modes))
             return _last[2]()
 
         return LibraryPlan(device, run)

@@ -80,7 +80,7 @@ def quantize_tiles(
     else:
         (size,) = largest_size(tile.row_inside & tile.col_inside, values)
         if SHARED:
-            (size,) = largest_size(True, tl.reshape(size, (1, tiling.ROWS)))
+            size = tl.max(size.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
         scale = scale_for(size, FORMAT)
         write(scales, where, scale)  # each row of a block writes the same
         scaled = quotient(values, scale)

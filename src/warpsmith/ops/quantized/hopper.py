@@ -18,7 +18,7 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 
-_TILES = ((128, 256), (256, 128), (128, 128), (64, 128), (64, 64), (32, 128), (32, 64), (16, 128), (16, 64))
+_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (32, 64), (16, 128), (16, 64))
 
 
 class Hopper(Kernel[Problem, SiblingConfig]):
@@ -84,6 +84,6 @@ def _first_choice(factors: Factors, device: Device) -> SiblingConfig:
     gemm = factors.gemm
     tile_m = min(max(power_of_two(gemm.m), 16), 128)
     configs = [SiblingConfig(*tile, 2) for tile in _TILES if tile[0] == tile_m or tile[0] == 64 < tile_m]
-    arrangements = {config: _arrangement(factors, config) for config in configs}
-    configs = [config for config, one in arrangements.items() if one.wide <= _widest(factors, one.swapped)]
+    found = {config: _arrangement(factors, config) for config in configs}
+    configs = [config for config, one in found.items() if not one.fault(2, _widest(factors, one.swapped), device)]
     return next((config for config in configs if count_tiles(gemm, config) >= 0.75 * device.sms), configs[-1])

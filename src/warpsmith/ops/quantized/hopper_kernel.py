@@ -88,6 +88,35 @@ def sum_promoted(
     return scaled(totals, scales, top, left), True
 
 
+@gluon.constexpr_function
+def widening(source: gl.dtype, target: gl.dtype) -> str:
+    """PTX that widens two weights. Triton's own takes twice the instructions, or one that runs at a quarter rate."""
+    if source.is_int():
+        # 128 + (the low 7 bits) and 128 + (the sign bit's 128) are exact in both types, and differ by the weight.
+        name, base = ("f16x2", "0x64006400") if target.is_fp16() else ("bf16x2", "0x43004300")
+        return f"""{{ .reg .b16 unused; .reg .b32 pair, low, sign;
+            mov.b32 pair, {{$1, unused}};
+            prmt.b32 pair, pair, 0, 0x4140;
+            lop3.b32 low, pair, 0x007f007f, {base}, 0xea;
+            lop3.b32 sign, pair, 0x00800080, {base}, 0xea;
+            sub.{name} $0, low, sign; }}"""
+    halves = f"cvt.rn.f16x2.{'e5m2' if source.is_fp8e5() else 'e4m3'}x2 $0, $1;"
+    if target.is_fp16():
+        return halves
+    return f"""{{ .reg .b16 low, high; .reg .f32 first, second;
+        {halves}
+        mov.b32 {{low, high}}, $0;
+        cvt.f32.f16 first, low;
+        cvt.f32.f16 second, high;
+        prmt.b32 $0, first, second, 0x7632; }}"""
+
+
+@gluon.jit
+def widened(weights: gl.tensor, like: gl.shared_memory_descriptor) -> gl.tensor:
+    PTX: gl.constexpr = widening(weights.dtype, like.dtype)
+    return gl.inline_asm_elementwise(PTX, "=r,h", [weights], like.dtype, is_pure=True, pack=2)
+
+
 @gluon.jit
 def sum_widened(
     feed: Feed, scales: gl.tuple, work: Work, top: gl.tensor, left: gl.tensor, SKIP: gl.constexpr
@@ -103,8 +132,8 @@ def sum_widened(
             step_scales((total,), scales, top, left, work.first_step + gl.minimum(k + 1, work.steps - 1)),
         )
         slot = receive(feed.pipeline.ring, feed.step + k)
-        weights = tall_rows(feed, slot, SKIP).load(OPERAND).to(feed.wide[0].descriptor.dtype)
         columns = wide_part(feed, slot, 0).permute((1, 0))
+        weights = widened(tall_rows(feed, slot, SKIP).load(OPERAND), columns)
         issued = hopper.warpgroup_mma(weights, columns, part, use_acc=False, is_async=True)
         part, _ = hopper.warpgroup_mma_wait(0, deps=[issued, weights])
         release(feed.pipeline.ring, feed.step + k)

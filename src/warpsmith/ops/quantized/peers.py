@@ -1,5 +1,6 @@
 """What the products of quantized factors are measured against. Each prepares its operands once, outside the timing."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from warpsmith.ops.gemm.packed_peers import PreparedPeer
 from warpsmith.ops.quantized.factors import Factors
 from warpsmith.ops.quantized.product import values_of
 from warpsmith.runtime.device import Device
+
+_operands = operator.itemgetter("a", "b", "a_scale", "b_scale", "dtype")
 
 
 class Torch(PreparedPeer):
@@ -24,7 +27,8 @@ class Torch(PreparedPeer):
             return "it needs M above 16, and N and K multiples of 16"
         return super().refusal(problem, device)
 
-    def prepare(self, a: Any, b: Any, a_scale: Any, b_scale: Any, dtype: torch.dtype, **_: Any) -> Callable[[], Any]:
+    def prepare(self, given: dict[str, Any]) -> Callable[[], Any]:
+        a, b, a_scale, b_scale, dtype = _operands(given)
         if a.dtype == torch.int8:
             return lambda: torch._int_mm(a, b.T)
         if a_scale.dim() and a_scale.shape[1] > 1:  # it wants the scales of groups column by column
@@ -36,6 +40,7 @@ class Cublas(PreparedPeer):
     name = "cublas"
     summary = "cuBLAS on dequantized 16-bit factors"
 
-    def prepare(self, a: Any, b: Any, a_scale: Any, b_scale: Any, dtype: torch.dtype, **_: Any) -> Callable[[], Any]:
+    def prepare(self, given: dict[str, Any]) -> Callable[[], Any]:
+        a, b, a_scale, b_scale, dtype = _operands(given)
         x, weight = (values_of(*one, torch.float32).to(dtype) for one in ((a, a_scale), (b, b_scale)))
         return lambda: x @ weight.T

@@ -5,14 +5,11 @@ from typing import Any
 import torch
 
 from warpsmith.ops.common.library import Kept, define, gradients
-from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import FLOATS, Request, Results
 from warpsmith.ops.gemm import packed_call
 from warpsmith.ops.gemm.packed import Finish
 from warpsmith.ops.quantized.formats import NAMES, spread
 from warpsmith.ops.quantized.operators import DEQUANTIZE
-from warpsmith.runtime import registry
-from warpsmith.runtime.device import Device
 
 Tensor = torch.Tensor
 
@@ -24,7 +21,7 @@ def product_request(
 ) -> Request:
     """`a` has no scale unless it is quantized. `b` is N x K. The modes are those of a Finish."""
     finish = Finish(*modes)
-    a, c = packed_call.checked(a, (b.shape[0], b.shape[1]), bias, c, **{"the weight": b})
+    a, c = packed_call.checked(a, b.shape, bias, c, b)
     if a_scale is None and (not a.is_floating_point() or a.itemsize == 1):
         raise TypeError(
             f"a quantized weight takes floats of 16 bits or more, or a Quantized; got a tensor of {a.dtype}"
@@ -88,12 +85,6 @@ def _backward(kept: Kept, grad: Tensor) -> Results:
     return found["a"], None, *packed_call.other_gradients(kept, grad), None, None, found["source"]
 
 
-def _prefer(problem: Problem, device: Device) -> tuple[str, str] | None:
-    if device.arch == 90 and registry.find_kernel("gemm_quantized", "hopper").refusal(problem, device) is None:
-        return "hopper", f"{device.name} has TMA and wgmma"
-    return None
-
-
 GEMM_QUANTIZED = define(
     "gemm_quantized",
     _in_pytorch,
@@ -102,5 +93,5 @@ GEMM_QUANTIZED = define(
     fault=_fault,
     keeps=("b", "b_scale"),
     backward=_backward,
-    prefer=_prefer,
+    prefer=packed_call.prefer_hopper,
 )

@@ -181,7 +181,8 @@ class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
         return Call(linear, (given, quantized_by_pytorch(weight, case.dtype, case.granularity)), {})
 
     def peer(self, case: QuantizedCase, device: Device) -> str:
-        return "cublas"
+        is_plain = case.m > 16 and case.n % 16 == case.k % 16 == 0 and case.dtype != "e5m2"
+        return "torch" if is_plain and device.arch >= 89 and not case.weight_only else "cublas"
 
     def factors(self, request: Request) -> tuple[torch.Tensor, torch.Tensor]:
         a, b = (values_of(request.tensors[x], request.tensors[f"{x}_scale"], torch.float64) for x in "ab")

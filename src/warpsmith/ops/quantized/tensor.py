@@ -79,7 +79,8 @@ class Quantized(Packed):
         return values.t() if self._is_transposed else values
 
     def extra_repr(self) -> str:
-        return f"{NAMES[self.dtype]} by {self.granularity}, shape {tuple(self.shape)}{', transposed' * self._is_transposed}"
+        words = f"{NAMES[self.dtype]} by {self.granularity}, shape {tuple(self.shape)}"
+        return words + ", transposed" * self._is_transposed
 
     def _dequantizing(self, dtype: Any) -> tuple[tuple[Any, ...], torch.dtype]:
         if not (dtype := to_dtype(dtype or self.source_dtype)).is_floating_point:

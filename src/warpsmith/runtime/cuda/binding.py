@@ -122,11 +122,11 @@ def argument(parameter: Parameter, form: Form, workspace: int | None, constant: 
         raise SyntaxError(f"this op has no tensor {parameter.name}; it has {', '.join(form.buffers)}")
     if (buffer := form.buffers[name]) is None:
         return Int(0, wide=True)  # a null pointer
+    if parameter.kind == "map":
+        return _tensor_map(name, buffer, tuple(expressions.parse(side).value(constant) for side in parameter.box))
     if math.prod(buffer.shape) >= WIDE:
         raise NotImplementedError(f"{name} has {math.prod(buffer.shape)} elements, and int indexes need under {WIDE}")
-    if parameter.kind == "pointer":
-        return Pointer(buffer.slot, buffer.dtype, True)
-    return _tensor_map(name, buffer, tuple(expressions.parse(side).value(constant) for side in parameter.box))
+    return Pointer(buffer.slot, buffer.dtype, True)
 
 
 def _tensor_map(name: str, buffer: Buffer, box: tuple[int, ...]) -> TensorMap:

@@ -71,6 +71,22 @@ __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], ui
 }
 // --8<-- [end:mma]
 
+// The same for a 2:4 sparse a (16x32), given as its 16x16 kept values, and b (32x8). Of every four lanes, the first
+// or the second PAIR says in `metadata` where the values of their two rows belong: see ops/sparse/packing.py.
+template <Float16 T, int PAIR>
+__device__ __forceinline__ void mma_sparse(float* sums, const uint32_t (&a)[4], const uint32_t (&b)[4],
+                                           uint32_t metadata) {
+#define WARPSMITH_MMA(TYPES)                                                                                  \
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32." TYPES ".f32 "                             \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"                   \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),               \
+        "r"(metadata), "n"(PAIR))
+  if constexpr (same<T, half>) WARPSMITH_MMA("f16.f16");
+  else WARPSMITH_MMA("bf16.bf16");
+#undef WARPSMITH_MMA
+}
+
 // Rounds two floats into one register, as mma and stmatrix take them.
 template <Float16 T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {

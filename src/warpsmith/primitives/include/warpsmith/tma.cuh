@@ -79,6 +79,14 @@ __device__ __forceinline__ void tma_multicast(T* to, const TensorMap<T, ROWS, CO
                : "memory");
 }
 
+// The same for contiguous bytes, which need no map. Both addresses are multiples of 16.
+template <typename Array>
+__device__ __forceinline__ void bulk_load(Array& to, const void* from, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(&to)), "l"(from), "n"(sizeof(Array)), "r"(shared_address(&done))
+               : "memory");
+}
+
 // Lets TMA see what this thread wrote to shared memory. A barrier alone orders only ordinary accesses.
 __device__ __forceinline__ void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

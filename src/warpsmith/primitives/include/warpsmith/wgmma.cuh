@@ -59,11 +59,13 @@ __device__ __forceinline__ void wgmma_finish(float (&sums)[COUNT]) {
 }
 
 // PTX names every register of the sums.
-#define WARPSMITH_FIRST_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
-  "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, " \
-  "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, " \
-  "%62, %63"
+#define WARPSMITH_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define WARPSMITH_FIRST_32                                                                               \
+  WARPSMITH_FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, " \
+  "%24, %25, %26, %27, %28, %29, %30, %31"
+#define WARPSMITH_FIRST_64                                                                               \
+  WARPSMITH_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, "   \
+  "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WARPSMITH_NEXT_64 \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, " \
   "%84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, " \
@@ -102,6 +104,31 @@ __device__ __forceinline__ void wgmma_e4m3(float (&sums)[64], uint64_t a, uint64
                : "l"(a), "l"(b), "r"(int(accumulate)));
 }
 
+#define WARPSMITH_SPARSE(SHAPE, SUMS, OPERANDS, ...)                                                             \
+  if constexpr (same<T, half>)                                                                                   \
+    asm volatile("wgmma.mma_async.sp.sync.aligned." SHAPE ".f32.f16.f16 {" SUMS "}, " OPERANDS ", 1, 1, 1, 0, 0;"   \
+                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(metadata), "n"(PAIR));                                      \
+  else                                                                                                           \
+    asm volatile("wgmma.mma_async.sp.sync.aligned." SHAPE ".f32.bf16.bf16 {" SUMS "}, " OPERANDS ", 1, 1, 1, 0, 0;" \
+                 : __VA_ARGS__ : "l"(a), "l"(b), "r"(metadata), "n"(PAIR))
+
+// The same for a 2:4 sparse a (64x32), and b (Nx32) with its rows along K, for N of 16, 64 or 128.
+// Each warp gives the metadata of its 16 rows, as for `mma_sparse`.
+template <Float16 T, int PAIR, int COUNT>
+__device__ __forceinline__ void wgmma_sparse(float (&sums)[COUNT], uint64_t a, uint64_t b, uint32_t metadata) {
+  static_assert(COUNT == 8 || COUNT == 32 || COUNT == 64);
+  if constexpr (COUNT == 8) {
+    WARPSMITH_SPARSE("m64n16k32", WARPSMITH_FIRST_8, "%8, %9, %10, %11", WARPSMITH_4(0), WARPSMITH_4(4));
+  } else if constexpr (COUNT == 32) {
+    WARPSMITH_SPARSE("m64n64k32", WARPSMITH_FIRST_32, "%32, %33, %34, %35", WARPSMITH_16(0), WARPSMITH_16(16));
+  } else {
+    WARPSMITH_SPARSE("m64n128k32", WARPSMITH_FIRST_64, "%64, %65, %66, %67", WARPSMITH_64(0));
+  }
+}
+
+#undef WARPSMITH_SPARSE
+#undef WARPSMITH_FIRST_8
+#undef WARPSMITH_FIRST_32
 #undef WARPSMITH_FIRST_64
 #undef WARPSMITH_NEXT_64
 #undef WARPSMITH_4

@@ -44,6 +44,7 @@ uint16_t to_bfloat16(float value);
 
 void load_matrices(uint32_t* to, const void* row, bool transposed);
 void multiply_m16n8k16(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, bool bfloat16);
+void multiply_sparse(float* sums, const uint32_t* a, const uint32_t* b, uint32_t metadata, int pair, bool bfloat16);
 
 // A WMMA fragment is `lines` rows or columns of `length` elements. Lane i has a run of line i % lines.
 struct FragmentShape {

@@ -1,4 +1,4 @@
-// 16-bit floats, and the instructions that a whole warp does together: ldmatrix, mma.sync and WMMA.
+// 16-bit floats, and the instructions that a whole warp does together: ldmatrix, mma.sync, mma.sp and WMMA.
 #include <math.h>
 #include <string.h>
 
@@ -107,6 +107,30 @@ void multiply_m16n8k16(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1,
     for (int k = 0; k < 16; ++k)
       total += double(lanes[4 * row + k % 8 / 2].pairs[i / 2 + k / 8 * 2][k % 2]) *
                lanes[4 * col + k % 8 / 2].pairs[4 + k / 8][k % 2];
+    sums[i] = total;
+  }
+}
+
+// `a` is laid out as above, but holds only the kept values, and `b` has four registers, 8 apart along K.
+// Each lane of the pair has two bits for each of 8 values: in its low half for one row, and in its high half for row + 8.
+void multiply_sparse(float* sums, const uint32_t* a, const uint32_t* b, uint32_t metadata, int pair, bool bfloat16) {
+  struct Operands {
+    float pairs[8][2];
+    uint32_t metadata;
+  } mine{.metadata = metadata}, lanes[LANES];
+  for (int i = 0; i < 16; ++i)
+    mine.pairs[i / 2][i % 2] = (bfloat16 ? from_bfloat16 : from_half)((i < 8 ? a : b)[i / 2 % 4] >> i % 2 * 16);
+  gather_warp(CALLER, mine, lanes);
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane() / 4, col = lane() % 4 * 2 + i % 2;
+    double total = sums[i];
+    for (int kept = 0; kept < 16; ++kept) {
+      const uint32_t places = lanes[4 * row + 2 * pair + kept / 8].metadata >> (i / 2 * 16 + kept % 8 / 2 * 4);
+      if ((places & 3) >= (places >> 2 & 3)) fail(CALLER, 0, "gives mma.sp two places that are not in rising order");
+      const int k = kept / 2 * 4 + (places >> kept % 2 * 2 & 3);
+      total += double(lanes[4 * row + kept % 8 / 2].pairs[i / 2 + kept / 8 * 2][kept % 2]) *
+               lanes[4 * col + k % 8 / 2].pairs[4 + k / 8][k % 2];
+    }
     sums[i] = total;
   }
 }

@@ -31,6 +31,11 @@ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, 
   emulator::multiply_m16n8k16(sums, a, b0, b1, same<T, bfloat16>);
 }
 
+template <Float16 T, int PAIR>
+__forceinline__ void mma_sparse(float* sums, const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t metadata) {
+  emulator::multiply_sparse(sums, a, b, metadata, PAIR, same<T, bfloat16>);
+}
+
 template <Float16 T>
 __forceinline__ uint32_t pack(float low, float high) {
   return T(low).bits | uint32_t(T(high).bits) << 16;

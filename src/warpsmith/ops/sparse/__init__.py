@@ -1,0 +1,1 @@
+"""Weights that are 2:4 sparse, and their products."""

@@ -1,0 +1,84 @@
+"""`sparsify`, and the `Sparse` that it makes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from warpsmith.ops.gemm.packed import Finish, Packed, Product
+from warpsmith.ops.sparse import packing
+from warpsmith.ops.sparse.product import product_request
+from warpsmith.runtime.dispatch import autocast
+from warpsmith.runtime.interop import to_tensors
+
+Tensor = torch.Tensor
+
+
+class Sparse(Packed):
+    """A weight for `linear` with at most two nonzeros in each four neighbours along K. `sparsify` makes one."""
+
+    OP = "gemm_sparse"
+
+    values: Tensor
+    metadata: Tensor
+
+    def __init__(self, values: Tensor, metadata: Tensor, shape: tuple[int, int]) -> None:
+        super().__init__()
+        if (values.shape, metadata.shape) != packing.packed_shapes(*shape) or metadata.dtype != torch.int32:
+            raise ValueError(f"these values and metadata are not those of a weight of shape {shape}")
+        self.register_buffer("values", values.contiguous())
+        self.register_buffer("metadata", metadata.contiguous())
+        self._shape = shape
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    def to_dense(self) -> Tensor:
+        """The weight with its zeros."""
+        return packing.unpack(self.values, self.metadata, *self._shape).contiguous()
+
+    def extra_repr(self) -> str:
+        return f"2:4 in {self.dtype}, shape {self._shape}"
+
+    def _product(self, a: Any, bias: Any, c: Any, finish: Finish, transposes: bool) -> Product:
+        if not (transposes and isinstance(a, Tensor)):
+            raise TypeError("a Sparse is the weight of linear, whose input is a tensor")
+        (values,) = autocast([self.values])
+        return Product(
+            product_request, (a, values, bias, c, self._tripwire(), self.metadata), (*finish[:3], *self._shape)
+        )
+
+    def _facts(self) -> dict[str, Any]:
+        return {"shape": self._shape}
+
+    @classmethod
+    def _restore(cls, tensor: Callable[[str], Tensor], facts: dict[str, Any]) -> Any:
+        return cls(tensor("values"), tensor("metadata"), tuple(facts["shape"]))
+
+
+def sparsify(weight: Any, *, prune: bool = False) -> Sparse:
+    """Packs a weight for the sparse tensor cores, in 9/16 of its memory. This is done once, with PyTorch's ops.
+
+    Args:
+        weight: Shape (N, K), in float16 or bfloat16.
+        prune: Whether to keep only the two largest of each four neighbours along K. Otherwise, a weight that has
+            more than two nonzeros in any four is refused.
+    """
+    (weight,) = to_tensors(("weight",), (weight,), required=1)
+    if weight.dtype not in (torch.float16, torch.bfloat16):
+        raise TypeError(f"weight must be in float16 or bfloat16, got {weight.dtype}")
+    if weight.dim() != 2:
+        raise ValueError(f"weight must have shape (N, K), got {tuple(weight.shape)}")
+    fours = packing.in_fours(weight.detach())
+    if not prune and len(crowded := ((fours != 0).sum(2, dtype=torch.int8) > 2).nonzero()):
+        row, four = crowded[0].tolist()
+        raise ValueError(
+            f"weight is not 2:4 sparse: weight[{row}, {4 * four}:{4 * four + 4}] is the first of {len(crowded)} groups "
+            "with more than two nonzeros. Pass prune=True to keep the two largest of each"
+        )
+    return Sparse(*packing.pack(fours), (weight.shape[0], weight.shape[1]))._made_from(weight)
