@@ -33,6 +33,7 @@ nav:
       - lab.md
   - Reference:
       - gemm.md
+      - precision.md
       - ops.md
       - attention.md
       - kernel-files.md

@@ -1,5 +1,6 @@
 """The tables that update_docs.py puts in the docs."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
@@ -52,6 +53,14 @@ def three_peers(*suites: str) -> str:
     return table("op|problem|µs:|a copy:|eager PyTorch:|`torch.compile`:", (row for one in suites for row in rows(one)))
 
 
+def precisions() -> str:
+    rows = (
+        [one["name"], f"{one['us_4096']:.0f}", f"{one['us_16']:.1f}", f"{one['error']:.1e}", f"{one['bits']:.1f}"]
+        for one in json.loads((RESULTS / "precisions.json").read_text())["precisions"]
+    )
+    return table("precision|µs, 4096 tokens:|µs, 16 tokens:|error:|bits a weight:", rows)
+
+
 def losses(below: str, *suites: str) -> str:
     return _problems(record for suite in suites for record in ours(suite) if record.ratio < float(below))
 
@@ -64,7 +73,7 @@ def headline(*places: str) -> str:
 def _problems(records: Iterable[results.Record]) -> str:
     rows = (
         [
-            one.label if one.op == "gemm" else f"`{one.op}` {one.label}",
+            one.label if one.op.startswith("gemm") else f"`{one.op}` {one.label}",
             f"{one.median_us:.1f}",
             f"{one.tflops:.0f}" if one.tflops and one.op.startswith(("gemm", "attention")) else "",
             one.peer,

@@ -99,7 +99,7 @@ def compare(result: torch.Tensor, expected: Iterable[Expected]) -> Verdict:
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[one.itemsize]
-    return one.dtype == other.dtype and torch.equal(one.view(bits), other.view(bits))
+    return one.dtype == other.dtype and torch.equal(one.resolve_neg().view(bits), other.resolve_neg().view(bits))
 
 
 def _coordinates(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 
 # Tensor-core opcodes from newest to oldest, then the CUDA cores' multiply-add.
-_MATRIX_OPCODES = ("UTCHMMA", "HGMMA", "QGMMA", "IGMMA", "HMMA", "IMMA", "FFMA2", "FFMA")
+_MATRIX_OPCODES = ("UTCHMMA", "HGMMA", "QGMMA", "IGMMA", "QMMA", "HMMA", "IMMA", "FFMA2", "FFMA")
 
 
 class CompileError(RuntimeError):

@@ -19,7 +19,7 @@ from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
 
 _ROWS = formula(survey_row, largest_size, quantize_row, statistics=1, widest=16384, a_thread=32)
-_GROUPS, _BLOCK = TileConfig(32, STEP, 4), TileConfig(STEP, STEP, 8)
+_GROUPS, _BLOCK = TileConfig(32, STEP, 4), TileConfig(STEP, STEP, 16)
 
 
 def held_as(dtype: torch.dtype, device: Device) -> torch.dtype:

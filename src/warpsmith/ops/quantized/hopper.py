@@ -14,11 +14,12 @@ from warpsmith.ops.gemm.split_k import in_units
 from warpsmith.ops.quantized.factors import Factors, make_plan
 from warpsmith.ops.quantized.hopper_kernel import sum_integers, sum_promoted, sum_widened
 from warpsmith.ops.quantized.scales import is_shared, is_stepped
-from warpsmith.runtime.device import Device
+from warpsmith.runtime.device import KIB, Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (32, 64), (16, 128), (16, 64))
+_IN_FLIGHT = 96 * KIB  # for each SM. With more, a product that is bound by memory measures slower
 
 
 class Hopper(Kernel[Problem, SiblingConfig]):
@@ -33,7 +34,8 @@ class Hopper(Kernel[Problem, SiblingConfig]):
         factors = Factors.of(problem)
         config = _first_choice(factors, device)._replace(**settings)
         arrangement = _arrangement(factors, config)
-        config = config._replace(stages=settings.get("stages", arrangement.most_stages(device)))
+        stages = min(max(4, _IN_FLIGHT // arrangement.stage_bytes), arrangement.most_stages(device))
+        config = config._replace(stages=settings.get("stages", stages))
         if fault := arrangement.fault(config.stages, _widest(factors, arrangement.swapped), device):
             raise ValueError(f"kernel 'hopper' cannot use {dict(settings)}: {fault}")
         return factors.scheduled(config, device, settings)

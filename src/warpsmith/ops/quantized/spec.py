@@ -24,7 +24,8 @@ from warpsmith.runtime.spec import Call, Expected, Suite
 
 def quantized_by_pytorch(x: torch.Tensor, name: str, granularity: str) -> Quantized:
     """For making inputs, so that a check of one kernel does not rest on another."""
-    return Quantized(*QUANTIZE.in_pytorch(x, None, FORMATS[name], granularity), granularity, x.dtype)
+    data, scale = QUANTIZE.in_pytorch(x, None, FORMATS[name], granularity)
+    return Quantized(data, scale, granularity, x.dtype)
 
 
 def uneven(x: torch.Tensor) -> torch.Tensor:

@@ -69,7 +69,8 @@ class Quantized(Packed):
             transpose = Quantized(data, scale, self.granularity, self.source_dtype)
         else:
             transpose = Quantized(self.data, self.scale, self.granularity, self.source_dtype)
-            transpose.data, transpose.scale, transpose._is_transposed = data, scale, True
+            transpose._buffers.update(data=data, scale=scale)  # which, unlike an assignment, torch.compile can trace
+            transpose._is_transposed = True
         transpose._source = source
         return transpose
 
