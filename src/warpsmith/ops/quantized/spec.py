@@ -185,6 +185,13 @@ class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
         is_plain = case.m > 16 and case.n % 16 == case.k % 16 == 0 and case.dtype != "e5m2"
         return "torch" if is_plain and device.arch >= 89 and not case.weight_only else "cublas"
 
+    def observe(self, call: Call, result: Any) -> Any:
+        """`torch._int_mm` leaves the scales to its caller."""
+        if call.kwargs.get("kernel") != "torch" or result.dtype != torch.int32:
+            return result
+        given = self.request(call).tensors
+        return result * given["a_scale"] * given["b_scale"].t()
+
     def factors(self, request: Request) -> tuple[torch.Tensor, torch.Tensor]:
         a, b = (values_of(request.tensors[x], request.tensors[f"{x}_scale"], torch.float64) for x in "ab")
         return a, b
