@@ -33,8 +33,10 @@ def narrow(x: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tenso
 @triton.jit
 def widen(x: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Exact in any float of 16 bits or more."""
-    if FORMAT == "int8" or x.dtype != tl.int8:
+    if FORMAT == "int8":
         return x.to(DTYPE)
+    elif x.dtype != tl.int8:  # Triton's direct way from e5m2 to bfloat16 loses Inf and NaN
+        return x.to(tl.float16).to(tl.float32).to(DTYPE)
     elif FORMAT == "e5m2":  # the upper half of a float16
         return (x.to(tl.int16) << 8).to(tl.float16, bitcast=True).to(DTYPE)
     else:  # in a float16's places, with an exponent that is 8 too low

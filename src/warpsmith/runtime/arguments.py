@@ -6,7 +6,7 @@ of the compiled code unless wrapped in `Const`. Tuples, named or not, group argu
 kernel as tuples.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,9 +45,9 @@ class TensorMap(NamedTuple):
 
 
 class Scalar(NamedTuple):
-    """A float32 that may differ from call to call."""
+    """A float32 that may differ from call to call; or with no slot, is always 1."""
 
-    slot: int
+    slot: int | None
 
 
 class Int(NamedTuple):
@@ -112,6 +112,15 @@ def split(arguments: tuple[Any, ...], leaves: list[Leaf]) -> Signature:
         else:
             signature.append(split(argument, leaves))
     return tuple.__new__(type(arguments), signature)
+
+
+def with_slots(arguments: Any, slots: Sequence[int | None]) -> Any:
+    """The same arguments, with `slots[i]` in place of each slot i."""
+    if isinstance(arguments, Pointer | Tiled | TensorMap | Scalar):
+        return arguments if arguments.slot is None else type(arguments)(slots[arguments.slot], *arguments[1:])  # type: ignore[arg-type, call-arg]
+    if isinstance(arguments, Const | Int) or not isinstance(arguments, tuple):
+        return arguments
+    return tuple.__new__(type(arguments), [with_slots(member, slots) for member in arguments])
 
 
 def parameter_codes(node: Any) -> list[str]:

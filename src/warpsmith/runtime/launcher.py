@@ -96,6 +96,8 @@ def _lay_out(launch: Launch, device: Device) -> _Step:
         elif isinstance(leaf, TensorMap):
             addresses.append((offset // 8, leaf.slot))
             fields.append(driver.tensor_map(*leaf[1:], driver.SWIZZLE_128, False))
+        elif leaf.slot is None:
+            fields.append(1)
         else:
             scalars.append((offset // 4, leaf.slot))
             fields.append(0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.runtime.arguments import split
+from warpsmith.runtime.arguments import split, with_slots
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.program import Launch, Runner, check_fit
@@ -30,6 +30,12 @@ class Plan:
         """The slot of a new buffer of `size` bytes."""
         self.scratch.append(size)
         return self.operands + len(self.scratch) - 1
+
+    def include(self, other: "Plan", operands: Sequence[int | None]) -> None:
+        """Adds the launches of `other`, given the slot here of each of its operands. A scalar with none is 1."""
+        slots = [*operands, *map(self.allocate, other.scratch)]
+        self.launches += [step._replace(arguments=with_slots(step.arguments, slots)) for step in other.launches]
+        self.copies += other.copies
 
     def binaries(self) -> list[Binary]:
         """Compiles every launch, which needs no GPU."""

@@ -7,7 +7,8 @@ A row is scaled by a power of four, so that its largest element lies in [2^13, 2
 hold x to 2^-22 of itself, as long as `high` is a normal number. A smaller element is *faint*, and is held only
 to 2^-36. Its partner in a product is below 2^15, so it puts an error below 2^-18 into a scaled sum, the tensor
 cores' truncation included. That is under 2^-22 of any sum of 16 or more. So a sum is *sound* if it reaches the
-floor of its row plus that of its column, where each faint element adds 16 to a floor.
+floor of its row plus that of its column, where each faint element adds 16 to a floor. One that is far too small
+for either half is simply lost, and adds less: 2^22 times what it could have put into the sum.
 """
 
 from typing import NamedTuple
@@ -31,6 +32,7 @@ RUN = tl.constexpr(64)  # each row of the result alternates between runs of high
 LOW = tl.constexpr(2.0**-11)  # the weight of a low half
 FAINT = tl.constexpr(2.0**-14)
 FLOOR = tl.constexpr(16.0)
+LOST = tl.constexpr(2.0**-37)  # below this, both halves are zero
 
 _TILE_ROWS = 64
 
@@ -77,7 +79,9 @@ def gemm_halve(x: View, roots: View, floors: View, halves: View, tiling: Tiling,
     whole_run = tl.full((1, 1), True, tl.int1)
     write(halves, with_cols(tile, tile.cols + tile.part * RUN, whole_run), high)
     write(halves, with_cols(tile, tile.cols + (tile.part + 1) * RUN, whole_run), low)
-    floor = tl.sum(tl.where((tl.abs(scaled) < FAINT) & (values != 0), FLOOR, 0.0), 1, keep_dims=True)
+    size = tl.abs(scaled)
+    doubt = tl.where(size < LOST, tl.maximum(size * (1 / LOST), 2.0**-10), FLOOR)  # scaling may have made it zero
+    floor = tl.ceil(tl.sum(tl.where((size < FAINT) & (values != 0), doubt, 0.0), 1, keep_dims=True))
     addresses, inside = reach(floors, tile)
     tl.atomic_add(addresses, floor, mask=inside & (floor > 0), sem="relaxed")  # whole numbers, so in any order
 

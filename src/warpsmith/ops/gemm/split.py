@@ -14,7 +14,7 @@ from warpsmith.ops.gemm.problem import SLOTS, A, B, GemmProblem
 from warpsmith.ops.gemm.sibling import Arrangement, Sibling, add_sibling
 from warpsmith.ops.gemm.split_hopper import sum_halves
 from warpsmith.ops.gemm.split_k import Units, in_units
-from warpsmith.ops.gemm.split_kernel import BAND, Survey, gemm_mend, gemm_split
+from warpsmith.ops.gemm.split_kernel import BAND, PATCH, Survey, gemm_mend, gemm_split
 from warpsmith.runtime.arguments import WIDE, Pointer
 from warpsmith.runtime.device import KIB, Device
 from warpsmith.runtime.kernel import Kernel, Settings
@@ -57,7 +57,7 @@ class Split(Kernel[GemmProblem, SiblingConfig]):
             m, n = extent(problem.m, problem.a.transposed()), extent(problem.n, problem.b)
             sizes = m, n, extent(problem.k, problem.a, problem.b.transposed())
             arguments = (strided(problem.a, A), strided(problem.b, B), sizes, verdicts, *units.through_pointers())
-            add_launch(plan, gemm_mend, 8, (bands, 1, 1), arguments, stages=2)
+            add_launch(plan, gemm_mend, 4, (bands * config.tile_n // PATCH.value, 1, 1), arguments, stages=2)
         return plan
 
     def _first_choice(self, device: Device) -> SiblingConfig:
@@ -85,6 +85,8 @@ class HopperSplit(Split):
         return SiblingConfig(128, 128, stages=3)
 
     def _fault(self, config: SiblingConfig, device: Device) -> str | None:
+        if config.tile_n not in (64, 128):
+            return "tile_n must be 64 or 128"
         return _arrangement(config).fault(config.stages, 128, device)
 
     def _add_product(

@@ -17,6 +17,7 @@ from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.strided import Strided, addresses
 
 BAND = tl.constexpr(64)  # rows of a tile that share a verdict
+PATCH = tl.constexpr(32)  # columns of a band that one block mends: few, since one slow block holds up the call
 
 
 class Survey(NamedTuple):
@@ -97,13 +98,15 @@ def gemm_mend(
     """Multiplies the float32 factors on CUDA cores, for each band that was not sound. Most blocks end at once."""
     DEPTH: tl.constexpr = 16
     BANDS: tl.constexpr = schedule.TILE_M // BAND
+    PATCHES: tl.constexpr = schedule.TILE_N // PATCH
+    band = tl.program_id(0) // PATCHES
     wait_for_previous_kernel(STARTS_EARLY)
-    if tl.load(verdicts + tl.program_id(0)) == 0:
+    if tl.load(verdicts + band) == 0:
         m, n, k = sizes
-        work = locate(schedule, tl.program_id(0) // BANDS)
-        rows = work.row + tl.program_id(0) % BANDS * BAND + tl.arange(0, BAND)[:, None]
-        cols = work.col + tl.arange(0, schedule.TILE_N)[None, :]
-        total = tl.zeros((BAND, schedule.TILE_N), tl.float32)
+        work = locate(schedule, band // BANDS)
+        rows = work.row + band % BANDS * BAND + tl.arange(0, BAND)[:, None]
+        cols = work.col + tl.program_id(0) % PATCHES * PATCH + tl.arange(0, PATCH)[None, :]
+        total = tl.zeros((BAND, PATCH), tl.float32)
         for step in range(tl.cdiv(tl.minimum(work.steps * RUN, k - work.first_step * RUN), DEPTH)):
             depths = work.first_step * RUN + step * DEPTH + tl.arange(0, DEPTH)
             a_tile = tl.load(addresses(a, work.batch, rows, depths[None, :]), (rows < m) & (depths[None, :] < k), 0.0)

@@ -96,7 +96,7 @@ def emulate(program: CudaProgram, launch: Launch, values: Sequence[Any]) -> None
         if isinstance(argument, Pointer):
             cells.append(c_uint64(memory.add(parameter.name, span(values[argument.slot]), parameter.read_only)))
         elif isinstance(argument, Scalar):
-            cells.append(ctypes.c_float(values[argument.slot]))
+            cells.append(ctypes.c_float(1 if argument.slot is None else values[argument.slot]))
         elif isinstance(argument, Int):
             cells.append((ctypes.c_int64 if argument.wide else c_int)(argument.value))
         else:

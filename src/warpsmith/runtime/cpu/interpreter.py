@@ -85,7 +85,7 @@ def _bind(argument: Any, values: Sequence[Any]) -> Any:
             return _scalar(argument.value, np.int64, tl.int64)
         return _scalar(argument.value, np.int32, tl.int32)
     if isinstance(argument, Scalar):
-        return _scalar(values[argument.slot], np.float32, tl.float32)
+        return _scalar(1 if argument.slot is None else values[argument.slot], np.float32, tl.float32)
     if isinstance(argument, Pointer):
         address = values[argument.slot].data_ptr()
         if argument.aligned and address % ALIGNMENT:
