@@ -20,7 +20,11 @@ from warpsmith.runtime.program import shared_bytes
 from warpsmith.runtime.spec import Call
 
 GEMM = registry.find_spec("gemm")
-MEMORY_BOUND = [op for op in registry.op_names() if not op.startswith(("gemm", "attention")) and "quantize" not in op]
+MEMORY_BOUND = [
+    op
+    for op in registry.op_names()
+    if not op.startswith(("gemm", "attention", "conv", "grouped", "moe")) and "quantize" not in op
+]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 VIEWS = {

@@ -5,9 +5,12 @@ from warpsmith._version import __version__
 from warpsmith.lab.explain import explain
 from warpsmith.lab.measure import measure
 from warpsmith.ops.attention.api import attention, attention_decode, attention_varlen
+from warpsmith.ops.conv.api import conv2d
 from warpsmith.ops.elementwise.api import add, gelu, relu, sigmoid, silu, swiglu, transpose
 from warpsmith.ops.gemm.api import gemm, linear
+from warpsmith.ops.grouped.api import grouped_gemm
 from warpsmith.ops.loss.api import cross_entropy, linear_cross_entropy
+from warpsmith.ops.moe.api import moe, route
 from warpsmith.ops.quantized.api import quantize
 from warpsmith.ops.quantized.tensor import Quantized
 from warpsmith.ops.rope.api import rope
@@ -26,21 +29,25 @@ __all__ = [
     "attention",
     "attention_decode",
     "attention_varlen",
+    "conv2d",
     "cross_entropy",
     "emulate",
     "explain",
     "gelu",
     "gemm",
+    "grouped_gemm",
     "lab",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
     "log_softmax",
     "measure",
+    "moe",
     "quantize",
     "relu",
     "rms_norm",
     "rope",
+    "route",
     "sigmoid",
     "silu",
     "softmax",

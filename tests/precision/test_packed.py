@@ -142,6 +142,14 @@ def test_a_model_compiles_whole_with_dynamic_shapes(device):
 
 
 @pytest.mark.heavy
+def test_compiled_with_a_weight_that_needs_a_gradient_only_the_backward_pass_raises():
+    weight = ws.quantize(CPU.randn(8, 16, requires_grad=True), "int8")
+    y = compiled(lambda x: ws.linear(x, weight), CPU)(CPU.randn(2, 16))
+    with pytest.raises(RuntimeError, match="no gradient"):
+        y.sum().backward()
+
+
+@pytest.mark.heavy
 def test_opcheck(device):
     x, weight = device.randn(3, 16, requires_grad=True), device.randn(8, 16)
     calls = [(ws.linear, x, PACKERS[name](weight)) for name in ("int8", "sparse")]
@@ -173,6 +181,26 @@ def test_first_calls_in_a_graph_and_the_same_bits_every_time():
     assert all(all(map(same_bits, replayed, results())) for _ in range(200))
 
 
+def test_buffers_that_were_changed_behind_its_back_are_refused():
+    x, model = CPU.randn(2, 160), holding(ws.quantize(CPU.randn(40, 160), "int8"))
+    with pytest.raises(TypeError, match="use to"):
+        model.type(FP32)
+    scale = model.weight.scale
+    for changed, error in ((scale.flatten(), ValueError), (scale.bfloat16(), TypeError)):
+        model.weight.scale = changed
+        with pytest.raises(error, match="scale"):
+            ws.linear(x, model.weight)
+
+
+@every_packer
+def test_a_skeleton_with_no_memory_runs_and_loads(fallback_allowed, pack):
+    skeleton, saved = (holding(pack(Target(place).randn(8, 16))) for place in ("meta", "cpu"))
+    with pytest.warns(ws.FallbackWarning):
+        assert ws.linear(Target("meta").randn(2, 16), skeleton.weight).shape == (2, 8)
+    skeleton.load_state_dict(saved.state_dict(), assign=True)
+    assert same_bits(dense(skeleton.weight), dense(saved.weight))
+
+
 def test_float32_goes_to_pytorch_and_says_so():
     with ws.emulate(), pytest.raises(NotImplementedError, match="float16, bfloat16 or a Quantized"):
         ws.linear(torch.ones(2, 8), ws.quantize(torch.ones(4, 8), "int8"))
@@ -183,7 +211,7 @@ def test_bad_products_name_their_cause():
     int8, fp8, sparse = ws.quantize(weight, "int8"), ws.quantize(weight, "e4m3"), ws.sparsify(weight, prune=True)
     for call, error, words in [
         (lambda: ws.gemm(x, int8), ValueError, "run across K"),
-        (lambda: ws.linear(int8, weight), TypeError, "exchange the factors"),
+        (lambda: ws.linear(int8, weight), TypeError, "quantize the weight too"),
         (lambda: ws.linear(int8, fp8), TypeError, "int8 and e4m3"),
         (lambda: ws.linear(x[:, :4], int8), ValueError, r"K = 8 cannot take shape \(4, 4\)"),
         (lambda: ws.linear(x, int8, CPU.randn(3)), ValueError, r"bias must have shape \(8,\)"),

@@ -124,7 +124,7 @@ def checked(job: Job, call: Call, kernel: str | None, reference: Reference | Non
         route = job.spec.route(call.using(kernel))
         if route.choice is not None:
             record.kernel, record.config = route.choice.kernel.name, route.choice.config._asdict()
-        verdict = check(job.spec, call.using(kernel), reference)
+        verdict = check(job.spec, call.using(kernel), reference if job.spec.shares_reference(kernel) else None)
         record.passed, record.error, record.note = verdict.passed, verdict.share, verdict.fault
     except (NotImplementedError, EmulationError) as refusal:
         record.note = reason_of(refusal)

@@ -25,5 +25,5 @@ def divisor(value: int) -> Divisor:
 @triton.jit
 def divide(dividend: tl.tensor, by: Divisor) -> tl.tuple:
     """The quotient and the remainder."""
-    quotient = tl.umulhi(dividend.to(tl.uint64) * 4, by.reciprocal.to(tl.uint64)).to(tl.int32)
+    quotient = tl.umulhi(tl.cast(dividend, tl.uint64) * 4, by.reciprocal.to(tl.uint64)).to(tl.int32)
     return quotient, dividend - quotient * by.value.to(tl.int32)

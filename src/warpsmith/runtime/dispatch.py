@@ -135,3 +135,13 @@ def autocast_result(x: torch.Tensor, *names: str) -> torch.dtype | None:
 def float32_precision() -> str:
     """PyTorch's setting for float32 matrix products on a GPU, by whichever of its APIs it was made."""
     return "tf32" if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32" else "ieee"
+
+
+@_run_while_tracing
+def convolution_precision() -> str:
+    """The same for cuDNN's convolutions, which by default is "tf32"."""
+    return "tf32" if torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" else "ieee"
+
+
+def needs_gradient(arrays: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays)

@@ -38,13 +38,18 @@ _PORTABLE = {
     "quantized.convert:Dequantize": ("dequantize",),
     "quantized.portable:Portable": ("gemm_quantized",),
     "sparse.kernels:Portable": ("gemm_sparse",),
+    "conv.portable:Portable": ("conv2d", "conv2d_backward"),
+    "conv.portable:WeightGradient": ("conv2d_weight_backward",),
+    "grouped.portable:Portable": ("grouped_gemm",),
+    "grouped.portable:Backward": ("grouped_gemm_backward",),
+    "moe.kernels:Portable": ("moe",),
     "attention.portable:Forward": ("attention", "attention_varlen"),
     "attention.portable:Backward": ("attention_backward", "attention_varlen_backward"),
     "attention.portable:Decode": ("attention_decode",),
 }
 _FAMILIES = {op: kernel.partition(".")[0] for kernel, ops in _PORTABLE.items() for op in ops}
 _SPECS = {
-    op: f"{_OPS}.{family}.spec:{op.title().replace('_', '')}Spec"
+    op: f"{_OPS}.{family}.spec:{''.join(map(str.capitalize, op.split('_')))}Spec"
     for op, family in {"gemm": "gemm", **_FAMILIES}.items()
 }
 
@@ -74,6 +79,24 @@ _KERNELS["gemm_sparse"] = {
     "cusparselt": f"{_OPS}.sparse.peers:Cusparselt",
     "cublas": f"{_OPS}.sparse.peers:Cublas",
 }
+_CUDNN = {"cudnn": f"{_OPS}.conv.peers:Cudnn"}
+_KERNELS["conv2d"] = _KERNELS["conv2d_backward"] = {
+    "portable": f"{_OPS}.conv.portable:Portable",
+    "implicit": f"{_OPS}.conv.portable:Implicit",
+    "gemm": f"{_OPS}.conv.pointwise:Pointwise",
+    "winograd": f"{_OPS}.conv.winograd:Winograd",
+    "hopper": f"{_OPS}.conv.hopper:Hopper",
+    **_TORCH,
+    **_CUDNN,
+}
+_KERNELS["conv2d_weight_backward"] |= _CUDNN
+for _op, _hopper in {
+    "grouped_gemm": "grouped.hopper:Hopper",
+    "grouped_gemm_backward": "grouped.hopper:Backward",
+    "moe": "moe.kernels:Hopper",
+}.items():
+    _peer = f"{_OPS}.{_FAMILIES[_op]}.peers:Torch"
+    _KERNELS[_op] = {"portable": _KERNELS[_op]["portable"], "hopper": f"{_OPS}.{_hopper}", "torch": _peer}
 for _op in (op for op, family in _FAMILIES.items() if family == "rows" and op != "add_rms_norm"):
     _KERNELS[_op] = {"cluster": f"{_OPS}.rows.cluster:Cluster"} | _KERNELS[_op]
 for _op, _others in {

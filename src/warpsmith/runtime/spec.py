@@ -118,6 +118,10 @@ class Spec(ABC, Generic[Case]):
         """Common mistakes in words, each with the call that a kernel that makes it answers instead."""
         return iter(())
 
+    def shares_reference(self, kernel: str | None) -> bool:
+        """Whether a call with this kernel is expected to give what an ordinary call is, within the same bound."""
+        return True
+
     def observe(self, call: Call, result: Any) -> Any:
         """What to hold against `expected`, where more than one result is right. May raise KernelFault."""
         return result

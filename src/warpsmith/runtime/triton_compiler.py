@@ -25,6 +25,7 @@ from triton.compiler.code_generator import ASTFunction
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.runtime.jit import JITCallable
 
 from warpsmith.runtime import cache
 from warpsmith.runtime.arguments import Const, Parameter, Signature
@@ -109,7 +110,7 @@ def _sources(functions: list[Any]) -> list[str]:
         scopes += [vars(x) for x in map(scopes[0].get, words) if isinstance(x, ModuleType)]
         for scope in (scope for scope in scopes if not scope["__name__"].startswith("triton.")):
             for word, value in ((word, scope.get(word)) for word in words):
-                if isinstance(value, triton.JITFunction) and all(value is not x for x in functions):
+                if isinstance(value, JITCallable) and all(value is not x for x in functions):
                     functions.append(value)
                 elif isinstance(value, tl.constexpr):
                     found.append(f"{word} = {value.value!r}")

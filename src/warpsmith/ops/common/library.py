@@ -13,7 +13,7 @@ from warpsmith.runtime.dispatch import announce_fallback, is_direct, mode, opera
 
 NO_KERNEL = "this op has no kernel of ours: name one with kernel="
 
-_OURS = ("portable", "cluster", "hopper", "split")
+_OURS = ("portable", "cluster", "hopper", "split", "implicit", "winograd", "gemm")
 
 _library = torch.library.Library("warpsmith", "FRAGMENT")
 

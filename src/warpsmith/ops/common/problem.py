@@ -1,5 +1,6 @@
 """The Problem that kernels see of a request."""
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -44,6 +45,27 @@ class Operand(NamedTuple):
     def select(self, index: int) -> "Operand":
         """Of its last dimension."""
         return self.narrow(-1, index, 1)._replace(shape=self.shape[:-1], strides=self.strides[:-1])
+
+    def take(self, dim: int, indices: range) -> "Operand":
+        """These indices along `dim`, which may run backwards."""
+        strides = list(self.strides)
+        strides[dim] *= indices.step if len(indices) > 1 else 0
+        return self.narrow(dim, indices.start, len(indices))._replace(strides=tuple(strides))
+
+    def permute(self, *dims: int) -> "Operand":
+        """Dimensions of size 1 may be left out."""
+        return self._replace(shape=tuple([self.shape[i] for i in dims]), strides=tuple([self.strides[i] for i in dims]))
+
+    def unflatten(self, dim: int, outer: int) -> "Operand":
+        inner, step = self.shape[dim] // outer, self.strides[dim]
+        shape = (*self.shape[:dim], outer, inner, *self.shape[dim + 1 :])
+        strides = (*self.strides[:dim], inner * step * (outer > 1), step * (inner > 1), *self.strides[dim + 1 :])
+        return self._replace(shape=shape, strides=strides)
+
+    def view(self, *shape: int) -> "Operand":
+        """Of a dense one. A size of -1 stands for the rest."""
+        rest = math.prod(self.shape) // max(1, -math.prod(shape))
+        return Operand.of(self.slot, self.dtype, [rest if size == -1 else size for size in shape])
 
     def transposed(self) -> "Operand":
         (*batch, rows, cols), (*steps, row, col) = self.shape, self.strides

@@ -8,7 +8,7 @@ import torch
 from warpsmith.ops.common import eager, library
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Request
-from warpsmith.runtime import interop
+from warpsmith.runtime import interop, registry
 from warpsmith.runtime.device import Device, device_at
 from warpsmith.runtime.dispatch import announce_fallback, mode
 from warpsmith.runtime.plan_cache import call_key
@@ -54,6 +54,13 @@ def route(request: Request, kernel: str | None, device: Device | None = None) ->
     problem, device = Problem.of(request, request.blanks), device or device_at(request.first.get_device())
     choice = eager.choose(problem, device, kernel)
     return Route(choice.reason, choice, problem, device)
+
+
+def prefer_hopper(problem: Problem, device: Device) -> tuple[str, str] | None:
+    """An op's `prefer`, if its kernel "hopper" is the better one wherever it runs."""
+    if device.arch == 90 and registry.find_kernel(problem.op.name, "hopper").refusal(problem, device) is None:
+        return "hopper", f"{device.name} has TMA and wgmma"
+    return None
 
 
 def _runs_on_cpu_op(request: Request, kernel: str | None) -> bool:

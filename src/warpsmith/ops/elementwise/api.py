@@ -118,3 +118,10 @@ def _is_watched(input: Any) -> bool:
 
 def _write_back(function: Callable[..., Any], x: torch.Tensor, kernel: str | None) -> torch.Tensor:
     return x.copy_(function(x.clone() if function is silu else x, kernel=kernel))  # SiLU's backward needs the old x
+
+
+def activated(x: Any, activation: str) -> Any:
+    """One of the activations that a product can fuse, as an op of its own, for when a gradient must pass it."""
+    if activation in ("gelu", "gelu_tanh"):
+        return gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return relu(x) if activation == "relu" else silu(x)

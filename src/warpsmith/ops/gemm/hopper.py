@@ -44,8 +44,8 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
 
     def plan(self, problem: GemmProblem, config: HopperConfig, device: Device) -> Plan:
         plan = Plan(device, SLOTS)
-        a = readable(plan, problem.a, A, problem.tf32)
-        b = readable(plan, problem.b.transposed(), B, problem.tf32)
+        a = readable(plan, problem.a, A, "a", problem.tf32)
+        b = readable(plan, problem.b.transposed(), B, "b", problem.tf32)
         tall, wide = (b, a) if config.swapped else (a, b)
         # Registers at launch are the average over the consumers' warpgroups and the loader's.
         program = TritonProgram(gemm_hopper, registers=168 if config.warpgroups == 2 else 136)

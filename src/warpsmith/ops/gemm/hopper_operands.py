@@ -21,11 +21,15 @@ class Staging(NamedTuple):
     spare_bytes: int  # of shared memory
 
 
-def gluon_fault(problem: GemmProblem, device: Device) -> str | None:
+def hopper_fault(device: Device) -> str | None:
     if device.emulated:
         return "it is written in Gluon, which runs only on a GPU"
-    if device.arch != 90:
-        return f"it needs sm_90, and {device.name} is sm_{device.arch}"
+    return None if device.arch == 90 else f"it needs sm_90, and {device.name} is sm_{device.arch}"
+
+
+def gluon_fault(problem: GemmProblem, device: Device) -> str | None:
+    if fault := hopper_fault(device):
+        return fault
     if problem.k == 0:
         return "K is 0, and TMA cannot describe an empty matrix"
     if max(problem.m, problem.n, problem.k, problem.batch) >= WIDE:
@@ -35,10 +39,9 @@ def gluon_fault(problem: GemmProblem, device: Device) -> str | None:
     return None
 
 
-def readable(plan: Plan, matrix: Matrix, slot: int, along_k: bool) -> tuple[Matrix, int]:
+def readable(plan: Plan, matrix: Matrix, slot: int, name: str, along_k: bool) -> tuple[Matrix, int]:
     """The operand, with K along its columns, or a copy that TMA can read. `along_k` is as for `Matrix.tma_reads`."""
     if not matrix.tma_reads(along_k):
-        name = "ab"[slot]
         if matrix.row == 1 and not matrix.row_major and not along_k:  # keep it column-major, so reads coalesce
             copy, slot = pack(plan, matrix.transposed(), slot, f"{name}, to align its columns to 16 bytes")
             matrix = copy.transposed()

@@ -47,6 +47,17 @@ def bias_for(total: gl.tensor, epilogue: Epilogue, col: gl.tensor, SWAP: gl.cons
 
 
 @gluon.jit
+def stage(strip: gl.tensor, buffer: gl.shared_memory_descriptor, BUFFERS: gl.constexpr) -> None:
+    """Makes a strip ready for a TMA store, in one of BUFFERS that take turns."""
+    strip = strip.to(buffer.dtype)
+    tma.store_wait(BUFFERS - 1)  # the last store from this buffer has read it,
+    barrier()  # which only the thread that issued it knows
+    buffer.store(strip)
+    hopper.fence_async_shared()  # TMA reads through another proxy than these writes
+    barrier()  # and must see those of every warp
+
+
+@gluon.jit
 def by_tma(
     strip: gl.tensor,
     out: Tiles,
@@ -58,12 +69,7 @@ def by_tma(
 ) -> None:
     BUFFERS: gl.constexpr = staging.shape[0]
     buffer = staging.index(turn % BUFFERS)
-    strip = strip.to(out.descriptor.dtype)
-    tma.store_wait(BUFFERS - 1)  # the last store from this buffer has read it,
-    barrier()  # which only the thread that issued it knows
-    as_matrix(out, buffer, False).store(strip)
-    hopper.fence_async_shared()  # TMA reads through another proxy than these writes
-    barrier()  # and must see those of every warp
+    stage(strip, as_matrix(out, buffer, False), BUFFERS)
     store_tile(out, slab, row, col, buffer)
 
 

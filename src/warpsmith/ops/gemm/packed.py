@@ -33,6 +33,10 @@ class Product(NamedTuple):
     options: tuple[Any, ...]
 
 
+def read_facts(extra_state: torch.Tensor) -> dict[str, Any]:
+    return json.loads(bytes(extra_state.tolist()))
+
+
 class Packed(torch.nn.Module):
     """Its tensors are buffers, so a model that holds it moves and saves them."""
 
@@ -53,10 +57,10 @@ class Packed(torch.nn.Module):
     def nbytes(self) -> int:
         return sum(buffer.numel() * buffer.itemsize for buffer in self.buffers())
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:  # type: ignore[override]
-        """A copy on `device`. As with a tensor, and unlike a module, this one stays where it is."""
-        if isinstance(device, torch.dtype):
-            raise TypeError(f"a {type(self).__name__} moves only to a device, and {device} is a dtype")
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:  # type: ignore[override]
+        """The same on `device`. As with a tensor, and unlike a module, this one stays where it is."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"a {type(self).__name__} moves only to a device, not to a {type(device).__name__}")
         moved = self.from_state_dict(self.state_dict())
         moved._apply(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         return moved._made_from(self._source)
@@ -77,7 +81,7 @@ class Packed(torch.nn.Module):
     def from_state_dict(cls, state: Mapping[str, torch.Tensor], prefix: str = "") -> Self:
         """Makes one from what `state_dict` gave, sharing its tensors. `prefix` is its name in a model, with a dot."""
         try:
-            facts = json.loads(bytes(state[prefix + _FACTS].tolist()))
+            facts = read_facts(state[prefix + _FACTS])
             if facts["format"] != FORMAT:
                 raise ValueError(
                     f"it is in format {facts['format']}, and this release reads {FORMAT}: upgrade warpsmith"
@@ -94,7 +98,7 @@ class Packed(torch.nn.Module):
         )
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        """There is nothing to set: `_load_from_state_dict` has found the facts equal."""
+        """Takes on the facts that `_load_from_state_dict` allows to differ."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Refuses another format, which `copy_` would convert without a word."""
@@ -157,8 +161,20 @@ class _Link(torch.autograd.Function):
 class _Tripwire(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: torch.Tensor, place: torch.device) -> torch.Tensor:
+        ctx.shape = source.shape
         return source.new_zeros((), device=place)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        raise RuntimeError(_NO_GRADIENT)
+        return torch.ops.warpsmith.refuse_gradient(grad).expand(ctx.shape), None
+
+
+def _refuse(grad: torch.Tensor) -> torch.Tensor:
+    raise RuntimeError(_NO_GRADIENT)
+
+
+# An operator, so that `torch.compile` can trace the backward pass without running into the error.
+_library = torch.library.Library("warpsmith", "FRAGMENT")
+_library.define("refuse_gradient(Tensor grad) -> Tensor")
+_library.impl("refuse_gradient", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake("warpsmith::refuse_gradient", torch.empty_like, lib=_library)

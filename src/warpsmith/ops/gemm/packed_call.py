@@ -6,17 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.ops.common.library import Kept
-from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Request, Results, check_devices
 from warpsmith.ops.common.solve import solve
-from warpsmith.ops.elementwise import api as elementwise
+from warpsmith.ops.elementwise.api import activated
 from warpsmith.ops.gemm import library
 from warpsmith.ops.gemm.packed import Finish, Packed, Product
 from warpsmith.ops.gemm.request import ACTIVATIONS, check_addends
 from warpsmith.ops.gemm.request import Request as DenseRequest
-from warpsmith.runtime import registry
-from warpsmith.runtime.device import Device
-from warpsmith.runtime.dispatch import autocast
+from warpsmith.runtime.dispatch import autocast, needs_gradient
 
 Tensor = torch.Tensor
 
@@ -38,7 +35,7 @@ class Operands(NamedTuple):
 
 def product_of(a: Any, b: Any, bias: Any, c: Any, finish: Finish, transposes: bool) -> Product:
     if not isinstance(b, Packed):
-        raise TypeError(f"only the weight, or b, may be {type(a).__name__} alone: exchange the factors")
+        raise TypeError(f"the input is {type(a).__name__} and the weight is not: quantize the weight too, or neither")
     if not isinstance(a, Tensor | Packed) or not all(x is None or isinstance(x, Tensor) for x in (bias, c)):
         raise TypeError(f"the operands of a {type(b).__name__} must be tensors")
     return b._product(autocast([a])[0] if isinstance(a, Tensor) else a, bias, c, finish, transposes)
@@ -47,13 +44,9 @@ def product_of(a: Any, b: Any, bias: Any, c: Any, finish: Finish, transposes: bo
 def multiply(a: Any, b: Any, bias: Any, c: Any, finish: Finish, transposes: bool, kernel: str | None) -> Tensor:
     """Where a gradient must pass the activation, that is an op of its own, which keeps its input."""
     make_request, arrays, options = product_of(a, b, bias, c, finish, transposes)
-    activation = finish.activation
-    if not (activation and torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arrays)):
+    if not (finish.activation and needs_gradient(arrays)):
         return solve(make_request, kernel, arrays, *options)
-    result = multiply(a, b, bias, c, finish._replace(activation=None), transposes, kernel)
-    if activation == "gelu_tanh":
-        return elementwise.gelu(result, approximate="tanh")
-    return getattr(elementwise, activation)(result)
+    return activated(multiply(a, b, bias, c, finish._replace(activation=None), transposes, kernel), finish.activation)
 
 
 def checked(a: Tensor, weight: Sequence[int], bias: Any, c: Any, b: Tensor) -> tuple[Tensor, Any]:
@@ -67,19 +60,13 @@ def checked(a: Tensor, weight: Sequence[int], bias: Any, c: Any, b: Tensor) -> t
     return a.contiguous(), c if c is None or c.dim() < 2 else c.expand(shape).contiguous()
 
 
-def prefer_hopper(problem: Problem, device: Device) -> tuple[str, str] | None:
-    if device.arch == 90 and registry.find_kernel(problem.op.name, "hopper").refusal(problem, device) is None:
-        return "hopper", f"{device.name} has TMA and wgmma"
-    return None
-
-
 def allocate(request: Request, place: torch.device, columns: int) -> Results:
     return (torch.empty((*request.first.shape[:-1], columns), dtype=request.modes["dtype"], device=place),)
 
 
 def in_pytorch(a: Tensor, weight: Tensor, bias: Any, c: Any, tripwire: Any, finish: Finish) -> Tensor:
     """From dense factors, which are at least as wide as float32."""
-    with torch.autocast(a.device.type, enabled=False):
+    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
         result = finish.alpha * (a @ weight.T)
     for addend, scale in ((c, finish.beta), (bias, 1.0), (tripwire, 1.0)):
         if addend is not None:

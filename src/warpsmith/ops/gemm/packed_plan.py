@@ -4,9 +4,9 @@ import math
 import operator
 
 from warpsmith.ops.common.problem import Operand, Problem
-from warpsmith.ops.gemm.problem import SLOTS, GemmProblem, TensorFacts, describe
-from warpsmith.ops.gemm.request import Request
-from warpsmith.runtime.device import NOWHERE, Device
+from warpsmith.ops.gemm.embedded import Addends, problem_of
+from warpsmith.ops.gemm.problem import SLOTS, GemmProblem
+from warpsmith.runtime.device import Device
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Runner
 
@@ -38,12 +38,7 @@ def as_matrix(operand: Operand) -> Operand:
 
 def as_gemm(problem: Problem) -> GemmProblem:
     """`b` is the K x N transpose of the weight, in the strides of the op's `b`."""
-
-    def facts(x: Operand | None) -> TensorFacts | None:
-        return x and TensorFacts(x.shape, x.strides, x.dtype, NOWHERE, not x.aligned)
-
     a, b, bias, c, out = problem.operands("a b bias c out")
     a, c, out = as_matrix(a), c and as_matrix(c), as_matrix(out)
     b = b.transposed()._replace(shape=(a.shape[1], out.shape[1]))
-    operands = map(facts, (a, b, bias, c, out))
-    return describe(Request._make((*operands, 1.0, 1.0, problem.mode("activation"), None, None, None)), out.shape)
+    return problem_of(a, b, out, False, Addends(bias, c, problem.mode("activation")))

@@ -17,6 +17,13 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "tf32":
+        a, b = round_to_tf32(a), round_to_tf32(b)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
 def gemm_portable(
     a: Strided,
     b: Strided,
@@ -49,9 +56,7 @@ def gemm_portable(
             b_inside &= depths[:, None] < k - step * TILE_K
         a_tile = tl.load(a_next, mask=a_inside, other=0.0)
         b_tile = tl.load(b_next, mask=b_inside, other=0.0)
-        if PRECISION == "tf32":
-            a_tile, b_tile = round_to_tf32(a_tile), round_to_tf32(b_tile)
-        total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
+        total = multiply(a_tile, b_tile, total, PRECISION)
         a_next += TILE_K * a.col
         b_next += TILE_K * b.row
     store_tile(alpha * total, out, saved, epilogue, work.slab, rows, cols)

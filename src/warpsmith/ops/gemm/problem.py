@@ -131,11 +131,11 @@ def describe(request: Request, shape: tuple[int, ...], saves: bool = False) -> G
         m,
         n,
         k,
-        _matrix(a, sizes, m, k, left),
-        _matrix(b, sizes, k, n, right),
-        _matrix(out, sizes, m, n, results[0]),
-        bias and _matrix(bias, [], 1, n, _strides(bias, 2)),
-        c and _matrix(c, sizes, m, n, results[1]),
+        make_matrix(a, sizes, m, k, left),
+        make_matrix(b, sizes, k, n, right),
+        make_matrix(out, sizes, m, n, results[0]),
+        bias and make_matrix(bias, [], 1, n, _strides(bias, 2)),
+        c and make_matrix(c, sizes, m, n, results[1]),
         request.activation,
         request.precision == "tf32" and a.dtype == torch.float32,
         saves,
@@ -162,7 +162,7 @@ def _axes(sizes: Sequence[int], strides: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(axes)
 
 
-def _matrix(facts: TensorFacts, sizes: list[int], rows: int, cols: int, strides: list[int]) -> Matrix:
+def make_matrix(facts: TensorFacts, sizes: list[int], rows: int, cols: int, strides: list[int]) -> Matrix:
     row, col = strides[-2:]
     if cols == 1 and row != 1:  # a lone column or row is contiguous in its short direction
         col = 1

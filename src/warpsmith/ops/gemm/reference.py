@@ -37,7 +37,7 @@ def expected(request: Request, shape: tuple[int, ...], rounding: Rounding) -> It
         rows = piece.double()
         value = request.alpha * (rows @ b)
         spread = abs(request.alpha) * (rows.square() @ b_squared).sqrt()
-        bound = _summation_bound(spread, value.abs(), a.shape[-1], rounding)
+        bound = summation_bound(spread, value.abs(), a.shape[-1], rounding)
         if rounding == "split":
             bound = bound + _HALVES * abs(request.alpha) * (rows.abs() @ b.abs())
         bias = request.bias if request.bias is None or b.dim() > 1 else request.bias.reshape(())
@@ -46,14 +46,18 @@ def expected(request: Request, shape: tuple[int, ...], rounding: Rounding) -> It
                 term = scale * addend.detach().expand(shape)[index].double()
                 value = value + term
                 bound = bound + 2 * _FLOAT32 * (term.abs() + value.abs())
-        if request.activation:
-            bound = _STEEPEST * bound + 16 * _FLOAT32 * value.abs()  # a few special functions, each to 2 ulp
-            value = ACTIVATIONS[request.activation](value)
+        value, bound = through_activation(value, bound, request.activation)
         if request.result_dtype == torch.int32:
             yield Expected(index, value, 0 * bound)
             continue
         result = torch.finfo(request.result_dtype)
         yield Expected(index, value, bound + result.eps / 2 * (value.abs() + bound) + result.tiny * result.eps)
+
+
+def through_activation(value: torch.Tensor, bound: torch.Tensor, name: str | None) -> tuple[torch.Tensor, torch.Tensor]:
+    if name is None:
+        return value, bound
+    return ACTIVATIONS[name](value), _STEEPEST * bound + 16 * _FLOAT32 * value.abs()  # special functions, each to 2 ulp
 
 
 def rounding_of(problem: GemmProblem) -> Rounding:
@@ -62,7 +66,7 @@ def rounding_of(problem: GemmProblem) -> Rounding:
     return "fp8" if problem.a.dtype == FP8 else "truncated"
 
 
-def _summation_bound(spread: torch.Tensor, size: torch.Tensor, depth: int, rounding: Rounding) -> torch.Tensor:
+def summation_bound(spread: torch.Tensor, size: torch.Tensor, depth: int, rounding: Rounding) -> torch.Tensor:
     """`spread` is the root of the summed squares of the products: how large partial sums typically get."""
     roundings = 4 * math.sqrt(depth)  # errors of either sign add up as a random walk
     if rounding not in ("ieee", "split"):

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from warpsmith.ops.gemm.epilogue import Epilogue
-from warpsmith.ops.gemm.hopper_kernel import CONSUMER_REGISTERS, LOADER_REGISTERS, Pipeline, load
+from warpsmith.ops.gemm.hopper_kernel import CONSUMER_REGISTERS, LOADER_REGISTERS, Pipeline, accumulator, load, settle
 from warpsmith.ops.gemm.hopper_store import Sink, allocate_staging, bias_for, store
 from warpsmith.ops.gemm.schedule import Schedule, locate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
-from warpsmith.primitives.ring import make_ring
+from warpsmith.primitives.ring import make_ring, receive, release_previous
 from warpsmith.primitives.tiles import Tiles, allocate_tiles, as_matrix
 from warpsmith.primitives.wgmma import strips_of
 
@@ -45,6 +46,35 @@ def tall_rows(feed: Feed, slot: gl.tensor, SKIP: gl.constexpr) -> gl.shared_memo
 def wide_part(feed: Feed, slot: gl.tensor, PART: gl.constexpr) -> gl.shared_memory_descriptor:
     """With K along its columns."""
     return as_matrix(feed.wide[PART], feed.pipeline.wide_stages[PART].index(slot), False)
+
+
+@gluon.jit
+def make_pipeline(tall: Tiles, wide: gl.tuple, STAGES: gl.constexpr) -> Pipeline:
+    wide_stages = ()
+    for i in gl.static_range(len(wide)):
+        wide_stages += (allocate_tiles(wide[i], STAGES),)
+    return Pipeline(allocate_tiles(tall, STAGES), wide_stages, make_ring(STAGES, tall.ROWS // ROWS), 0, 0)
+
+
+@gluon.jit
+def sum_in_place(feed: Feed, steps: gl.tensor, SKIP: gl.constexpr) -> gl.tuple:
+    """The dense kernel's loop, which leaves the sums in the tensor cores from step to step."""
+    totals = ()
+    for i in gl.static_range(len(feed.wide)):
+        totals += (
+            accumulator(feed.wide[i], ROWS).to(gl.int32 if feed.tall.descriptor.dtype == gl.int8 else gl.float32),
+        )
+    for k in range(steps):
+        slot = receive(feed.pipeline.ring, feed.step + k)
+        issued = ()
+        for i in gl.static_range(len(feed.wide)):
+            columns = wide_part(feed, slot, i).permute((1, 0))
+            issued += (hopper.warpgroup_mma(tall_rows(feed, slot, SKIP), columns, totals[i], is_async=True),)
+        totals = settle(issued, 1)
+        release_previous(feed.pipeline.ring, feed.step + k, k > 0)
+    totals = settle(totals, 0)
+    release_previous(feed.pipeline.ring, feed.step + steps, True)
+    return totals
 
 
 @gluon.jit
@@ -95,10 +125,7 @@ def gemm_sibling(
     SWAP: gl.constexpr,
 ) -> None:
     """Both operands are contiguous along K. There is a warpgroup for each 64 rows of the tall one."""
-    wide_stages = ()
-    for i in gl.static_range(len(wide)):
-        wide_stages += (allocate_tiles(wide[i], STAGES),)
-    pipeline = Pipeline(allocate_tiles(tall, STAGES), wide_stages, make_ring(STAGES, tall.ROWS // ROWS), 0, 0)
+    pipeline = make_pipeline(tall, wide, STAGES)
     wait_for_previous_kernel(True)
     if tall.ROWS == ROWS:
         gl.warp_specialize(

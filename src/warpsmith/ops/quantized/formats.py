@@ -37,6 +37,14 @@ def scale_shape(shape: Sequence[int], granularity: Any) -> tuple[int, ...]:
     return (*shape[:-needed], *[ceil_div(size, STEP) for size in shape[-needed:]])
 
 
+def check_scale(data: torch.Tensor, scale: torch.Tensor, granularity: Any) -> None:
+    if data.dtype not in NAMES or scale.dtype != torch.float32:
+        raise TypeError(f"data must be one of {list(NAMES)}, and scale float32; got {data.dtype} and {scale.dtype}")
+    if tuple(scale.shape) != (shape := scale_shape(data.shape, granularity)):
+        facts = f"data of shape {tuple(data.shape)} and granularity {granularity!r}"
+        raise ValueError(f"scale must have shape {shape} for {facts}, got {tuple(scale.shape)}")
+
+
 def spread(scale: torch.Tensor, shape: Sequence[int], dims: Sequence[int] = (-2, -1)) -> torch.Tensor:
     """The scales, repeated along `dims` so that they broadcast to `shape`."""
     for dim in dims:

@@ -64,7 +64,7 @@ class Hopper(Kernel[Problem, SiblingConfig]):
 def _readable(plan: Plan, matrix: Matrix, slot: int) -> tuple[Matrix, int]:
     """A copy moves fp8 as bytes."""
     moved = matrix._replace(dtype=torch.int8) if matrix.dtype.itemsize == 1 else matrix
-    moved, slot = readable(plan, moved, slot, along_k=True)
+    moved, slot = readable(plan, moved, slot, "ab"[slot], along_k=True)
     return moved._replace(dtype=matrix.dtype), slot
 
 

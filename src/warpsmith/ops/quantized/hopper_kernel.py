@@ -7,11 +7,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from warpsmith.ops.gemm.hopper_kernel import accumulator, settle
+from warpsmith.ops.gemm.hopper_kernel import accumulator
 from warpsmith.ops.gemm.schedule import Work
-from warpsmith.ops.gemm.sibling_kernel import ROWS, Feed, tall_rows, wide_part
+from warpsmith.ops.gemm.sibling_kernel import ROWS, Feed, sum_in_place, tall_rows, wide_part
 from warpsmith.ops.quantized.scales import of_step, of_sum
-from warpsmith.primitives.ring import receive, release, release_previous
+from warpsmith.primitives.ring import receive, release
 from warpsmith.primitives.wgmma import indices
 
 
@@ -42,19 +42,7 @@ def sum_integers(
     feed: Feed, scales: gl.tuple, work: Work, top: gl.tensor, left: gl.tensor, SKIP: gl.constexpr
 ) -> gl.tuple:
     """int8 by int8. Integers lose nothing, so this is the dense loop: all of K is summed in the tensor cores."""
-    totals = ()
-    for i in gl.static_range(len(feed.wide)):
-        totals += (accumulator(feed.wide[i], ROWS).to(gl.int32),)
-    for k in range(work.steps):
-        slot = receive(feed.pipeline.ring, feed.step + k)
-        issued = ()
-        for i in gl.static_range(len(feed.wide)):
-            columns = wide_part(feed, slot, i).permute((1, 0))
-            issued += (hopper.warpgroup_mma(tall_rows(feed, slot, SKIP), columns, totals[i], is_async=True),)
-        totals = settle(issued, 1)
-        release_previous(feed.pipeline.ring, feed.step + k, k > 0)
-    totals = settle(totals, 0)
-    release_previous(feed.pipeline.ring, feed.step + work.steps, True)
+    totals = sum_in_place(feed, work.steps, SKIP)
     return totals if scales[0] is False else scaled(totals, scales, top, left), True
 
 

@@ -6,6 +6,7 @@ import torch
 
 from warpsmith.ops.common.library import Kept, define, gradients
 from warpsmith.ops.common.request import FLOATS, Request, Results
+from warpsmith.ops.common.solve import prefer_hopper
 from warpsmith.ops.gemm import packed_call
 from warpsmith.ops.gemm.packed import Finish
 from warpsmith.ops.quantized.formats import NAMES, spread
@@ -43,8 +44,8 @@ def product_request(
 def _check_exact(a: Tensor, scales: tuple[Any, Any], is_plain: bool) -> None:
     if a.dtype != torch.int8 or not is_plain or any(x.dim() and x.shape[-1] > 1 for x in scales):
         raise ValueError(
-            "out_dtype=torch.int32 gives the bare sums of int8 by int8: it takes no alpha, bias, c or activation, "
-            "and no scales that change along K"
+            "out_dtype=torch.int32 gives the bare sums of int8 by int8: it takes no float input, alpha, "
+            "bias, c or activation, and no scales that change along K"
         )
     if a.shape[-1] > LONGEST_EXACT:
         raise ValueError(
@@ -93,5 +94,5 @@ GEMM_QUANTIZED = define(
     fault=_fault,
     keeps=("b", "b_scale"),
     backward=_backward,
-    prefer=packed_call.prefer_hopper,
+    prefer=prefer_hopper,
 )

@@ -18,6 +18,7 @@ from warpsmith.ops.quantized.formats import FORMATS, GRANULARITIES, LEAST_SCALE,
 from warpsmith.ops.quantized.operators import QUANTIZE
 from warpsmith.ops.quantized.product import values_of
 from warpsmith.ops.quantized.tensor import Quantized
+from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.spec import Call, Expected, Suite
 
@@ -184,6 +185,17 @@ class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
     def peer(self, case: QuantizedCase, device: Device) -> str:
         is_plain = case.m > 16 and case.n % 16 == case.k % 16 == 0 and case.dtype != "e5m2"
         return "torch" if is_plain and device.arch >= 89 and not case.weight_only else "cublas"
+
+    def shares_reference(self, kernel: str | None) -> bool:
+        return kernel != "cublas"
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        """cuBLAS is given the factors rounded to 16 bits, and answers for those."""
+        if call.kwargs.get("kernel") != "cublas":
+            return super().expected(call)
+        request = self.request(call)
+        x, weight = (one.to(request.modes["dtype"]) for one in map(torch.Tensor.float, self.factors(request)))
+        return registry.find_spec("gemm").expected(Call(linear, (x, weight), {}))
 
     def observe(self, call: Call, result: Any) -> Any:
         """`torch._int_mm` leaves the scales to its caller."""

@@ -7,8 +7,8 @@ import torch
 
 from warpsmith.ops.common.request import Request, check_devices
 from warpsmith.ops.common.solve import solve
-from warpsmith.ops.gemm.packed import Finish, Packed, Product
-from warpsmith.ops.quantized.formats import NAMES, format_of, scale_shape
+from warpsmith.ops.gemm.packed import Finish, Packed, Product, read_facts
+from warpsmith.ops.quantized.formats import NAMES, check_scale
 from warpsmith.ops.quantized.operators import DEQUANTIZE
 from warpsmith.ops.quantized.product import product_request
 from warpsmith.runtime.interop import to_dtype
@@ -37,15 +37,12 @@ class Quantized(Packed):
         self, data: Tensor, scale: Tensor, granularity: str = "row", source_dtype: torch.dtype = torch.bfloat16
     ) -> None:
         super().__init__()
-        if not (isinstance(data, Tensor) and isinstance(scale, Tensor) and scale.dtype == torch.float32):
-            raise TypeError("data must be a tensor, and scale a tensor in float32")
+        if not (isinstance(data, Tensor) and isinstance(scale, Tensor)):
+            raise TypeError(f"data and scale must be tensors, got {type(data).__name__} and {type(scale).__name__}")
         if not (isinstance(source_dtype, torch.dtype) and source_dtype.is_floating_point):
             raise TypeError(f"source_dtype must be a floating-point dtype, got {source_dtype!r}")
-        format_of(data.dtype)
         check_devices({"data": data, "scale": scale})
-        if tuple(scale.shape) != (shape := scale_shape(data.shape, granularity)):
-            facts = f"data of shape {tuple(data.shape)} and granularity {granularity!r}"
-            raise ValueError(f"scale must have shape {shape} for {facts}, got {tuple(scale.shape)}")
+        check_scale(data, scale, granularity)
         self.register_buffer("data", data)
         self.register_buffer("scale", scale)
         self.granularity, self.source_dtype, self._is_transposed = granularity, source_dtype, False
@@ -83,11 +80,18 @@ class Quantized(Packed):
         words = f"{NAMES[self.dtype]} by {self.granularity}, shape {tuple(self.shape)}"
         return words + ", transposed" * self._is_transposed
 
+    def _upright(self) -> tuple[Tensor, Tensor]:
+        """The data and the scales as they were made. They are checked again, since anything may replace a buffer."""
+        data, scale = self.data, self.scale
+        data, scale = (data.t(), scale.t()) if self._is_transposed else (data, scale)
+        check_scale(data, scale, self.granularity)
+        return data, scale
+
     def _dequantizing(self, dtype: Any) -> tuple[tuple[Any, ...], torch.dtype]:
         if not (dtype := to_dtype(dtype or self.source_dtype)).is_floating_point:
             raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
-        tensors = (self.data, self.scale, self._link())
-        return tuple([x if x is None or not self._is_transposed else x.t() for x in tensors]), dtype
+        link = self._link()
+        return (*self._upright(), link.t() if self._is_transposed and link is not None else link), dtype
 
     def _dequantize_request(self, dtype: Any) -> Request:
         tensors, dtype = self._dequantizing(dtype)
@@ -100,7 +104,8 @@ class Quantized(Packed):
                 f"the scales of {name} run across K, and must run along it: quantize a weight as N x K, "
                 "and pass it to linear, or its .T to gemm"
             )
-        return (self.data.t(), self.scale.t()) if transposes else (self.data, self.scale)
+        data, scale = self._upright()
+        return (data.t(), scale.t()) if self._is_transposed != transposes else (data, scale)
 
     def _product(self, a: Any, bias: Any, c: Any, finish: Finish, transposes: bool) -> Product:
         if self.data.dim() != 2:
@@ -115,6 +120,9 @@ class Quantized(Packed):
         arrays = (data, b, bias, c, self._tripwire(), a_scale, b_scale, source)
         return Product(product_request, arrays, (*finish[:3], finish.dtype or dtype))
 
+    def set_extra_state(self, state: Tensor) -> None:
+        self.source_dtype = getattr(torch, read_facts(state)["source_dtype"])
+
     def _facts(self) -> dict[str, Any]:
         dtype = str(self.source_dtype).removeprefix("torch.")
         return {"granularity": self.granularity, "source_dtype": dtype, "transposed": self._is_transposed}
@@ -128,6 +136,8 @@ class Quantized(Packed):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A model's `half()` or `to(dtype)` would round the data and the scales. Those leave integers alone."""
+        if fn(self.scale.new_empty(0, dtype=torch.int8)).dtype != torch.int8:
+            raise TypeError("type() would convert the bits of a Quantized: use to(dtype), which leaves them alone")
         self.source_dtype = fn(self.scale.new_empty(0, dtype=self.source_dtype)).dtype
         self.data = fn(self.data.view(torch.int8)).view(self.data.dtype)
         self.scale = fn(self.scale.view(torch.int32)).view(torch.float32)

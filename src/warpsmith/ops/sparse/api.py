@@ -24,7 +24,8 @@ class Sparse(Packed):
 
     def __init__(self, values: Tensor, metadata: Tensor, shape: tuple[int, int]) -> None:
         super().__init__()
-        if (values.shape, metadata.shape) != packing.packed_shapes(*shape) or metadata.dtype != torch.int32:
+        is_typed = values.is_floating_point() and metadata.dtype == torch.int32
+        if not is_typed or (values.shape, metadata.shape) != packing.packed_shapes(*shape):
             raise ValueError(f"these values and metadata are not those of a weight of shape {shape}")
         self.register_buffer("values", values.contiguous())
         self.register_buffer("metadata", metadata.contiguous())
@@ -75,7 +76,7 @@ def sparsify(weight: Any, *, prune: bool = False) -> Sparse:
     if weight.dim() != 2:
         raise ValueError(f"weight must have shape (N, K), got {tuple(weight.shape)}")
     fours = packing.in_fours(weight.detach())
-    if not prune and len(crowded := ((fours != 0).sum(2, dtype=torch.int8) > 2).nonzero()):
+    if not (prune or weight.is_meta) and len(crowded := ((fours != 0).sum(2, dtype=torch.int8) > 2).nonzero()):
         row, four = crowded[0].tolist()
         raise ValueError(
             f"weight is not 2:4 sparse: weight[{row}, {4 * four}:{4 * four + 4}] is the first of {len(crowded)} groups "

@@ -6,9 +6,10 @@ import torch
 
 from warpsmith.ops.common.library import Kept, define
 from warpsmith.ops.common.request import FLOATS, Request, Results
+from warpsmith.ops.common.solve import prefer_hopper
 from warpsmith.ops.gemm import packed_call
 from warpsmith.ops.gemm.packed import Finish
-from warpsmith.ops.sparse.packing import unpack
+from warpsmith.ops.sparse.packing import packed_shapes, unpack
 
 Tensor = torch.Tensor
 
@@ -18,6 +19,8 @@ def product_request(a: Tensor, b: Tensor, bias: Any, c: Any, tripwire: Any, meta
     a, c = packed_call.checked(a, modes[3:], bias, c, b)
     if a.dtype != b.dtype:
         raise TypeError(f"x and weight must have one dtype, got {a.dtype} and {b.dtype}")
+    if metadata.dtype != torch.int32 or (b.shape, metadata.shape) != packed_shapes(*modes[3:]):
+        raise ValueError(f"the buffers of this Sparse are no longer those of a weight of shape {modes[3:]}")
     return GEMM_SPARSE.request(a, b, bias, c, tripwire, metadata, *modes[:3], a.dtype, *modes[3:])
 
 
@@ -53,5 +56,5 @@ GEMM_SPARSE = define(
     fault=_fault,
     keeps=("b", "metadata"),
     backward=_backward,
-    prefer=packed_call.prefer_hopper,
+    prefer=prefer_hopper,
 )

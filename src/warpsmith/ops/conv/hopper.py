@@ -1,0 +1,107 @@
+"""Lays out the launches of the Hopper convolution: any changes of layout, and the product."""
+
+import math
+from typing import NamedTuple
+
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.conv.geometry import Convolution, convolutions
+from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, conv_hopper
+from warpsmith.ops.conv.images import array, hinted
+from warpsmith.ops.conv.layout import ConvKernel, dense, dense_weight, written
+from warpsmith.ops.gemm.config import BARRIER_BYTES
+from warpsmith.ops.gemm.hopper_operands import hopper_fault
+from warpsmith.primitives.division import divisor
+from warpsmith.runtime.arguments import Const, Tiled
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Settings
+from warpsmith.runtime.memory import dense_strides
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.program import Launch, TritonProgram
+
+_TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64))
+_LINE = 2 * RUN.value  # bytes of one pixel or filter in a stage
+_STAGING_BYTES = 4 * PATCH.value * _LINE
+_MOST_STAGES = 8
+
+
+class HopperConfig(NamedTuple):
+    tile_m: int  # pixels
+    tile_n: int  # filters
+    stages: int
+
+
+class Hopper(ConvKernel):
+    name = "hopper"
+    summary = "Gluon for sm_90: implicit GEMM at stride 1, whose gather and padding are done by TMA"
+    config_type = HopperConfig
+
+    def suits(self, dtype: str) -> bool:
+        return dtype in ("bf16", "fp16")
+
+    def fault(self, conv: Convolution, device: Device) -> str | None:
+        if conv.x.dtype.itemsize != 2 or conv.groups > 1 or any(window.stride > 1 for window in conv.windows):
+            return "it takes float16 and bfloat16, with one group and a stride of 1"
+        if conv.channels % 8 or conv.filters % 8 or 0 in conv.x.shape:
+            return "TMA needs channels and filters in multiples of 8, and an input that is not empty"
+        return hopper_fault(device)
+
+    def prepared(self, plan: Plan, x: Operand) -> Operand:
+        return dense(plan, x, "the input, to make it dense and channels-last")
+
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> HopperConfig:
+        conv = convolutions(problem)[0]
+        tiles = [tile for tile in _TILES if tile == (settings.get("tile_m", tile[0]), settings.get("tile_n", tile[1]))]
+        if not tiles:
+            raise ValueError(f"kernel 'hopper' takes the tiles {list(_TILES)}, not {dict(settings)}")
+        tile = min(tiles, key=lambda tile: _cost(conv, *tile, device))
+        most = min((device.shared_bytes - BARRIER_BYTES - _STAGING_BYTES) // (sum(tile) * _LINE), _MOST_STAGES)
+        if not 2 <= (stages := settings.get("stages", most)) <= most:
+            raise ValueError(f"kernel 'hopper' takes from 2 to {most} stages with this tile, not {stages}")
+        return HopperConfig(*tile, stages)
+
+    def configs(self, problem: Problem, device: Device) -> list[HopperConfig]:
+        return [self.configure(problem, device, {"tile_m": m, "tile_n": n}) for m, n in _TILES]
+
+    def variations(self, config: HopperConfig) -> list[Settings]:
+        return [{"stages": config.stages - fewer} for fewer in (1, 2)]
+
+    def add(self, plan: Plan, conv: Convolution, config: HopperConfig) -> None:
+        weight, (box, counts) = dense_weight(plan, conv.weight), _patches(conv)
+        strides = (conv.channels, conv.taps * conv.channels, 1)
+        weights = Tiled(
+            weight.slot, weight.dtype, (conv.taps, conv.filters, conv.channels), strides, (1, config.tile_n, RUN.value)
+        )
+        across, patches = ceil_div(conv.filters, config.tile_n), config.tile_m // PATCH.value
+        tiles = ceil_div(math.prod(counts), patches) * across
+        with written(plan, conv.out, conv.out.is_dense and not conv.out.offset) as out:
+            job = Job(
+                *(_boxes(conv.x, box), weights, _boxes(out, box), tiles),
+                *map(divisor, (across, counts[2], counts[1])),
+                *(conv.weight.shape[2:4], tuple(map(tuple, conv.windows)), ceil_div(conv.channels, RUN.value)),
+                *(hinted(conv.filters, out), Const(patches)),
+            )
+            arguments = (job, array(conv.bias), Const(conv.activation), Const(config.stages))
+            grid = (min(tiles, plan.device.sms), 1, 1)
+            plan.launches.append(Launch(TritonProgram(conv_hopper, registers=168), grid, arguments, starts_early=True))
+
+
+def _boxes(image: Operand, box: tuple[int, ...]) -> Tiled:
+    shape = (*image.shape[:3], image.shape[4])
+    return Tiled(image.slot, image.dtype, shape, dense_strides(shape), (*box, RUN.value))
+
+
+def _patches(conv: Convolution) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The box that covers the output in the fewest patches, and how many lie along each dimension.
+
+    Squares share the most input among their taps. Each box is a kernel to compile, so there are few.
+    """
+    boxes = ((1, 8, 8), (4, 4, 4), (16, 2, 2), (64, 1, 1), (1, 1, 64))
+    counts = {box: tuple(map(ceil_div, conv.out.shape[:3], box)) for box in boxes}
+    return min(counts.items(), key=lambda item: math.prod(item[1]))
+
+
+def _cost(conv: Convolution, tile_m: int, tile_n: int, device: Device) -> float:
+    """Cycles for each step of the busiest SM: on the tensor cores, or for its loads from L2."""
+    tiles = ceil_div(math.prod(_patches(conv)[1]) * PATCH.value, tile_m) * ceil_div(conv.filters, tile_n)
+    return ceil_div(tiles, device.sms) * max(tile_m * tile_n / 32, (tile_m + tile_n) * _LINE / 48)

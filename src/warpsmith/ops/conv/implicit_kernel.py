@@ -1,0 +1,116 @@
+"""Convolution as a matrix product whose left factor is gathered from the input as it is needed, in Triton.
+
+    out[pixel, filter] = sum over (tap, channel) of x[pixel moved by tap, channel] * weight[tap, channel, filter]
+
+The weight's gradient is the same gather, summed over the pixels instead.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from warpsmith.ops.conv.images import Array, Shape, at, finish, gather, locate
+from warpsmith.ops.gemm.portable_kernel import multiply
+from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
+from warpsmith.primitives.division import divide
+
+
+class Depth(NamedTuple):
+    """A kernel argument: how the pairs (tap, channel) are cut into runs."""
+
+    runs: Any
+    of_tap: Any  # a Divisor: the runs of one tap; or if FLAT, its channels
+    RUN: Any
+    FLAT: Any  # whether a run goes on from tap to tap, for few channels. Otherwise its loads can be vectors
+
+
+@triton.jit
+def run_of(depth: Depth, shape: Shape, run: tl.tensor) -> tl.tuple:
+    """Its tap or taps, its channels, and which of them exist."""
+    if depth.FLAT:
+        tap, channels = divide(run * depth.RUN + tl.arange(0, depth.RUN), depth.of_tap)
+        return tap, channels, tap < shape.taps
+    else:
+        tap, part = divide(run, depth.of_tap)
+        channels = part * depth.RUN + tl.arange(0, depth.RUN)
+        return tap + tl.zeros((1,), tl.int32), channels, channels < shape.channels
+
+
+@triton.jit
+def conv_implicit(
+    x: Array,
+    weight: Array,
+    bias: Array,
+    out: Array,
+    shape: Shape,
+    depth: Depth,
+    tiles: tl.tuple,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """`weight` is groups x (tap, channel) x filters. `tiles` has Divisors: those along the filters, and the groups."""
+    rest, across = divide(tl.program_id(0), tiles[0])
+    down, group = divide(rest, tiles[1])
+    pixels = locate(shape, down * TILE_M + tl.arange(0, TILE_M)[:, None])
+    filters = across * TILE_N + tl.arange(0, TILE_N)[None, :]
+    wait_for_previous_kernel(STARTS_EARLY)
+
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for run in range(depth.runs):
+        tap, channels, exist = run_of(depth, shape, run)
+        patch = gather(x, shape, pixels, tap[None, :], group, channels[None, :], exist[None, :])
+        rows = (tap * shape.channels + channels)[:, None]
+        weights = tl.load(at(weight, (group, rows, filters)), exist[:, None] & (filters < shape.filters), 0.0)
+        total = multiply(patch, weights, total, PRECISION)
+
+    total = finish(total, bias, group * shape.filters + filters, filters < shape.filters, ACTIVATION)
+    total = total.to(out.base.dtype.element_ty)
+    if CHANNELS_LAST:
+        addresses = at(out, (pixels.batch, pixels.row, pixels.col, group, filters))
+        tl.store(addresses, total, pixels.inside & (filters < shape.filters))
+    else:  # Triton gives a warp neighbours along the last axis, which must then be the pixels
+        pixels, filters = locate(shape, down * TILE_M + tl.arange(0, TILE_M)[None, :]), tl.trans(filters)
+        addresses = at(out, (pixels.batch, pixels.row, pixels.col, group, filters))
+        tl.store(addresses, tl.trans(total), pixels.inside & (filters < shape.filters))
+
+
+@triton.jit
+def conv_implicit_weight(
+    x: Array,
+    grad: Array,
+    parts: Array,
+    shape: Shape,
+    depth: Depth,
+    tiles: tl.tuple,
+    slice_steps: tl.tensor,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    PRECISION: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """A block sums one run by TILE_N filters over a slice of the pixels, TILE_M at a time.
+
+    `parts` is slices x groups x filters x (tap, channel). Blocks that run together share their slice in L2.
+    """
+    rest, across = divide(tl.program_id(0), tiles[0])
+    rest, run = divide(rest, tiles[1])
+    part, group = divide(rest, tiles[2])
+    tap, channels, exist = run_of(depth, shape, run)
+    filters = across * TILE_N + tl.arange(0, TILE_N)[None, :]
+    wait_for_previous_kernel(STARTS_EARLY)
+
+    total = tl.zeros((TILE_N, depth.RUN), tl.float32)
+    for step in range(part * slice_steps, tl.minimum((part + 1) * slice_steps, tl.cdiv(shape.pixels, TILE_M))):
+        pixels = locate(shape, step * TILE_M + tl.arange(0, TILE_M)[:, None])
+        patch = gather(x, shape, pixels, tap[None, :], group, channels[None, :], exist[None, :])
+        addresses = at(grad, (pixels.batch, pixels.row, pixels.col, group, filters))
+        grads = tl.load(addresses, pixels.inside & (filters < shape.filters), 0.0)
+        total = multiply(tl.trans(grads), patch, total, PRECISION)
+
+    filters, cols = tl.trans(filters), (tap * shape.channels + channels)[None, :]
+    tl.store(at(parts, (part, group, filters, cols)), total, exist[None, :] & (filters < shape.filters))

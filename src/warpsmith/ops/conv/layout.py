@@ -1,0 +1,74 @@
+"""What every convolution kernel's plan shares: its phases, and copies into the layout that it wants."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from warpsmith.ops.common.mapping import add_dense_copy, add_map
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.walk import constant, scratch
+from warpsmith.ops.conv.geometry import Convolution, convolutions
+from warpsmith.primitives.mapping import copy
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Kernel, NoConfig
+from warpsmith.runtime.plan import Plan
+
+
+class ConvKernel(Kernel[Problem, Any]):
+    """Solves `conv2d` and `conv2d_backward`, one Convolution at a time."""
+
+    config_type: type[Any] = NoConfig
+
+    @abstractmethod
+    def add(self, plan: Plan, conv: Convolution, config: Any) -> None: ...
+
+    def fault(self, conv: Convolution, device: Device) -> str | None:
+        return None
+
+    def prepared(self, plan: Plan, x: Operand) -> Operand:
+        """The input, as all the phases read it."""
+        return channels_last(plan, x, "the input")
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return next(filter(None, (self.fault(conv, device) for conv in convolutions(problem) if conv.taps)), None)
+
+    def plan(self, problem: Problem, config: Any, device: Device) -> Plan:
+        plan, phases = Plan(device, problem.slots), convolutions(problem)
+        x = self.prepared(plan, phases[0].x)
+        for conv in phases:
+            if conv.taps:
+                self.add(plan, conv._replace(x=x), config)
+            else:
+                add_map(plan, copy, [constant(0)], [conv.out])
+        plan.copies = list(dict.fromkeys(plan.copies))
+        return plan
+
+
+def is_channels_last(image: Operand) -> bool:
+    return next((step for step in image.strides[:2:-1] if step), 1) == 1 and image.strides[3:] != (0, 0)
+
+
+def channels_last(plan: Plan, image: Operand, name: str) -> Operand:
+    """A matrix product runs along the channels, so its loads coalesce only if those are neighbours."""
+    if is_channels_last(image) or image.shape[3:] == (1, 1):
+        return image
+    return add_dense_copy(plan, image, f"{name}, to make it channels-last")
+
+
+def dense(plan: Plan, operand: Operand, note: str) -> Operand:
+    return operand if operand.is_dense and not operand.offset else add_dense_copy(plan, operand, note)
+
+
+def dense_weight(plan: Plan, weight: Operand, order: Sequence[int] = range(5)) -> Operand:
+    """Dense with its dimensions in this order."""
+    return dense(plan, weight.permute(*order), "the weight, to reorder its dimensions")
+
+
+@contextlib.contextmanager
+def written(plan: Plan, out: Operand, directly: bool) -> Iterator[Operand]:
+    """`out`; or else a dense channels-last tensor, which is then copied to it."""
+    yield (target := out if directly else scratch(plan, out.dtype, out.shape))
+    if not directly:
+        plan.copies.append("the result, from channels-last")
+        add_map(plan, copy, [target], [out])

@@ -1,0 +1,173 @@
+"""The specs of the convolution and of its two gradients."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from warpsmith.ops.common.bounds import FLOAT32, pieces, rounded, wide
+from warpsmith.ops.common.request import Request
+from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, sizes
+from warpsmith.ops.conv import api, operators
+from warpsmith.ops.gemm.reference import Rounding, summation_bound, through_activation
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.spec import Call, Expected, Suite
+
+_KINDS = ("plain", "grouped", "depthwise", "dilated")
+_WINOGRAD = 32  # times a direct sum's rounding, beside the largest inputs of a tile
+
+
+@dataclass(frozen=True)
+class ConvCase:
+    batch: int
+    channels: int
+    size: int  # of the square input
+    filters: int
+    taps: int  # along a side. The padding is half the filter
+    stride: int
+    dtype: str = "fp16"  # "tf32" is float32 with that precision
+    layout: str = field(default="nhwc", metadata={"choices": ("nhwc", "nchw")})
+    kind: str = field(default="plain", metadata={"choices": _KINDS})  # depthwise has a filter for each channel
+    fused: bool = False  # with a bias and ReLU
+
+    def __str__(self) -> str:
+        filters = f"{self.filters} {self.taps}x{self.taps}{f' stride {self.stride}' * (self.stride > 1)}"
+        extras = f" {self.kind}" * (self.kind != "plain") + " + bias, relu" * self.fused
+        return f"{self.batch}x{self.channels}x{self.size}² by {filters} {self.dtype} {self.layout}{extras}"
+
+
+_RESNET = ((3, 224, 64, 7, 2), (64, 56, 64, 3, 1), (256, 14, 256, 3, 1), (256, 56, 64, 1, 1))
+_DEPTHWISE = [ConvCase(128, 144, 56, 144, 3, 1, layout=layout, kind="depthwise") for layout in ("nhwc", "nchw")]
+_STRIDED = ConvCase(128, 128, 56, 128, 3, 2)
+
+
+def _resnet(layers: Any = _RESNET, **options: Any) -> list[ConvCase]:
+    return [dataclasses.replace(ConvCase(128, *layer), **options) for layer in layers]
+
+
+class _ConvSpec(RequestSpec[ConvCase]):
+    default_shapes = ((128, 64, 56, 64, 3, 1),)
+    default_dtypes = ("fp16",)
+    dtypes = {**RequestSpec.dtypes, "tf32": torch.float32}  # noqa: RUF012
+
+    def case(self, shape: tuple[int, ...], dtype: str) -> ConvCase:
+        found = sizes(self, shape, "BATCHxCHANNELSxSIZExFILTERSxTAPSxSTRIDE", alone=2)
+        return ConvCase(*found, self.check_dtype(dtype))  # type: ignore[arg-type, call-arg]
+
+    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        shapes = [
+            (2, 32, 8, 32, 3, 1),
+            (3, 6, 11, 10, 4, 2),
+            (1, 1, 1, 1, 1, 1),
+            (2, 18, 7, 22, 1, 2),
+            (1, 3, 19, 8, 7, 3),
+        ]
+        return [*shapes, *[(33, 136, 14, 264, 3, 1), (5, 64, 57, 72, 3, 2), (9, 256, 28, 64, 1, 1)] * (not emulated)]
+
+    def variants(self, case: ConvCase) -> list[ConvCase]:
+        changes: list[dict[str, Any]] = [{"layout": "nchw", "fused": True}, {"kind": "depthwise"}, {"kind": "dilated"}]
+        return list(dict.fromkeys([case, *(dataclasses.replace(case, **change) for change in changes)]))
+
+    def shrink(self, case: ConvCase) -> ConvCase:
+        limits = {"batch": 2, "channels": 40, "size": 12, "filters": 40}
+        return dataclasses.replace(case, **{name: min(getattr(case, name), most) for name, most in limits.items()})  # type: ignore[arg-type]
+
+    def forward(self, case: ConvCase, place: torch.device, seed: int) -> Call:
+        normal = self.normal(case.dtype, place, seed)
+        filters = case.channels if case.kind == "depthwise" else case.filters
+        groups = {"depthwise": filters, "grouped": math.gcd(case.channels, filters, 4)}.get(case.kind, 1)
+        dilation, layout = 2 if case.kind == "dilated" else 1, _layout(case)
+        x = normal(case.batch, case.channels, case.size, case.size).to(memory_format=layout)
+        weight = normal(filters, case.channels // groups, case.taps, case.taps).to(memory_format=layout)
+        options: dict[str, Any] = {"stride": case.stride, "padding": case.taps // 2 * dilation, "dilation": dilation}
+        options |= {"groups": groups, "precision": "tf32" if case.dtype == "tf32" else "ieee"}
+        return Call(
+            api.conv2d, (x, weight), options | ({"bias": normal(filters), "activation": "relu"} if case.fused else {})
+        )
+
+    def peer(self, case: ConvCase, device: Device) -> str:
+        return "torch" if device.emulated else "cudnn"
+
+    def shares_reference(self, kernel: str | None) -> bool:
+        """Winograd has a bound of its own."""
+        return False
+
+    def terms(self, request: Request) -> int:
+        """How many products make one element of the result, on average."""
+        return self.flops(request) // 2 // max(1, math.prod(request.shape))
+
+    def flops(self, request: Request) -> int:
+        tensors = {"grad": request.blanks[0], "weight": request.blanks[0], **request.tensors}
+        return 2 * tensors["grad"].numel() * math.prod(tensors["weight"].shape[1:])
+
+    def expected(self, call: Call) -> Iterator[Expected]:
+        request, choice = self.request(call), self.route(call).choice
+        (first, second), bias = list(request.tensors.values())[:2], request.tensors.get("bias")
+        modes = {**request.modes, **({"bias": None, "activation": None} if "bias" in request.tensors else {})}
+        rounding: Rounding = "tf32" if modes["tf32"] else "ieee" if first.dtype == torch.float32 else "truncated"
+        weight, terms = wide(second), self.terms(request) * math.prod(modes["stride"])
+        for where in pieces(request.shape, range(1, 4)) if "weight" in request.tensors else [(...,)]:
+            part = wide(first, where)
+            value = request.op.in_pytorch(part, weight, **modes)
+            spread = request.op.in_pytorch(part.square(), weight.square(), **modes).clamp(min=0).sqrt()
+            bound = summation_bound(spread, value.abs(), terms, rounding)
+            if choice and choice.kernel.name == "winograd":
+                bound += _winograd_error(request, part, weight, modes)
+            if bias is not None:
+                value = value + wide(bias)[:, None, None]
+                bound += 2 * FLOAT32 * (wide(bias).abs()[:, None, None] + value.abs())
+            yield rounded(where, *through_activation(value, bound, request.modes.get("activation")), first.dtype)
+
+
+def _winograd_error(request: Request, x: torch.Tensor, weight: torch.Tensor, modes: dict[str, Any]) -> torch.Tensor:
+    """The transforms mix all of a tile's inputs, so an element's error follows the largest that are near it."""
+    nearby = functional.max_pool2d(x.square(), 9, 1, 4)
+    taps = weight.square().mean((2, 3), keepdim=True).expand_as(weight)
+    spread = request.op.in_pytorch(nearby, taps, **modes).clamp(min=0).sqrt()
+    return _WINOGRAD * FLOAT32 * (4 + math.sqrt(x.shape[1])) * functional.max_pool2d(spread, 7, 1, 3)
+
+
+def _layout(case: ConvCase) -> torch.memory_format:
+    return torch.channels_last if case.layout == "nhwc" else torch.contiguous_format
+
+
+class Conv2dSpec(_ConvSpec):
+    name = "conv2d"
+    summary = "two-dimensional convolution, with a bias and an activation"
+    functions = (api.conv2d,)
+    make_request = api.conv2d_request
+    suites = {  # noqa: RUF012
+        "conv-nhwc": Suite(_resnet(), "cudnn"),
+        "conv-nchw": Suite(_resnet(layout="nchw"), "cudnn"),
+        "conv-winograd": Suite(_resnet(_RESNET[1:3], dtype="fp32"), "implicit", "winograd", beside=("cudnn",)),
+        "conv-others": Suite([*_DEPTHWISE, _STRIDED, *_resnet(_RESNET[1:2], dtype="tf32")], "cudnn"),
+    }
+
+    def make(self, case: ConvCase, place: torch.device, seed: int = 0) -> Call:
+        return self.forward(case, place, seed)
+
+    def stresses(self, call: Call) -> Stresses:
+        yield "strides", "with its rows and columns stored transposed", call.but(call.args[0].mT.contiguous().mT)
+
+
+class _GradientSpec(BackwardSpec[ConvCase], _ConvSpec):
+    suites = {"conv-backward": Suite([*_resnet(_RESNET[1:]), _STRIDED, _DEPTHWISE[0]], "cudnn")}  # noqa: RUF012
+
+    def make(self, case: ConvCase, place: torch.device, seed: int = 0) -> Call:
+        request = Conv2dSpec().request(self.forward(case, place, seed))
+        x, weight, _ = request.tensors.values()
+        grad = self.normal(case.dtype, place, seed + 1)(*request.shape).to(memory_format=_layout(case))
+        other, like = (weight, x) if self.op is operators.CONV2D_BACKWARD else (x, weight)
+        return self.call(grad, other, like.shape[2:], *list(request.modes.values())[:-1])
+
+
+class Conv2dBackwardSpec(_GradientSpec):
+    op = operators.CONV2D_BACKWARD
+
+
+class Conv2dWeightBackwardSpec(_GradientSpec):
+    op = operators.CONV2D_WEIGHT_BACKWARD

@@ -1,0 +1,1 @@
+"""Many products in one launch, whose sizes are on the device."""

@@ -1,0 +1,78 @@
+"""The grouped GEMM and its weights' gradient for every GPU, in plain Triton."""
+
+import triton
+import triton.language as tl
+
+from warpsmith.ops.grouped.groups import Groups, first_group, reach, seek, tile_of
+from warpsmith.primitives.activations import activate
+from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
+from warpsmith.primitives.strided import Strided, addresses
+
+
+@triton.jit
+def gemm_grouped(
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    sources: tl.tensor,
+    groups: Groups,
+    n: tl.tensor,
+    k: tl.tensor,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    GATED: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """Row i of the product reads row `sources[i]` of `a`, if there are sources.
+
+    With GATED, `b` has n columns of gates and then n of values, and the result is their SwiGLU.
+    """
+    wait_for_previous_kernel(STARTS_EARLY)
+    unit = tl.program_id(0)
+    cursor = seek(groups, first_group(groups), unit)
+    while cursor.group <= groups.number:
+        top, part = tile_of(groups, cursor, unit)
+        rows, cols = top + tl.arange(0, groups.TILE_M)[:, None], part * TILE_N + tl.arange(0, TILE_N)[None, :]
+        a_rows = rows if sources is None else tl.load(sources + rows, mask=rows < cursor.end, other=0)
+        total = tl.zeros((groups.TILE_M, TILE_N), tl.float32)
+        values = total
+        for step in range(tl.where(cursor.group < groups.number, tl.cdiv(k, TILE_K), 0)):
+            depths = step * TILE_K + tl.arange(0, TILE_K)
+            a_tile = tl.load(addresses(a, 0, a_rows, depths[None, :]), (rows < cursor.end) & (depths[None, :] < k), 0.0)
+            b_next, b_inside = addresses(b, cursor.group, depths[:, None], cols), (depths[:, None] < k) & (cols < n)
+            total = tl.dot(a_tile, tl.load(b_next, b_inside, 0.0), total, input_precision="ieee")
+            if GATED:
+                values = tl.dot(a_tile, tl.load(b_next + n * b.col, b_inside, 0.0), values, input_precision="ieee")
+        if GATED:
+            total = activate(total, "silu") * values
+        tl.store(addresses(out, 0, rows, cols), total, (rows < cursor.end) & (cols < n))
+        unit += tl.num_programs(0)
+        cursor = seek(groups, cursor, unit)
+
+
+@triton.jit
+def gemm_grouped_weights(
+    a: Strided,
+    grad: Strided,
+    out: Strided,
+    groups: Groups,
+    n: tl.tensor,
+    k: tl.tensor,
+    TILE_K: tl.constexpr,
+    TILE_N: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """out[group] = a[its rows].T @ grad[its rows], summed TILE_M rows at a time. An empty group gets zeros."""
+    wait_for_previous_kernel(STARTS_EARLY)
+    tiles, cursor = tl.cdiv(k, TILE_K) * groups.across, first_group(groups)
+    for unit in range(tl.program_id(0), groups.number * tiles, tl.num_programs(0)):
+        cursor = reach(groups, cursor, unit // tiles)
+        depths = unit % tiles // groups.across * TILE_K + tl.arange(0, TILE_K)
+        cols = unit % groups.across * TILE_N + tl.arange(0, TILE_N)[None, :]
+        total = tl.zeros((TILE_K, TILE_N), tl.float32)
+        for first in range(cursor.start, cursor.end, groups.TILE_M):
+            rows = first + tl.arange(0, groups.TILE_M)[:, None]
+            a_tile = tl.load(addresses(a, 0, rows, depths[None, :]), (rows < cursor.end) & (depths[None, :] < k), 0.0)
+            grads = tl.load(addresses(grad, 0, rows, cols), (rows < cursor.end) & (cols < n), 0.0)
+            total = tl.dot(tl.trans(a_tile), grads, total, input_precision="ieee")
+        tl.store(addresses(out, cursor.group, depths[:, None], cols), total, (depths[:, None] < k) & (cols < n))

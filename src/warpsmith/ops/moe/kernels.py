@@ -1,0 +1,120 @@
+"""Lays out the launches of the layer: sort, the first product with its SwiGLU, the second, and the weighted sum."""
+
+import math
+from abc import abstractmethod
+
+from warpsmith.ops.common.mapping import add_dense_copy
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.common.tiled import add_launch
+from warpsmith.ops.common.walk import scratch
+from warpsmith.ops.gemm.embedded import matrix_of
+from warpsmith.ops.gemm.operands import extent, strided
+from warpsmith.ops.grouped import hopper, portable
+from warpsmith.ops.grouped.product import Grouped
+from warpsmith.ops.moe.routing_kernel import moe_combine, moe_gather, moe_sort
+from warpsmith.runtime.arguments import Const, Int, Pointer
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Kernel, NoConfig
+from warpsmith.runtime.plan import Plan
+
+_COLS = 2048
+_SHORT_CHUNK, _LONG_CHUNK = 512, 8192
+
+
+class _Layer(Kernel[Problem, NoConfig]):
+    config_type = NoConfig
+
+    @abstractmethod
+    def add_product(self, plan: Plan, job: Grouped) -> None: ...
+
+    def plan(self, problem: Problem, config: NoConfig, device: Device) -> Plan:
+        plan = Plan(device, problem.slots)
+        offsets, tokens, slots, out = problem.operands("offsets tokens slots out")
+        weights, experts = (_dense(plan, problem, name) for name in ("weights", "experts"))
+        (total,), k = tokens.shape, Const(weights.shape[-1])
+        chunk = _SHORT_CHUNK if total <= 4 * _SHORT_CHUNK else _LONG_CHUNK
+        arguments = (
+            *map(_pointer, (experts, offsets, tokens, slots)),
+            Int(total, math.gcd(k.value, 4)),
+            k,
+            Const(chunk),
+        )
+        add_launch(plan, moe_sort, 4 if chunk == _SHORT_CHUNK else 16, (offsets.shape[0] + 1, 1, 1), arguments)
+        if total == 0:
+            return plan
+
+        first, second = _products(plan, problem)
+        self.add_product(plan, first)
+        self.add_product(plan, second)
+        out = out.view(-1, second.n)
+        arguments = (
+            _strided(second.out),
+            _pointer(weights),
+            _pointer(slots),
+            _strided(out),
+            _width(out),
+            k,
+            Const(_COLS),
+        )
+        add_launch(plan, moe_combine, 8, (out.shape[0], ceil_div(second.n, _COLS), 1), arguments)
+        return plan
+
+
+class Portable(_Layer):
+    name = "portable"
+    summary = "Triton for sm_75 to sm_120, and the CPU: the first product gathers its own rows"
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return None
+
+    def add_product(self, plan: Plan, job: Grouped) -> None:
+        portable.add_portable(plan, job, portable.first_choice(job, plan.device))
+
+
+class Hopper(_Layer):
+    name = "hopper"
+    summary = "the Hopper grouped GEMM, after a copy of the rows, since TMA cannot gather"
+
+    def suits(self, dtype: str) -> bool:
+        return dtype in ("bf16", "fp16")
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return next(
+            filter(None, (hopper.fault(job, device) for job in _products(Plan(device, problem.slots), problem))), None
+        )
+
+    def add_product(self, plan: Plan, job: Grouped) -> None:
+        if job.sources:
+            rows = scratch(plan, job.a.dtype, (job.rows, job.k))
+            arguments = (_strided(job.a), _pointer(job.sources), _strided(rows), _width(rows), Const(_COLS))
+            add_launch(plan, moe_gather, 4, (job.rows, ceil_div(job.k, _COLS), 1), arguments)
+            plan.copies.append("x, once for each of its experts")
+            job = job._replace(a=rows, sources=None)
+        hopper.add_hopper(plan, job, hopper.choose_config(job, {}))
+
+
+def _products(plan: Plan, problem: Problem) -> tuple[Grouped, Grouped]:
+    x, gate_up, down, offsets, tokens = problem.operands("x gate_up down offsets tokens")
+    x = x if len(x.shape) == 2 else _dense(plan, problem, "x").view(-1, x.shape[-1])
+    inner, outputs = (scratch(plan, x.dtype, (*tokens.shape, width)) for width in down.shape[:0:-1])
+    return Grouped(x, gate_up.transposed(), offsets, inner, True, tokens), Grouped(
+        inner, down.transposed(), offsets, outputs
+    )
+
+
+def _dense(plan: Plan, problem: Problem, name: str) -> Operand:
+    operand = problem.operand(name)
+    return operand if operand.is_dense else add_dense_copy(plan, operand, f"{name}, to make it contiguous")
+
+
+def _pointer(operand: Operand) -> Pointer:
+    return Pointer(operand.slot, operand.dtype, operand.aligned)
+
+
+def _strided(operand: Operand) -> tuple[object, ...]:
+    return strided(matrix_of(operand), operand.slot)
+
+
+def _width(operand: Operand) -> Int:
+    return extent(operand.shape[1], matrix_of(operand))

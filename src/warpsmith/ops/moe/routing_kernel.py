@@ -1,0 +1,73 @@
+"""Moves tokens to their experts and back, in Triton. Nothing here uses an atomic, so every order is fixed."""
+
+import triton
+import triton.language as tl
+
+from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
+from warpsmith.primitives.strided import Strided, addresses
+
+
+@triton.jit
+def chosen(experts: tl.tensor, assignments: tl.tensor, total: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Their experts: `count` for one that does not exist, and more than that beyond the last assignment."""
+    found = tl.load(experts + assignments, mask=assignments < total)
+    return tl.where(assignments < total, tl.where((found >= 0) & (found < count), found, count).to(tl.int32), count + 1)
+
+
+@triton.jit
+def moe_sort(
+    experts: tl.tensor,
+    offsets: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    total: tl.tensor,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """A stable counting sort in one launch. Each block reads all the assignments from L2, and places one expert's."""
+    expert, count = tl.program_id(0), tl.num_programs(0) - 1
+    wait_for_previous_kernel(STARTS_EARLY)
+    before = tl.zeros((CHUNK,), tl.int32)
+    for first in range(0, total, CHUNK):
+        before += (chosen(experts, first + tl.arange(0, CHUNK), total, count) < expert).to(tl.int32)
+    end = tl.sum(before)
+    for first in range(0, total, CHUNK):
+        assignments = first + tl.arange(0, CHUNK)
+        is_mine = chosen(experts, assignments, total, count) == expert
+        places = end + tl.cumsum(is_mine.to(tl.int32), 0) - 1
+        tl.store(slots + assignments, places, mask=is_mine)
+        tl.store(tokens + places, assignments // K, mask=is_mine)
+        end += tl.sum(is_mine.to(tl.int32))
+    tl.store(offsets + expert, end, mask=expert < count)
+
+
+@triton.jit
+def moe_gather(
+    x: Strided, tokens: tl.tensor, out: Strided, width: tl.tensor, COLS: tl.constexpr, STARTS_EARLY: tl.constexpr
+) -> None:
+    slot, cols = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
+    wait_for_previous_kernel(STARTS_EARLY)
+    row = tl.load(addresses(x, 0, tl.load(tokens + slot), cols), mask=cols < width)
+    tl.store(addresses(out, 0, slot, cols), row, mask=cols < width)
+
+
+@triton.jit
+def moe_combine(
+    outputs: Strided,
+    weights: tl.tensor,
+    slots: tl.tensor,
+    out: Strided,
+    width: tl.tensor,
+    K: tl.constexpr,
+    COLS: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """Each token fetches its own rows, where rows that were scattered to it would add up in any order."""
+    token, cols = tl.program_id(0), tl.program_id(1) * COLS + tl.arange(0, COLS)
+    wait_for_previous_kernel(STARTS_EARLY)
+    total = tl.zeros((COLS,), tl.float32)
+    for i in tl.range(K, loop_unroll_factor=8):
+        row = tl.load(addresses(outputs, 0, tl.load(slots + token * K + i), cols), mask=cols < width)
+        total += tl.load(weights + token * K + i).to(tl.float32) * row.to(tl.float32)
+    tl.store(addresses(out, 0, token, cols), total, mask=cols < width)
