@@ -21,6 +21,7 @@ nav:
       - Reductions: learn/reductions.md
       - Attention: learn/attention.md
       - Attention in the library: learn/attention-kernels.md
+      - Convolution: learn/convolution.md
   - Ideas:
       - learn/roofline.md
       - learn/coalescing.md
@@ -36,6 +37,8 @@ nav:
       - precision.md
       - ops.md
       - attention.md
+      - conv.md
+      - moe.md
       - kernel-files.md
       - emulator.md
       - cpp.md

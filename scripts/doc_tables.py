@@ -61,6 +61,12 @@ def precisions() -> str:
     return table("precision|µs, 4096 tokens:|µs, 16 tokens:|error:|bits a weight:", rows)
 
 
+def winograd_errors() -> str:
+    rows = json.loads((RESULTS / "precisions.json").read_text())["convolutions"]
+    figures = ([one["channels"], *(f"{one[name]:.1e}" for name in ("implicit", "winograd", "tf32"))] for one in rows)
+    return table("channels:|implicit GEMM:|Winograd:|implicit GEMM in tf32:", figures)
+
+
 def losses(below: str, *suites: str) -> str:
     return _problems(record for suite in suites for record in ours(suite) if record.ratio < float(below))
 
@@ -75,7 +81,9 @@ def _problems(records: Iterable[results.Record]) -> str:
         [
             one.label if one.op.startswith("gemm") else f"`{one.op}` {one.label}",
             f"{one.median_us:.1f}",
-            f"{one.tflops:.0f}" if one.tflops and one.op.startswith(("gemm", "attention")) else "",
+            f"{one.tflops:.0f}"
+            if one.tflops and one.op.startswith(("gemm", "attention", "conv", "grouped", "moe"))
+            else "",
             one.peer,
             f"{one.peer_us:.1f}",
             f"{one.ratio:.2f}",

@@ -22,7 +22,7 @@ run() {
 
 pytest=(python3 -m pytest -q -rfEs --tb=short)
 # Only our kernels are instrumented. Those of the float64 references would take most of the time.
-ours='regex=^(gemm_|attention_|map_elements|[a-z]+_rows|[a-z]+_tiles|pick|climb|narrow|descend|scatter$|_Z[0-9]+(gemm|rows|add|activation|transpose|softmax|layer_norm|rms_norm|attention|clear))'
+ours='regex=^(gemm_|conv_|moe_|attention_|map_elements|[a-z]+_rows|[a-z]+_tiles|pick|climb|narrow|descend|scatter$|_Z[0-9]+(gemm|rows|add|activation|transpose|softmax|layer_norm|rms_norm|attention|clear))'
 sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --kernel-name "$ours")
 # cuda-bindings probes for functions that the driver may lack, and each miss would count as an error.
 memcheck=("${sanitizer[@]}" --tool memcheck --report-api-errors no)

@@ -1,4 +1,4 @@
-"""Measures one linear layer in each precision, for the docs' table of them, into FOLDER/precisions.json.
+"""Measures one linear layer in each precision, and Winograd's error, for the docs' tables, into FOLDER/precisions.json.
 
 python scripts/record_precisions.py FOLDER
 """
@@ -18,6 +18,7 @@ from warpsmith.runtime.dispatch import strict
 
 N, K = 14336, 4096
 TOKENS = (4096, 16)
+CONVOLUTIONS = (("implicit", "implicit", "ieee"), ("winograd", "winograd", "ieee"), ("tf32", "implicit", "tf32"))
 
 
 def quantizing(dtype, granularity, x, weight):
@@ -46,6 +47,19 @@ def ways(x, weight):
     return found
 
 
+def convolutions(place):
+    for channels in (64, 256):
+        x, weight = torch.randn(8, channels, 28, 28, device=place), torch.randn(channels, channels, 3, 3, device=place)
+        exact, row = torch.conv2d(x.double(), weight.double(), padding=1), {"channels": channels}
+        for name, kernel, precision in CONVOLUTIONS:
+            row[name] = error_of(ws.conv2d(x, weight, padding=1, precision=precision, kernel=kernel), exact)
+        yield row
+
+
+def error_of(result, exact):
+    return float((result - exact).norm() / exact.norm())
+
+
 def main(folder):
     device, rows = default_device(), {}
     torch.manual_seed(0)
@@ -55,10 +69,11 @@ def main(folder):
         exact, found = x.double() @ weight.double().T, ways(x, weight)
         work = {name: functools.partial(*way) for name, way in found.items()}
         for name, timing in timer.time_on_gpu(work, device.place, timer.Method(runs=12)).items():
-            error = float((work[name]() - exact).norm() / exact.norm())
+            error = error_of(work[name](), exact)
             row = rows.setdefault(name, {"name": name, "error": error, "bits": 8 * found[name][2].nbytes / (N * K)})
             row[f"us_{tokens}"] = round(timing.seconds * 1e6, 1)
     content = {"environment": results.environment(device), "precisions": list(rows.values())}
+    content["convolutions"] = list(convolutions(device.place))
     write_atomically(Path(folder, "precisions.json"), json.dumps(content).replace("}, ", "},\n").encode() + b"\n")
 
 

@@ -117,7 +117,7 @@ def split(arguments: tuple[Any, ...], leaves: list[Leaf]) -> Signature:
 def with_slots(arguments: Any, slots: Sequence[int | None]) -> Any:
     """The same arguments, with `slots[i]` in place of each slot i."""
     if isinstance(arguments, Pointer | Tiled | TensorMap | Scalar):
-        return arguments if arguments.slot is None else type(arguments)(slots[arguments.slot], *arguments[1:])  # type: ignore[arg-type, call-arg]
+        return arguments if arguments.slot is None else type(arguments)(slots[arguments.slot], *arguments[1:])  # type: ignore[arg-type]
     if isinstance(arguments, Const | Int) or not isinstance(arguments, tuple):
         return arguments
     return tuple.__new__(type(arguments), [with_slots(member, slots) for member in arguments])

@@ -89,7 +89,7 @@ _KERNELS["conv2d"] = _KERNELS["conv2d_backward"] = {
     **_TORCH,
     **_CUDNN,
 }
-_KERNELS["conv2d_weight_backward"] |= _CUDNN
+_KERNELS["conv2d_weight_backward"] |= {"hopper": f"{_OPS}.conv.hopper:WeightGradient"} | _CUDNN
 for _op, _hopper in {
     "grouped_gemm": "grouped.hopper:Hopper",
     "grouped_gemm_backward": "grouped.hopper:Backward",

@@ -1,4 +1,4 @@
-"""Picks the kernel for a convolution or its input's gradient. Pure: it runs, times and compiles nothing."""
+"""Picks the kernel for a convolution or a gradient of it. Pure: it runs, times and compiles nothing."""
 
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.conv.geometry import described
@@ -19,6 +19,7 @@ def prefer(problem: Problem, device: Device) -> tuple[str, str] | None:
         ("hopper", narrowest >= 32, f"{device.name} has TMA and wgmma"),
         ("winograd", conv.is_ieee and repays_transforms and is_modest, "it needs a quarter of the multiplications"),
     ):
-        if suits and registry.find_kernel(problem.op.name, name).refusal(problem, device) is None:
+        exists = name in registry.library_names(problem.op.name)
+        if suits and exists and registry.find_kernel(problem.op.name, name).refusal(problem, device) is None:
             return name, reason
     return None

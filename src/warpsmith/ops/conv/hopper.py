@@ -1,12 +1,17 @@
-"""Lays out the launches of the Hopper convolution: any changes of layout, and the product."""
+"""Lays out the launches of the Hopper convolution and of its weight's gradient, with any changes of layout."""
 
 import math
 from typing import NamedTuple
 
+import torch
+
 from warpsmith.ops.common.problem import Operand, Problem
-from warpsmith.ops.common.rounding import ceil_div
-from warpsmith.ops.conv.geometry import Convolution, convolutions
+from warpsmith.ops.common.reducing import add_sum
+from warpsmith.ops.common.rounding import ceil_div, power_of_two
+from warpsmith.ops.common.walk import ABSENT, scratch
+from warpsmith.ops.conv.geometry import Convolution, convolutions, described
 from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, conv_hopper
+from warpsmith.ops.conv.hopper_weight_kernel import conv_hopper_weight
 from warpsmith.ops.conv.images import array, hinted
 from warpsmith.ops.conv.layout import ConvKernel, dense, dense_weight, written
 from warpsmith.ops.gemm.config import BARRIER_BYTES
@@ -14,7 +19,7 @@ from warpsmith.ops.gemm.hopper_operands import hopper_fault
 from warpsmith.primitives.division import divisor
 from warpsmith.runtime.arguments import Const, Tiled
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.kernel import Settings
+from warpsmith.runtime.kernel import Kernel, NoConfig, Settings
 from warpsmith.runtime.memory import dense_strides
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Launch, TritonProgram
@@ -23,6 +28,7 @@ _TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64))
 _LINE = 2 * RUN.value  # bytes of one pixel or filter in a stage
 _STAGING_BYTES = 4 * PATCH.value * _LINE
 _MOST_STAGES = 8
+_LEAST_SLICE_STEPS = 8
 
 
 class HopperConfig(NamedTuple):
@@ -46,15 +52,15 @@ class Hopper(ConvKernel):
             return "TMA needs channels and filters in multiples of 8, and an input that is not empty"
         return hopper_fault(device)
 
-    def prepared(self, plan: Plan, x: Operand) -> Operand:
-        return dense(plan, x, "the input, to make it dense and channels-last")
+    def prepared(self, plan: Plan, conv: Convolution) -> Operand:
+        return _dense(plan, conv.x, "the input")
 
     def configure(self, problem: Problem, device: Device, settings: Settings) -> HopperConfig:
         conv = convolutions(problem)[0]
         tiles = [tile for tile in _TILES if tile == (settings.get("tile_m", tile[0]), settings.get("tile_n", tile[1]))]
         if not tiles:
             raise ValueError(f"kernel 'hopper' takes the tiles {list(_TILES)}, not {dict(settings)}")
-        tile = min(tiles, key=lambda tile: _cost(conv, *tile, device))
+        tile = min(tiles, key=lambda tile: _cost(conv, tile, device))
         most = min((device.shared_bytes - BARRIER_BYTES - _STAGING_BYTES) // (sum(tile) * _LINE), _MOST_STAGES)
         if not 2 <= (stages := settings.get("stages", most)) <= most:
             raise ValueError(f"kernel 'hopper' takes from 2 to {most} stages with this tile, not {stages}")
@@ -67,28 +73,72 @@ class Hopper(ConvKernel):
         return [{"stages": config.stages - fewer} for fewer in (1, 2)]
 
     def add(self, plan: Plan, conv: Convolution, config: HopperConfig) -> None:
-        weight, (box, counts) = dense_weight(plan, conv.weight), _patches(conv)
-        strides = (conv.channels, conv.taps * conv.channels, 1)
-        weights = Tiled(
-            weight.slot, weight.dtype, (conv.taps, conv.filters, conv.channels), strides, (1, config.tile_n, RUN.value)
+        shape, strides = (conv.taps, conv.filters, conv.channels), (conv.channels, conv.taps * conv.channels, 1)
+        weight = Tiled(
+            dense_weight(plan, conv.weight).slot, conv.x.dtype, shape, strides, (1, config.tile_n, RUN.value)
         )
-        across, patches = ceil_div(conv.filters, config.tile_n), config.tile_m // PATCH.value
-        tiles = ceil_div(math.prod(counts), patches) * across
         with written(plan, conv.out, conv.out.is_dense and not conv.out.offset) as out:
-            job = Job(
-                *(_boxes(conv.x, box), weights, _boxes(out, box), tiles),
-                *map(divisor, (across, counts[2], counts[1])),
-                *(conv.weight.shape[2:4], tuple(map(tuple, conv.windows)), ceil_div(conv.channels, RUN.value)),
-                *(hinted(conv.filters, out), Const(patches)),
-            )
+            job, patches = _job(conv._replace(out=out), config.tile_n, RUN.value), config.tile_m // PATCH.value
+            tiles = ceil_div(job.count, patches) * job.across.value
+            job = job._replace(weight=weight, count=tiles, PATCHES=Const(patches))
             arguments = (job, array(conv.bias), Const(conv.activation), Const(config.stages))
             grid = (min(tiles, plan.device.sms), 1, 1)
             plan.launches.append(Launch(TritonProgram(conv_hopper, registers=168), grid, arguments, starts_early=True))
 
 
+class WeightGradient(Kernel[Problem, NoConfig]):
+    name = "hopper"
+    summary = "Gluon for sm_90: the same boxes by TMA, summed over slices of the pixels that are added in order"
+    config_type = NoConfig
+
+    def suits(self, dtype: str) -> bool:
+        return dtype in ("bf16", "fp16")
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return Hopper().fault(described(problem), device)
+
+    def plan(self, problem: Problem, config: NoConfig, device: Device) -> Plan:
+        plan, conv = Plan(device, problem.slots), described(problem)
+        conv = conv._replace(x=_dense(plan, conv.x, "the input"), out=_dense(plan, conv.out, "grad"))
+        tile_n = min(max(power_of_two(conv.filters), 64), 256)
+        job = _job(conv, tile_n, tile_n)
+        tiles = ceil_div(conv.taps * job.runs, 2) * job.across.value
+        slice_steps = max(ceil_div(job.count, max(1, device.sms // tiles)), _LEAST_SLICE_STEPS)
+        parts = scratch(plan, torch.float32, (slices := ceil_div(job.count, slice_steps), *conv.weight.shape))
+        stages = min((device.shared_bytes - BARRIER_BYTES) // ((2 * RUN.value + tile_n) * _LINE), _MOST_STAGES)
+        arguments = (job, slice_steps, array(parts.view(slices, conv.filters, -1, conv.channels)), Const(stages))
+        program = TritonProgram(conv_hopper_weight, registers=168)
+        plan.launches.append(Launch(program, (tiles, slices, 1), arguments, starts_early=True))
+        add_sum(plan, parts, conv.weight)
+        return plan
+
+
+def _dense(plan: Plan, image: Operand, name: str) -> Operand:
+    return dense(plan, image, f"{name}, to make it dense and channels-last")
+
+
+def _job(conv: Convolution, tile_n: int, out_run: int) -> Job:
+    """With no weight, and a count of patches. `out_run` filters of the output are moved at a time."""
+    box, counts = _patches(conv)
+    return Job(
+        x=_boxes(conv.x, (*box, RUN.value)),
+        weight=ABSENT,
+        out=_boxes(conv.out, (*box, out_run)),
+        count=math.prod(counts),
+        across=divisor(ceil_div(conv.filters, tile_n)),
+        line=divisor(counts[2]),
+        column=divisor(counts[1]),
+        taps=conv.weight.shape[2:4],
+        windows=tuple(map(tuple, conv.windows)),
+        runs=ceil_div(conv.channels, RUN.value),
+        filters=hinted(conv.filters, conv.out),
+        PATCHES=ABSENT,
+    )
+
+
 def _boxes(image: Operand, box: tuple[int, ...]) -> Tiled:
     shape = (*image.shape[:3], image.shape[4])
-    return Tiled(image.slot, image.dtype, shape, dense_strides(shape), (*box, RUN.value))
+    return Tiled(image.slot, image.dtype, shape, dense_strides(shape), box)
 
 
 def _patches(conv: Convolution) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -101,7 +151,8 @@ def _patches(conv: Convolution) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return min(counts.items(), key=lambda item: math.prod(item[1]))
 
 
-def _cost(conv: Convolution, tile_m: int, tile_n: int, device: Device) -> float:
+def _cost(conv: Convolution, tile: tuple[int, int], device: Device) -> float:
     """Cycles for each step of the busiest SM: on the tensor cores, or for its loads from L2."""
+    tile_m, tile_n = tile
     tiles = ceil_div(math.prod(_patches(conv)[1]) * PATCH.value, tile_m) * ceil_div(conv.filters, tile_n)
-    return ceil_div(tiles, device.sms) * max(tile_m * tile_n / 32, (tile_m + tile_n) * _LINE / 48)
+    return ceil_div(tiles, device.sms) * max(tile_m * tile_n / 32, (tile_m + tile_n) * _LINE / 64)

@@ -31,7 +31,7 @@ class Job(NamedTuple):
     x: Any  # descriptors: N x H x W x C, taps x filters x C, and N x P x Q x filters
     weight: Any
     out: Any
-    tiles: Any
+    count: Any  # of the tiles; or for the weight's gradient, which has no `weight`, of the patches
     across: Any  # Divisors: the tiles along the filters, and the patches along a row and down an image
     line: Any
     column: Any
@@ -56,7 +56,7 @@ def load(job: Job, pipeline: gl.tuple) -> None:
     TILE_N: gl.constexpr = job.weight.block_shape[1]
     down, across = job.windows
     step = 0
-    for tile in range(gl.program_id(0), job.tiles, gl.num_programs(0)):
+    for tile in range(gl.program_id(0), job.count, gl.num_programs(0)):
         first, part = divide(tile, job.across)
         corners = ()
         for i in gl.static_range(job.PATCHES):
@@ -84,7 +84,7 @@ def multiply(job: Job, pipeline: gl.tuple, bias: Array, ACTIVATION: gl.constexpr
     steps = job.taps[0] * job.taps[1] * job.runs
     gl.assume(steps > 0)  # a path around the loop would make ptxas serialise every wgmma in it
     step, turn = 0, 0
-    for tile in range(gl.program_id(0), job.tiles, gl.num_programs(0)):
+    for tile in range(gl.program_id(0), job.count, gl.num_programs(0)):
         totals = (zeros(PATCH, TILE_N),) * OWN
         for k in range(steps):
             slot = receive(ring, step)

@@ -44,8 +44,9 @@ class Pixels(NamedTuple):
 
 
 def hinted(value: int, operand: Operand, wide: bool = False) -> Int:
+    """As a multiple of a whole vector or of half of one, if it is."""
     vector = ALIGNMENT // operand.dtype.itemsize
-    return Int(value, 1 if value % vector else vector, wide)
+    return Int(value, next(one for one in (vector, vector // 2, 1) if value % one == 0), wide)
 
 
 def array(operand: Operand | None) -> Array | Const:
@@ -83,6 +84,15 @@ def at(tensor: Array, indices: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def along_pixels(addresses: tl.tensor) -> tl.tensor:
+    """Gives neighbouring lanes neighbouring pixels, the tile's rows. Triton cannot see that those mostly lie together.
+
+    Told that they are contiguous, it spreads the lanes that way. Told of no alignment, it still moves them one by one.
+    """
+    return tl.max_contiguous(tl.multiple_of(addresses, (1, 1)), (2, 1))
+
+
+@triton.jit
 def locate(shape: Shape, numbers: tl.tensor) -> Pixels:
     """The output pixels with these numbers."""
     batch, rest = divide(numbers, shape.image)
@@ -92,7 +102,14 @@ def locate(shape: Shape, numbers: tl.tensor) -> Pixels:
 
 @triton.jit
 def gather(
-    x: Array, shape: Shape, pixels: Pixels, tap: tl.tensor, group: tl.tensor, channels: tl.tensor, wanted: tl.tensor
+    x: Array,
+    shape: Shape,
+    pixels: Pixels,
+    tap: tl.tensor,
+    group: tl.tensor,
+    channels: tl.tensor,
+    wanted: tl.tensor,
+    CHANNELS_LAST: tl.constexpr = True,
 ) -> tl.tensor:
     """What these pixels read through these taps: a tile of the im2col matrix, which is never stored.
 
@@ -106,7 +123,11 @@ def gather(
     reach = below * x.strides[1] + beside * x.strides[2] + group * x.strides[3] + channels * x.strides[4]
     # As unsigned numbers, those below zero are beyond the end.
     inside = ((top + below).to(tl.uint32) < shape.height) & ((left + beside).to(tl.uint32) < shape.width)
-    return tl.load(corner + reach, mask=inside & pixels.inside & wanted, other=0.0)
+    return tl.load(
+        corner + reach if CHANNELS_LAST else along_pixels(corner + reach),
+        mask=inside & pixels.inside & wanted,
+        other=0.0,
+    )
 
 
 @triton.jit

@@ -10,31 +10,26 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from warpsmith.ops.conv.images import Array, Shape, at, finish, gather, locate
-from warpsmith.ops.gemm.portable_kernel import multiply
+from warpsmith.ops.conv.images import Array, Shape, along_pixels, at, finish, gather, locate
+from warpsmith.ops.gemm.portable_kernel import at_least_one, multiply
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.division import divide
 
 
 class Depth(NamedTuple):
-    """A kernel argument: how the pairs (tap, channel) are cut into runs."""
+    """A kernel argument: how each tap's channels are cut into runs."""
 
-    runs: Any
-    of_tap: Any  # a Divisor: the runs of one tap; or if FLAT, its channels
+    runs: Any  # of all the taps
+    of_tap: Any  # a Divisor
     RUN: Any
-    FLAT: Any  # whether a run goes on from tap to tap, for few channels. Otherwise its loads can be vectors
 
 
 @triton.jit
 def run_of(depth: Depth, shape: Shape, run: tl.tensor) -> tl.tuple:
-    """Its tap or taps, its channels, and which of them exist."""
-    if depth.FLAT:
-        tap, channels = divide(run * depth.RUN + tl.arange(0, depth.RUN), depth.of_tap)
-        return tap, channels, tap < shape.taps
-    else:
-        tap, part = divide(run, depth.of_tap)
-        channels = part * depth.RUN + tl.arange(0, depth.RUN)
-        return tap + tl.zeros((1,), tl.int32), channels, channels < shape.channels
+    """Its tap, its channels, and which of those exist."""
+    tap, part = divide(run, depth.of_tap)
+    channels = part * depth.RUN + tl.arange(0, depth.RUN)
+    return tap, channels, channels < shape.channels
 
 
 @triton.jit
@@ -60,23 +55,19 @@ def conv_implicit(
     filters = across * TILE_N + tl.arange(0, TILE_N)[None, :]
     wait_for_previous_kernel(STARTS_EARLY)
 
+    # --8<-- [start:loop]
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    for run in range(depth.runs):
+    for run in range(at_least_one(depth.runs)):
         tap, channels, exist = run_of(depth, shape, run)
-        patch = gather(x, shape, pixels, tap[None, :], group, channels[None, :], exist[None, :])
+        patch = gather(x, shape, pixels, tap, group, channels[None, :], exist[None, :])
         rows = (tap * shape.channels + channels)[:, None]
         weights = tl.load(at(weight, (group, rows, filters)), exist[:, None] & (filters < shape.filters), 0.0)
         total = multiply(patch, weights, total, PRECISION)
+    # --8<-- [end:loop]
 
     total = finish(total, bias, group * shape.filters + filters, filters < shape.filters, ACTIVATION)
-    total = total.to(out.base.dtype.element_ty)
-    if CHANNELS_LAST:
-        addresses = at(out, (pixels.batch, pixels.row, pixels.col, group, filters))
-        tl.store(addresses, total, pixels.inside & (filters < shape.filters))
-    else:  # Triton gives a warp neighbours along the last axis, which must then be the pixels
-        pixels, filters = locate(shape, down * TILE_M + tl.arange(0, TILE_M)[None, :]), tl.trans(filters)
-        addresses = at(out, (pixels.batch, pixels.row, pixels.col, group, filters))
-        tl.store(addresses, tl.trans(total), pixels.inside & (filters < shape.filters))
+    addresses = at(out, (pixels.batch, pixels.row, pixels.col, group, filters))
+    tl.store(addresses if CHANNELS_LAST else along_pixels(addresses), total, pixels.inside & (filters < shape.filters))
 
 
 @triton.jit
@@ -105,9 +96,9 @@ def conv_implicit_weight(
     wait_for_previous_kernel(STARTS_EARLY)
 
     total = tl.zeros((TILE_N, depth.RUN), tl.float32)
-    for step in range(part * slice_steps, tl.minimum((part + 1) * slice_steps, tl.cdiv(shape.pixels, TILE_M))):
-        pixels = locate(shape, step * TILE_M + tl.arange(0, TILE_M)[:, None])
-        patch = gather(x, shape, pixels, tap[None, :], group, channels[None, :], exist[None, :])
+    for step in range(at_least_one(tl.minimum(slice_steps, tl.cdiv(shape.pixels, TILE_M) - part * slice_steps))):
+        pixels = locate(shape, (part * slice_steps + step) * TILE_M + tl.arange(0, TILE_M)[:, None])
+        patch = gather(x, shape, pixels, tap, group, channels[None, :], exist[None, :])
         addresses = at(grad, (pixels.batch, pixels.row, pixels.col, group, filters))
         grads = tl.load(addresses, pixels.inside & (filters < shape.filters), 0.0)
         total = multiply(tl.trans(grads), patch, total, PRECISION)

@@ -26,16 +26,16 @@ class ConvKernel(Kernel[Problem, Any]):
     def fault(self, conv: Convolution, device: Device) -> str | None:
         return None
 
-    def prepared(self, plan: Plan, x: Operand) -> Operand:
+    def prepared(self, plan: Plan, conv: Convolution) -> Operand:
         """The input, as all the phases read it."""
-        return channels_last(plan, x, "the input")
+        return channels_last(plan, conv.x, "the input")
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return next(filter(None, (self.fault(conv, device) for conv in convolutions(problem) if conv.taps)), None)
 
     def plan(self, problem: Problem, config: Any, device: Device) -> Plan:
         plan, phases = Plan(device, problem.slots), convolutions(problem)
-        x = self.prepared(plan, phases[0].x)
+        x = self.prepared(plan, phases[0])
         for conv in phases:
             if conv.taps:
                 self.add(plan, conv._replace(x=x), config)

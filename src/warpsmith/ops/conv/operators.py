@@ -43,18 +43,27 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | No
     return ACTIVATIONS[activation](result) if activation else result
 
 
+def _gradient(grad: Tensor, x: Tensor, weight: Tensor, which: int, modes: Any) -> Tensor:
+    """Of the input or of the weight, which is given only for its shape and format."""
+    x, (stride, padding, dilation, groups) = _evenly_padded(x, modes)
+    wanted = [which == 0, which == 1, False]
+    return torch.ops.aten.convolution_backward(
+        grad, x, weight, None, stride, padding, dilation, False, [0], groups, wanted
+    )[which]
+
+
 def _input_gradient(grad: Tensor, weight: Tensor, size: Sizes, **modes: Any) -> Tensor:
-    x, options = _evenly_padded(
-        grad.new_empty(len(grad), weight.shape[1] * modes["groups"], *size, device="meta"), modes
-    )
-    found = torch.nn.grad.conv2d_input(x.shape, weight, grad, *options)
-    return found[..., : size[0], : size[1]].contiguous(memory_format=_format(modes))
+    x = _blank(grad, (len(grad), weight.shape[1] * modes["groups"], *size), modes)
+    return _gradient(grad, x, weight, 0, modes)[..., : size[0], : size[1]].contiguous(memory_format=_format(modes))
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, size: Sizes, **modes: Any) -> Tensor:
-    x, options = _evenly_padded(x, modes)
-    found = torch.nn.grad.conv2d_weight(x, (grad.shape[1], x.shape[1] // modes["groups"], *size), grad, *options)
-    return found.contiguous(memory_format=_format(modes))
+    weight = _blank(grad, (grad.shape[1], x.shape[1] // modes["groups"], *size), modes)
+    return _gradient(grad, x, weight, 1, modes).contiguous(memory_format=_format(modes))
+
+
+def _blank(like: Tensor, shape: Sizes, modes: Any, place: torch.device | None = None) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=place or like.device, memory_format=_format(modes))
 
 
 def _allocate(request: Request, place: torch.device) -> Results:
@@ -66,7 +75,7 @@ def _allocate(request: Request, place: torch.device) -> Results:
         shape = (first.shape[0], second.shape[1] * modes["groups"], *modes["size"])
     else:
         shape = (first.shape[1], second.shape[1] // modes["groups"], *modes["size"])
-    return (torch.empty(shape, dtype=first.dtype, device=place, memory_format=_format(modes)),)
+    return (_blank(first, shape, modes, place),)
 
 
 def _fault(request: Request) -> str | None:
@@ -118,4 +127,5 @@ CONV2D_WEIGHT_BACKWARD: Op = define(
     _allocate,
     f"Tensor grad, Tensor x, SymInt[] size, {_MODES}",
     fault=_fault,
+    prefer=prefer,
 )

@@ -21,8 +21,8 @@ class Pointwise(ConvKernel):
         is_plain = conv.taps == 1 and conv.groups == 1 and not conv.weight.offset and is_inside
         return None if is_plain else "it takes a 1 x 1 filter, with one group and no padding"
 
-    def prepared(self, plan: Plan, x: Operand) -> Operand:
-        return x
+    def prepared(self, plan: Plan, conv: Convolution) -> Operand:
+        return conv.x
 
     def add(self, plan: Plan, conv: Convolution, config: Any) -> None:
         x, weight, bias = conv.x, conv.weight.permute(1, 4), conv.bias

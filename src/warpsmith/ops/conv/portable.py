@@ -10,6 +10,7 @@ from warpsmith.ops.common.reducing import add_sum
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.common.walk import scratch
+from warpsmith.ops.conv import stem
 from warpsmith.ops.conv.direct_kernel import conv_direct, conv_direct_weight
 from warpsmith.ops.conv.geometry import Convolution, convolutions, described
 from warpsmith.ops.conv.images import array, hinted, shape_of
@@ -21,14 +22,13 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 
-_FEW_CHANNELS = 12  # below this, padding each tap's channels to 16 would waste more than vector loads gain
-_LEAST_SLICE_STEPS = 8
+_LEAST_SLICE_STEPS, _BLOCKS_AN_SM = 8, 4
 
 
 class ConvConfig(NamedTuple):
     tile_m: int  # pixels
     tile_n: int  # filters
-    tile_k: int  # of the pairs (tap, channel)
+    tile_k: int  # channels
     stages: int
     warps: int
 
@@ -55,15 +55,19 @@ class Implicit(ConvKernel):
     config_type = ConvConfig
 
     def configure(self, problem: Problem, device: Device, settings: Settings) -> ConvConfig:
-        return self._first_choice(convolutions(problem)[0], device).but(settings)
+        return self._first_choice(_product(convolutions(problem)[0]), device).but(settings)
 
     def variations(self, config: ConvConfig) -> list[Settings]:
         return config.variations()
 
+    def prepared(self, plan: Plan, conv: Convolution) -> Operand:
+        return conv.x if stem.is_stem(conv) else super().prepared(plan, conv)
+
     def add(self, plan: Plan, conv: Convolution, config: ConvConfig) -> None:
+        conv = stem.add_runs(plan, conv) if stem.is_stem(conv) else conv
         depth = _depth(conv, config.tile_k)
         # CUDA cores read shared memory along the filters. Tensor cores read tf32 only along the channels.
-        if conv.is_ieee or depth.FLAT.value:
+        if conv.is_ieee:
             weight = dense_weight(plan, conv.weight, (0, 2, 3, 4, 1)).view(conv.groups, -1, conv.filters)
         else:
             weight = dense_weight(plan, conv.weight).view(conv.groups, conv.filters, -1).transposed()
@@ -79,9 +83,9 @@ class Implicit(ConvKernel):
     def _first_choice(self, conv: Convolution, device: Device) -> ConvConfig:
         tile_n = min(max(power_of_two(conv.filters), 16), 128)
         if conv.is_ieee or device.arch < 80:
-            return ConvConfig(128, min(tile_n, 64), 16, 2, 8 if tile_n >= 64 else 4)
-        if conv.channels < _FEW_CHANNELS or conv.channels % 8:  # single loads, which cannot be asynchronous
-            return ConvConfig(128, min(tile_n, 64), 32, 1, 4)
+            return ConvConfig(128, min(tile_n, 64), 16, 2, 4)
+        if conv.channels % 4:  # single loads, which cannot be asynchronous
+            return ConvConfig(64, min(tile_n, 64), 16, 1, 4)
         tile_m = 128 if ceil_div(conv.pixels, 128) * ceil_div(conv.filters, tile_n) * conv.groups >= device.sms else 64
         run = _run(conv, 128 // conv.x.dtype.itemsize)
         return ConvConfig(tile_m, tile_n, run, 3, 8 if tile_m * tile_n > 128 * 64 else 4)
@@ -91,8 +95,8 @@ class Portable(Implicit):
     name = "portable"
     summary = "the implicit GEMM, or direct loops on the CUDA cores where the convolution is depthwise"
 
-    def prepared(self, plan: Plan, x: Operand) -> Operand:
-        return x
+    def prepared(self, plan: Plan, conv: Convolution) -> Operand:
+        return conv.x
 
     def plan(self, problem: Problem, config: ConvConfig, device: Device) -> Plan:
         if not described(problem).is_depthwise:
@@ -125,11 +129,11 @@ class WeightGradient(Kernel[Problem, ConvConfig]):
         return None
 
     def configure(self, problem: Problem, device: Device, settings: Settings) -> ConvConfig:
-        conv = described(problem)
+        conv = _product(described(problem))
         if conv.is_depthwise:
             return _direct_tile(conv.x).but(settings)
         tile_n = min(max(power_of_two(conv.filters), 16), 128)
-        if conv.x.dtype == torch.float32 or device.arch < 80 or conv.channels % 8 or conv.channels < _FEW_CHANNELS:
+        if conv.x.dtype == torch.float32 or device.arch < 80 or conv.channels % 4:
             return ConvConfig(32, min(tile_n, 64), _run(conv, 64), 2, 4).but(settings)
         run = _run(conv, 128)
         return ConvConfig(64, tile_n, run, 3, 8 if tile_n * run > 128 * 64 else 4).but(settings)
@@ -139,56 +143,69 @@ class WeightGradient(Kernel[Problem, ConvConfig]):
 
     def plan(self, problem: Problem, config: ConvConfig, device: Device) -> Plan:
         plan, conv = Plan(device, problem.slots), described(problem)
-        x, grad, count, columns = conv.x, conv.out, conv.groups * conv.filters, conv.taps * conv.channels
         if conv.is_depthwise:
-            tiles = [columns, ceil_div(count, config.tile_n)]
+            parts = _add_direct_sums(plan, conv, config)
+        elif stem.is_stem(conv):
+            parts = _add_implicit_sums(plan, stem.add_runs(plan, conv, of_weight=False), config)
+            parts = parts.view(-1, *conv.weight.shape[:4], stem.padded_channels(conv)).narrow(5, 0, conv.channels)
         else:
-            x, grad, depth = (
-                channels_last(plan, x, "the input"),
-                channels_last(plan, grad, "grad"),
-                _depth(conv, config.tile_k),
-            )
-            tiles = [ceil_div(conv.filters, config.tile_n), depth.runs, conv.groups]
-
-        blocks, steps = math.prod(tiles), ceil_div(conv.pixels, config.tile_m)
-        slice_steps = max(
-            _LEAST_SLICE_STEPS, ceil_div(steps, max(1, (8 if conv.is_depthwise else 4) * device.sms // blocks))
-        )
-        slices = max(1, ceil_div(steps, slice_steps))
-        parts = scratch(plan, torch.float32, (slices, *conv.weight.shape))
-        grid, divisors = (blocks * slices, 1, 1), tuple(map(divisor, tiles))
-        if conv.is_depthwise:
-            arguments = (*map(array, (x, grad, parts.view(slices, count, columns))), shape_of(conv), divisors)
-            constants = map(Const, (*config[:2], conv.filters, is_channels_last(x)))
-            add_launch(
-                plan, conv_direct_weight, config.warps, grid, (*arguments, hinted(count, x), slice_steps, *constants)
-            )
-        else:
-            arrays = map(array, (x, grad, parts.view(slices, conv.groups, conv.filters, columns)))
-            constants = map(Const, (*config[:2], _precision(conv, device)))
-            arguments = (*arrays, shape_of(conv), depth, divisors, slice_steps, *constants)
-            add_launch(plan, conv_implicit_weight, config.warps, grid, arguments, stages=config.stages)
+            parts = _add_implicit_sums(plan, conv._replace(x=channels_last(plan, conv.x, "the input")), config)
         add_sum(plan, parts, conv.weight)
         return plan
 
 
+def _slices(plan: Plan, conv: Convolution, tile_m: int, blocks: int) -> tuple[Operand, int]:
+    """Room for each slice's sums, and the steps of a slice. `blocks` work on one, and the SMs get a few each."""
+    steps = ceil_div(conv.pixels, tile_m)
+    slice_steps = max(_LEAST_SLICE_STEPS, ceil_div(steps, max(1, _BLOCKS_AN_SM * plan.device.sms // blocks)))
+    return scratch(plan, torch.float32, (max(1, ceil_div(steps, slice_steps)), *conv.weight.shape)), slice_steps
+
+
+def _add_implicit_sums(plan: Plan, conv: Convolution, config: ConvConfig) -> Operand:
+    grad, depth = channels_last(plan, conv.out, "grad"), _depth(conv, config.tile_k)
+    tiles = (ceil_div(conv.filters, config.tile_n), depth.runs, conv.groups)
+    parts, slice_steps = _slices(plan, conv, config.tile_m, math.prod(tiles))
+    arguments = (
+        *map(array, (conv.x, grad, parts.view(*parts.shape[:3], -1))),
+        *(shape_of(conv), depth, tuple(map(divisor, tiles)), slice_steps),
+        *map(Const, (*config[:2], _precision(conv, plan.device))),
+    )
+    grid = (math.prod(tiles) * parts.shape[0], 1, 1)
+    add_launch(plan, conv_implicit_weight, config.warps, grid, arguments, stages=config.stages)
+    return parts
+
+
+def _add_direct_sums(plan: Plan, conv: Convolution, config: ConvConfig) -> Operand:
+    count = conv.groups * conv.filters
+    tiles = (conv.taps * conv.channels, ceil_div(count, config.tile_n))
+    parts, slice_steps = _slices(plan, conv, config.tile_m, ceil_div(math.prod(tiles), 2))
+    arguments = (
+        *map(array, (conv.x, conv.out, parts.view(parts.shape[0], count, -1))),
+        *(shape_of(conv), tuple(map(divisor, tiles)), hinted(count, conv.x), slice_steps),
+        *map(Const, (*config[:2], conv.filters, is_channels_last(conv.x))),
+    )
+    add_launch(plan, conv_direct_weight, config.warps, (math.prod(tiles) * parts.shape[0], 1, 1), arguments)
+    return parts
+
+
 def _direct_tile(image: Operand) -> ConvConfig:
-    return ConvConfig(32, 64, 16, 1, 4) if is_channels_last(image) else ConvConfig(128, 16, 16, 1, 4)
+    return ConvConfig(64, 32, 16, 1, 4) if is_channels_last(image) else ConvConfig(128, 16, 16, 1, 4)
+
+
+def _product(conv: Convolution) -> Convolution:
+    """The sizes that the implicit GEMM sees."""
+    return stem.in_runs(conv) if stem.is_stem(conv) else conv
 
 
 def _run(conv: Convolution, longest: int) -> int:
     """The longest that pads a tap's channels by little."""
-    if conv.channels < _FEW_CHANNELS:
-        return min(longest, 32)
-    runs = [run for run in (128, 64, 32) if run <= longest and -conv.channels % run <= conv.channels // 4]
+    runs = [run for run in (128, 64, 32) if run <= longest and -conv.channels % run <= conv.channels // 3]
     return runs[0] if runs else 16
 
 
 def _depth(conv: Convolution, run: int) -> Depth:
-    if conv.channels < _FEW_CHANNELS:
-        return Depth(ceil_div(conv.taps * conv.channels, run), divisor(conv.channels), Const(run), Const(True))
     of_tap = ceil_div(conv.channels, run)
-    return Depth(conv.taps * of_tap, divisor(of_tap), Const(run), Const(False))
+    return Depth(conv.taps * of_tap, divisor(of_tap), Const(run))
 
 
 def _precision(conv: Convolution, device: Device) -> str:

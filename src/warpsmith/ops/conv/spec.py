@@ -109,7 +109,7 @@ class _ConvSpec(RequestSpec[ConvCase]):
         (first, second), bias = list(request.tensors.values())[:2], request.tensors.get("bias")
         modes = {**request.modes, **({"bias": None, "activation": None} if "bias" in request.tensors else {})}
         rounding: Rounding = "tf32" if modes["tf32"] else "ieee" if first.dtype == torch.float32 else "truncated"
-        weight, terms = wide(second), self.terms(request) * math.prod(modes["stride"])
+        weight, terms = wide(second), self.terms(request) * math.prod(request.modes["stride"])
         for where in pieces(request.shape, range(1, 4)) if "weight" in request.tensors else [(...,)]:
             part = wide(first, where)
             value = request.op.in_pytorch(part, weight, **modes)

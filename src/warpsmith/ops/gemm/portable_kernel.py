@@ -17,6 +17,14 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def at_least_one(steps: tl.tensor) -> tl.tensor:
+    """For a loop whose masks make a spare step harmless. A path around it would make ptxas serialise every wgmma."""
+    steps = tl.maximum(steps, 1)
+    tl.assume(steps > 0)
+    return steps
+
+
+@triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if PRECISION == "tf32":
         a, b = round_to_tf32(a), round_to_tf32(b)

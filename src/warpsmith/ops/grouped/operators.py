@@ -8,6 +8,7 @@ import torch
 from warpsmith.ops.common.library import Kept, define, gradients
 from warpsmith.ops.common.request import FLOATS, Op, Request, Results
 from warpsmith.ops.common.solve import prefer_hopper
+from warpsmith.ops.grouped.choose import prefer
 from warpsmith.runtime.arguments import WIDE
 
 Tensor = torch.Tensor
@@ -76,7 +77,7 @@ GROUPED_GEMM: Op = define(
     fault=_fault,
     keeps=("a", "b", "offsets"),
     backward=_backward,
-    prefer=prefer_hopper,
+    prefer=prefer,
 )
 GROUPED_GEMM_BACKWARD: Op = define(
     "grouped_gemm_backward",

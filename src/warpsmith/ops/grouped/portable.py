@@ -9,6 +9,7 @@ from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.gemm.embedded import matrix_of
 from warpsmith.ops.gemm.operands import extent, strided
+from warpsmith.ops.grouped.choose import FEW_ROWS
 from warpsmith.ops.grouped.groups import make_groups
 from warpsmith.ops.grouped.portable_kernel import gemm_grouped, gemm_grouped_weights
 from warpsmith.ops.grouped.product import Grouped
@@ -78,12 +79,12 @@ class Backward(Portable):
 
 
 def first_choice(job: Grouped, device: Device) -> GroupedConfig:
-    is_thin = job.typical_rows <= 12
+    is_thin = job.rows <= FEW_ROWS * job.b.shape[0]
     if not _uses_tensor_cores(job, device):
         return GroupedConfig(16 if is_thin else 64, 32 if job.gated else 64, 16, 2, 4)
     if is_thin:
         return GroupedConfig(16, 32 if job.gated else 64, 128, 3, 4)
-    if job.typical_rows <= 64 or not all(matrix_of(x).has_whole_vectors for x in (job.a, job.b)):
+    if job.rows <= 64 * job.b.shape[0] or not all(matrix_of(x).has_whole_vectors for x in (job.a, job.b)):
         return GroupedConfig(64, 32 if job.gated else 64, 64, 3, 4)
     return GroupedConfig(128, 64 if job.gated else 128, 64, 3, 8)
 

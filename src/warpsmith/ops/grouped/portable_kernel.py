@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from warpsmith.ops.gemm.portable_kernel import at_least_one
 from warpsmith.ops.grouped.groups import Groups, first_group, reach, seek, tile_of
 from warpsmith.primitives.activations import activate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
@@ -36,10 +37,15 @@ def gemm_grouped(
         a_rows = rows if sources is None else tl.load(sources + rows, mask=rows < cursor.end, other=0)
         total = tl.zeros((groups.TILE_M, TILE_N), tl.float32)
         values = total
-        for step in range(tl.where(cursor.group < groups.number, tl.cdiv(k, TILE_K), 0)):
+        is_group = cursor.group < groups.number  # and not the rows after the last one
+        for step in range(at_least_one(tl.where(is_group, tl.cdiv(k, TILE_K), 0))):
             depths = step * TILE_K + tl.arange(0, TILE_K)
-            a_tile = tl.load(addresses(a, 0, a_rows, depths[None, :]), (rows < cursor.end) & (depths[None, :] < k), 0.0)
-            b_next, b_inside = addresses(b, cursor.group, depths[:, None], cols), (depths[:, None] < k) & (cols < n)
+            a_inside = (rows < cursor.end) & (depths[None, :] < k) & is_group
+            a_tile = tl.load(addresses(a, 0, a_rows, depths[None, :]), a_inside, 0.0)
+            b_next, b_inside = (
+                addresses(b, cursor.group, depths[:, None], cols),
+                (depths[:, None] < k) & (cols < n) & is_group,
+            )
             total = tl.dot(a_tile, tl.load(b_next, b_inside, 0.0), total, input_precision="ieee")
             if GATED:
                 values = tl.dot(a_tile, tl.load(b_next + n * b.col, b_inside, 0.0), values, input_precision="ieee")
@@ -70,8 +76,8 @@ def gemm_grouped_weights(
         depths = unit % tiles // groups.across * TILE_K + tl.arange(0, TILE_K)
         cols = unit % groups.across * TILE_N + tl.arange(0, TILE_N)[None, :]
         total = tl.zeros((TILE_K, TILE_N), tl.float32)
-        for first in range(cursor.start, cursor.end, groups.TILE_M):
-            rows = first + tl.arange(0, groups.TILE_M)[:, None]
+        for step in range(at_least_one(tl.cdiv(cursor.end - cursor.start, groups.TILE_M))):
+            rows = cursor.start + step * groups.TILE_M + tl.arange(0, groups.TILE_M)[:, None]
             a_tile = tl.load(addresses(a, 0, rows, depths[None, :]), (rows < cursor.end) & (depths[None, :] < k), 0.0)
             grads = tl.load(addresses(grad, 0, rows, cols), (rows < cursor.end) & (cols < n), 0.0)
             total = tl.dot(tl.trans(a_tile), grads, total, input_precision="ieee")

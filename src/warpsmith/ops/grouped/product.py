@@ -29,8 +29,3 @@ class Grouped(NamedTuple):
     @property
     def k(self) -> int:
         return self.a.shape[1]
-
-    @property
-    def typical_rows(self) -> int:
-        """Of a group."""
-        return self.rows // max(1, self.b.shape[0])

@@ -65,6 +65,7 @@ class _GroupedSpec(RequestSpec[GroupedCase]):
     def expected(self, call: Call) -> Iterator[Expected]:
         request = self.request(call)
         given, dtype = request.tensors, request.first.dtype
+        where: tuple[int | slice]
         a, rounding, start = given["a"], _rounding(dtype), 0
         for group, offset in enumerate(given["offsets"].tolist()):
             rows = slice(start, start := min(max(offset, start), len(a)))

@@ -36,7 +36,7 @@ class _Layer(Kernel[Problem, NoConfig]):
         chunk = _SHORT_CHUNK if total <= 4 * _SHORT_CHUNK else _LONG_CHUNK
         arguments = (
             *map(_pointer, (experts, offsets, tokens, slots)),
-            Int(total, math.gcd(k.value, 4)),
+            Int(total, math.gcd(weights.shape[-1], 4)),
             k,
             Const(chunk),
         )

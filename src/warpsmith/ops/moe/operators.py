@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from warpsmith.ops.common.library import Kept, define, gradients
 from warpsmith.ops.common.request import FLOATS, Request, Results
-from warpsmith.ops.common.solve import prefer_hopper
 from warpsmith.ops.elementwise.operators import SWIGLU, SWIGLU_BACKWARD
+from warpsmith.ops.grouped.choose import prefer
 from warpsmith.ops.grouped.operators import GROUPED_GEMM, product, weights_gradient
 from warpsmith.runtime.arguments import WIDE
 
@@ -97,5 +97,5 @@ MOE = define(
     fault=_fault,
     keeps=("x", "weights", "gate_up", "down", "offsets", "tokens", "slots"),
     backward=_backward,
-    prefer=prefer_hopper,
+    prefer=prefer,
 )

@@ -1,0 +1,90 @@
+"""The weight's gradient on Hopper, in Gluon. It loads the boxes of `hopper_kernel.py`, and sums over their pixels.
+
+A block takes a slice of the patches. Each of its two warpgroups takes one tap of 64 channels, and they share the
+output's gradient. A patch's pixels are the rows of both operands, which wgmma transposes as it reads them.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, corner_of
+from warpsmith.ops.conv.images import Array, at
+from warpsmith.ops.gemm.hopper_kernel import CONSUMER_REGISTERS, LOADER_REGISTERS
+from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
+from warpsmith.primitives.division import divide
+from warpsmith.primitives.ring import claim, make_ring, receive, release_previous
+from warpsmith.primitives.wgmma import indices, zeros
+from warpsmith.runtime.gluon_compat import tma_load
+
+
+@gluon.jit
+def share_of(job: Job, slice_steps: gl.tensor) -> gl.tuple:
+    """This block's first patch, how many it has, and its first filter."""
+    first = gl.program_id(1) * slice_steps
+    steps = gl.minimum(slice_steps, job.count - first)
+    gl.assume(steps > 0)  # a path around the loop would make ptxas serialise every wgmma in it
+    return first, steps, divide(gl.program_id(0), job.across)[1] * job.out.block_shape[3]
+
+
+@gluon.jit
+def run_of(job: Job, RANK: gl.constexpr) -> gl.tuple:
+    """A warpgroup's tap and first channel. The last one's may be a tap too many."""
+    run = 2 * divide(gl.program_id(0), job.across)[0] + RANK
+    return run // job.runs, run % job.runs * RUN
+
+
+@gluon.jit
+def load(job: Job, pipeline: gl.tuple, slice_steps: gl.tensor) -> None:
+    patches, grads, ring = pipeline
+    down, across = job.windows
+    first, steps, left = share_of(job, slice_steps)
+    moves = ()
+    for i in gl.static_range(2):
+        tap, channel = run_of(job, i)
+        moves += ((tap // job.taps[1] * down[1] + down[2], tap % job.taps[1] * across[1] + across[2], channel),)
+    for step in range(steps):
+        image, row, col = corner_of(job, first + step)
+        slot = claim(ring, step, PATCH * (2 * RUN + job.out.block_shape[3]) * 2)
+        for i in gl.static_range(2):
+            corner = (image, row + moves[i][0], col + moves[i][1], moves[i][2])
+            tma_load(job.x, corner, ring.full.index(slot), patches.index(2 * slot + i))
+        tma_load(job.out, (image, row, col, left), ring.full.index(slot), grads.index(slot))
+
+
+@gluon.jit
+def multiply(job: Job, pipeline: gl.tuple, slice_steps: gl.tensor, parts: Array, RANK: gl.constexpr) -> None:
+    patches, grads, ring = pipeline
+    TILE_N: gl.constexpr = job.out.block_shape[3]
+    _, steps, left = share_of(job, slice_steps)
+    total = zeros(RUN, TILE_N)
+    for step in range(steps):
+        slot = receive(ring, step)
+        rows = patches.index(2 * slot + RANK).reshape([PATCH, RUN]).permute((1, 0))
+        issued = hopper.warpgroup_mma(rows, grads.index(slot).reshape([PATCH, TILE_N]), total, is_async=True)
+        total = hopper.warpgroup_mma_wait(1, deps=[issued])
+        release_previous(ring, step, step > 0)
+    total = hopper.warpgroup_mma_wait(0, deps=[total])
+
+    tap, channel = run_of(job, RANK)
+    channels, filters = indices(total, channel, left)
+    inside = (channels < job.x.shape[3]) & (filters < job.filters) & (tap < job.taps[0] * job.taps[1])
+    gl.store(at(parts, (gl.program_id(1), filters, tap, channels)), total, mask=inside)
+
+
+@gluon.jit
+def conv_hopper_weight(job: Job, slice_steps: gl.tensor, parts: Array, STAGES: gl.constexpr) -> None:
+    """`job.out` is the output's gradient. `parts` is slices x filters x taps x channels."""
+    patches = gl.allocate_shared_memory(job.x.dtype, [2 * STAGES] + job.x.block_shape, job.x.layout)
+    grads = gl.allocate_shared_memory(job.x.dtype, [STAGES] + job.out.block_shape, job.out.layout)
+    pipeline = (patches, grads, make_ring(STAGES, 2))
+    wait_for_previous_kernel(True)
+    gl.warp_specialize(
+        [
+            (multiply, (job, pipeline, slice_steps, parts, 0)),
+            (multiply, (job, pipeline, slice_steps, parts, 1)),
+            (load, (job, pipeline, slice_steps)),
+        ],
+        [4, 1],
+        [CONSUMER_REGISTERS, LOADER_REGISTERS],
+    )

@@ -1,0 +1,77 @@
+"""Which kernel a convolution gets, and what that compiles to, with no GPU."""
+
+import dataclasses
+
+import pytest
+from support import sound_binaries
+
+from warpsmith.runtime import registry
+from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
+
+STEM, WIDE, POINTWISE, STRIDED = (
+    (128, 3, 224, 64, 7, 2),
+    (128, 64, 56, 64, 3, 1),
+    (128, 256, 56, 64, 1, 1),
+    (128, 128, 56, 128, 3, 2),
+)
+
+
+def route_for(op, shape, dtype="fp16", gpu=H100, **options):
+    spec = registry.find_spec(op)
+    return spec.route(spec.make(dataclasses.replace(spec.case(shape, dtype), **options), NOWHERE), gpu)
+
+
+def plan_for(*case, gpu=H100, **options):
+    route = route_for(*case, gpu=gpu, **options)
+    return route.choice.plan(route.problem, gpu)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "arch", "kernel"),
+    [
+        (WIDE, "fp16", 90, "hopper"),
+        (WIDE, "fp16", 80, "portable"),
+        (WIDE, "fp32", 80, "winograd"),
+        (WIDE, "tf32", 90, "portable"),
+        ((1, 64, 8, 64, 3, 1), "fp32", 90, "portable"),
+        (POINTWISE, "fp16", 80, "gemm"),
+        (STRIDED, "fp16", 90, "portable"),
+    ],
+)
+def test_choice(shape, dtype, arch, kernel):
+    assert route_for("conv2d", shape, dtype, KNOWN_GPUS[arch]).choice.kernel.name == kernel
+
+
+def test_there_is_no_im2col_buffer():
+    assert (
+        plan_for("conv2d", WIDE).scratch
+        == plan_for("conv2d", STRIDED).scratch
+        == plan_for("conv2d", POINTWISE).scratch
+        == []
+    )
+    assert sum(plan_for("conv2d", STEM).scratch) < 1.4 * 128 * 3 * 224**2 * 2
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("op", "shape", "words"),
+    [
+        ("conv2d", WIDE, ("HGMMA", "UTMALDG.4D", "UTMASTG.4D")),
+        ("conv2d_weight_backward", STRIDED, ("HGMMA", "LDGSTS")),
+        ("conv2d", STEM, ("HGMMA", "LDGSTS")),
+        ("conv2d_weight_backward", WIDE, ("HGMMA", "UTMALDG.4D")),
+    ],
+)
+def test_each_loads_asynchronously_for_the_tensor_cores(op, shape, words):
+    assert any(all(word in binary.sass for word in words) for binary in sound_binaries(plan_for(op, shape)))
+
+
+def test_winograd_and_depthwise_spill_nothing():
+    assert len(sound_binaries(plan_for("conv2d", WIDE, "fp32"))) == 4
+    assert "LDG.E.128" in sound_binaries(plan_for("conv2d", WIDE, kind="depthwise"))[-1].sass
+
+
+def test_other_architectures(request):
+    for arch in KNOWN_GPUS if request.config.getoption("--every-config") else [86]:
+        for op in ("conv2d", "conv2d_weight_backward"):
+            assert plan_for(op, STRIDED, gpu=KNOWN_GPUS[arch]).compiled()
