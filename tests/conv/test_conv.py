@@ -138,6 +138,16 @@ def test_views(device, view):
         assert_right(ws.conv2d, x, weight, VIEWS[view](device, 32), groups=groups)
 
 
+def test_one_pixel_gives_a_contiguous_result_and_numpy_integers_are_integers(device):
+    x, weight, two = device.randn(2, 4, 1, 1), device.randn(4, 2, 3, 3), np.int64(2)
+    assert ws.conv2d(x, weight, padding=two, groups=two).is_contiguous()
+
+
+def test_more_output_pixels_than_the_kernels_number_go_to_pytorch():
+    with ws.emulate():
+        assert "32 bits" in ws.explain(ws.conv2d, torch.ones(1, 1, 8, 8), torch.ones(1, 1, 3, 1), padding=25000).reason
+
+
 def test_no_batch_and_an_empty_one(device):
     weight = device.randn(4, 3, 3, 3, dtype=FP32)
     for shape in [(3, 5, 5), (0, 3, 5, 5)]:

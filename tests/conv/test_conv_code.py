@@ -34,6 +34,8 @@ def plan_for(*case, gpu=H100, **options):
         (WIDE, "fp32", 80, "winograd"),
         (WIDE, "tf32", 90, "portable"),
         ((1, 64, 8, 64, 3, 1), "fp32", 90, "portable"),
+        ((1, 2048, 7, 2048, 3, 1), "fp32", 90, "portable"),
+        ((2800, 512, 9, 512, 3, 1), "fp32", 90, "portable"),
         (POINTWISE, "fp16", 80, "gemm"),
         (STRIDED, "fp16", 90, "portable"),
     ],

@@ -21,6 +21,7 @@ _COMPILED = {"compiled": f"{_OPS}.common.peers:Compiled"}
 
 # Each class of portable kernel, with the ops that it solves. An op's spec is OpNameSpec, in its family's `spec`.
 _PORTABLE = {
+    "gemm.portable:Portable": ("gemm",),
     "elementwise.portable:Portable": (
         *("add", "relu", "sigmoid", "gelu", "silu", "swiglu", "transpose", "add_backward", "relu_backward"),
         *("sigmoid_backward", "gelu_backward", "silu_backward", "swiglu_backward"),
@@ -49,67 +50,42 @@ _PORTABLE = {
 }
 _FAMILIES = {op: kernel.partition(".")[0] for kernel, ops in _PORTABLE.items() for op in ops}
 _SPECS = {
-    op: f"{_OPS}.{family}.spec:{''.join(map(str.capitalize, op.split('_')))}Spec"
-    for op, family in {"gemm": "gemm", **_FAMILIES}.items()
+    op: f"{_OPS}.{family}.spec:{''.join(map(str.capitalize, op.split('_')))}Spec" for op, family in _FAMILIES.items()
 }
 
-# In the order that listings show them, after the lessons.
-_KERNELS = {
-    op: {"portable": f"{_OPS}.{kernel}"} | _TORCH | _COMPILED for kernel, ops in _PORTABLE.items() for op in ops
-}
-_KERNELS["gemm"] = {
-    "portable": "warpsmith.ops.gemm.portable:Portable",
-    "simt": "warpsmith.ops.gemm.simt:Simt",
-    "hopper": "warpsmith.ops.gemm.hopper:Hopper",
-    "split": "warpsmith.ops.gemm.split:Split",
-    "hopper_split": "warpsmith.ops.gemm.split:HopperSplit",
-    "cublas": "warpsmith.ops.gemm.peers:Cublas",
-    "cublaslt": "warpsmith.ops.gemm.peers:CublasLt",
-    "cblas": "warpsmith.ops.gemm.peers:Cblas",
-}
-_KERNELS["gemm_quantized"] = {
-    "portable": f"{_OPS}.quantized.portable:Portable",
-    "hopper": f"{_OPS}.quantized.hopper:Hopper",
-    "torch": f"{_OPS}.quantized.peers:Torch",
-    "cublas": f"{_OPS}.quantized.peers:Cublas",
-}
-_KERNELS["gemm_sparse"] = {
-    "portable": f"{_OPS}.sparse.kernels:Portable",
-    "hopper": f"{_OPS}.sparse.kernels:Hopper",
-    "cusparselt": f"{_OPS}.sparse.peers:Cusparselt",
-    "cublas": f"{_OPS}.sparse.peers:Cublas",
-}
-_CUDNN = {"cudnn": f"{_OPS}.conv.peers:Cudnn"}
-_KERNELS["conv2d"] = _KERNELS["conv2d_backward"] = {
-    "portable": f"{_OPS}.conv.portable:Portable",
-    "implicit": f"{_OPS}.conv.portable:Implicit",
-    "gemm": f"{_OPS}.conv.pointwise:Pointwise",
-    "winograd": f"{_OPS}.conv.winograd:Winograd",
-    "hopper": f"{_OPS}.conv.hopper:Hopper",
-    **_TORCH,
-    **_CUDNN,
-}
-_KERNELS["conv2d_weight_backward"] |= {"hopper": f"{_OPS}.conv.hopper:WeightGradient"} | _CUDNN
-for _op, _hopper in {
-    "grouped_gemm": "grouped.hopper:Hopper",
-    "grouped_gemm_backward": "grouped.hopper:Backward",
-    "moe": "moe.kernels:Hopper",
-}.items():
-    _peer = f"{_OPS}.{_FAMILIES[_op]}.peers:Torch"
-    _KERNELS[_op] = {"portable": _KERNELS[_op]["portable"], "hopper": f"{_OPS}.{_hopper}", "torch": _peer}
-for _op in (op for op, family in _FAMILIES.items() if family == "rows" and op != "add_rms_norm"):
-    _KERNELS[_op] = {"cluster": f"{_OPS}.rows.cluster:Cluster"} | _KERNELS[_op]
-for _op, _others in {
-    "attention": "split hopper torch cudnn flash2 flex",
-    "attention_backward": "hopper torch cudnn flash2",
-    "attention_varlen": "hopper torch",
-    "attention_varlen_backward": "hopper torch",
+_CONV = "implicit=portable:Implicit gemm=pointwise:Pointwise winograd=winograd:Winograd hopper=hopper:Hopper"
+
+# The kernels and peers beside "portable", in the order that listings show them. Each is NAME=MODULE:CLASS in the op's
+# family. A bare NAME is the peer of that name there. An op that is not here has PyTorch's op, eager and compiled.
+_OTHERS = {
+    "gemm": "simt=simt:Simt hopper=hopper:Hopper split=split:Split hopper_split=split:HopperSplit "
+    "cublas cublaslt=peers:CublasLt cblas",
+    "gemm_quantized": "hopper=hopper:Hopper torch cublas",
+    "gemm_sparse": "hopper=kernels:Hopper cusparselt cublas",
+    "grouped_gemm": "hopper=hopper:Hopper torch",
+    "grouped_gemm_backward": "hopper=hopper:Backward torch",
+    "moe": "hopper=kernels:Hopper torch",
+    "conv2d": f"{_CONV} torch cudnn",
+    "conv2d_backward": f"{_CONV} torch cudnn",
+    "conv2d_weight_backward": "hopper=hopper:WeightGradient torch cudnn",
+    "attention": "split=portable:Split hopper=hopper:Forward torch cudnn flash2 flex",
+    "attention_backward": "hopper=hopper:Backward torch cudnn flash2",
+    "attention_varlen": "hopper=hopper:Forward torch",
+    "attention_varlen_backward": "hopper=hopper:Backward torch",
     "attention_decode": "torch cudnn",
-}.items():
-    _classes = {"split": "portable:Split", "hopper": f"hopper:{'Backward' if 'backward' in _op else 'Forward'}"}
-    _KERNELS[_op] = {"portable": _KERNELS[_op]["portable"]} | {
-        name: f"{_OPS}.attention.{_classes.get(name, f'peers:{name.title()}')}" for name in _others.split()
-    }
+}
+
+
+def _kernels_of(op: str, portable: str) -> dict[str, str]:
+    family, found = f"{_OPS}.{_FAMILIES[op]}", {"portable": f"{_OPS}.{portable}"}
+    if op not in _OTHERS:
+        has_cluster = _FAMILIES[op] == "rows" and op != "add_rms_norm"
+        return ({"cluster": f"{family}.cluster:Cluster"} if has_cluster else {}) | found | _TORCH | _COMPILED
+    others = (word.partition("=") for word in _OTHERS[op].split())
+    return found | {name: f"{family}.{place or f'peers:{name.title()}'}" for name, _, place in others}
+
+
+_KERNELS = {op: _kernels_of(op, portable) for portable, ops in _PORTABLE.items() for op in ops}
 
 _FILE_SPEC = "warpsmith.ops.common.file_spec:FileSpec"
 _LESSONS = "warpsmith.lessons.catalogue"

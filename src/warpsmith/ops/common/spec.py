@@ -174,6 +174,11 @@ def sizes(spec: Spec[Any], shape: tuple[int, ...], names: str, alone: int) -> tu
     return shape if shape[1:] else (*default[:alone], *shape, *default[alone + 1 :])
 
 
+def capped(case: Any, **limits: int) -> Any:
+    """The case with none of these sizes above its limit."""
+    return dataclasses.replace(case, **{name: min(getattr(case, name), most) for name, most in limits.items()})
+
+
 def flattened(problem: Problem, cols: int) -> dict[str, int]:
     """A row op's `integers`."""
     if dict(problem.modes).get("dtype") not in (None, problem.first.dtype):

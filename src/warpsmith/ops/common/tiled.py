@@ -30,6 +30,32 @@ class TileConfig(NamedTuple):
         return config
 
 
+class ProductConfig(NamedTuple):
+    """Of a Triton kernel that multiplies tiles which it gathers."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int
+    warps: int
+
+    def but(self, settings: Settings) -> "ProductConfig":
+        """Bad settings raise ValueError."""
+        config = self._replace(**settings)
+        if any(side not in (16, 32, 64, 128, 256) for side in config[:3]):
+            raise ValueError(f"each side of a tile must be a power of two from 16 to 256: {config}")
+        if config.warps not in (2, 4, 8) or config.stages > 8:
+            raise ValueError(f"warps must be 2, 4 or 8, and stages at most 8: {config}")
+        return config
+
+    def variations(self) -> list[Settings]:
+        return [*halved_and_doubled(self), {"stages": self.stages + 1}]
+
+
+def halved_and_doubled(config: Any) -> list[Settings]:
+    return [{key: new} for key, value in config._asdict().items() for new in (value // 2, value * 2) if new]
+
+
 def warps_for(elements: int, a_thread: int) -> int:
     return min(max(1, elements // (32 * a_thread)), 32)
 
@@ -75,7 +101,7 @@ class TiledKernel(Kernel[Problem, Any]):
         return list(dict.fromkeys(found))
 
     def variations(self, config: Any) -> list[Settings]:
-        return [{key: new} for key, value in config._asdict().items() for new in (value // 2, value * 2) if new]
+        return halved_and_doubled(config)
 
     def plan(self, problem: Problem, config: Any, device: Device) -> Plan:
         self.lay_out(plan := Plan(device, problem.slots), problem, config._asdict())

@@ -8,7 +8,7 @@ import torch
 
 from warpsmith.ops.common.request import Request, check_devices
 from warpsmith.ops.common.solve import solve
-from warpsmith.ops.conv.operators import CONV2D, output_size
+from warpsmith.ops.conv.operators import CONV2D, is_channels_last, output_size
 from warpsmith.ops.elementwise.api import activated
 from warpsmith.ops.gemm.api import Activation, Precision
 from warpsmith.ops.gemm.request import validate_modes
@@ -70,14 +70,19 @@ def conv2d_request(
         filters = f"a filter of {tuple(weight.shape[2:])} with dilation {dilation}"
         raise ValueError(f"{filters} does not fit in an input of {tuple(x.shape[2:])} with padding {padding[:2]}")
     tf32 = x.dtype == torch.float32 and (precision or convolution_precision()) == "tf32"
-    return CONV2D.request(x, weight, bias, stride, padding, dilation, groups, tf32, bool(x.stride(1) == 1), activation)
+    return CONV2D.request(
+        x, weight, bias, stride, padding, dilation, int(groups), tf32, is_channels_last(x), activation
+    )
 
 
 def _check_tensors(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, groups: Any) -> None:
     check_devices({"input": x, "weight": weight, "bias": bias})
     shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
-    if x.dim() != 4 or weight.dim() != 4 or 0 in (weight.shape[0], *weight.shape[2:]):
-        raise ValueError(f"input must be (N, C, H, W) or (C, H, W), and weight (K, C / groups, R, S); got {shapes}")
+    if x.dim() != 4 or weight.dim() != 4 or 0 in (weight.shape[0], *weight.shape[2:], *x.shape[2:]):
+        raise ValueError(
+            "input must be (N, C, H, W) or (C, H, W), and weight (K, C / groups, R, S), "
+            f"with H, W, K, R and S above 0; got {shapes}"
+        )
     if any(one is not None and one.dtype != x.dtype for one in (weight, bias)):
         dtypes = [one.dtype for one in (x, weight, bias) if one is not None]
         raise TypeError(f"input, weight and bias must have one dtype, got {dtypes}")

@@ -1,7 +1,8 @@
 """Picks the kernel for a convolution or a gradient of it. Pure: it runs, times and compiles nothing."""
 
 from warpsmith.ops.common.problem import Problem
-from warpsmith.ops.conv.geometry import described
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.conv.geometry import Convolution, described
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 
@@ -10,16 +11,22 @@ _MOST_WINOGRAD_BYTES = 2**31
 
 def prefer(problem: Problem, device: Device) -> tuple[str, str] | None:
     conv = described(problem)
-    narrowest, products = min(conv.channels, conv.filters), conv.pixels * conv.channels * conv.filters
-    # Its scratch memory is 2.25 times the input and the output, and small images waste much of their 4 x 4 tiles.
-    repays_transforms = narrowest >= 32 and products >= 2**25 and min(conv.out.shape[1:3]) >= 7
-    is_modest = 9 * conv.pixels * (conv.channels + conv.filters) <= _MOST_WINOGRAD_BYTES
+    narrowest = min(conv.channels, conv.filters)
     for name, suits, reason in (
         ("gemm", True, "with a 1 x 1 filter it is a matrix product"),
         ("hopper", narrowest >= 32, f"{device.name} has TMA and wgmma"),
-        ("winograd", conv.is_ieee and repays_transforms and is_modest, "it needs a quarter of the multiplications"),
+        ("winograd", _repays_winograd(conv), "it needs a quarter of the multiplications"),
     ):
         exists = name in registry.library_names(problem.op.name)
         if suits and exists and registry.find_kernel(problem.op.name, name).refusal(problem, device) is None:
             return name, reason
     return None
+
+
+def _repays_winograd(conv: Convolution) -> bool:
+    """Small images waste much of their tiles, and few tiles do not repay transforming the weight."""
+    (batch, height, width), channels, filters = conv.out.shape[:3], conv.channels, conv.filters
+    tiles = batch * ceil_div(height, 4) * ceil_div(width, 4)
+    scratch_bytes = 4 * 36 * (tiles * (channels + filters) + channels * filters)
+    is_large = min(channels, filters) >= 32 and min(height, width) >= 7 and tiles >= 128
+    return conv.is_ieee and is_large and tiles * channels * filters >= 2**21 and scratch_bytes <= _MOST_WINOGRAD_BYTES

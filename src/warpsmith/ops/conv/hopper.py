@@ -49,7 +49,7 @@ class Hopper(ConvKernel):
         if conv.x.dtype.itemsize != 2 or conv.groups > 1 or any(window.stride > 1 for window in conv.windows):
             return "it takes float16 and bfloat16, with one group and a stride of 1"
         if conv.channels % 8 or conv.filters % 8 or 0 in conv.x.shape:
-            return "TMA needs channels and filters in multiples of 8, and an input that is not empty"
+            return "TMA needs channels and filters in multiples of 8, and a batch that is not empty"
         return hopper_fault(device)
 
     def prepared(self, plan: Plan, conv: Convolution) -> Operand:

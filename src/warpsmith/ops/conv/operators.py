@@ -26,6 +26,11 @@ def output_size(image: Sizes, filters: Sizes, stride: Sizes, padding: Sizes, dil
     ]
 
 
+def is_channels_last(x: Tensor) -> bool:
+    """With one pixel both formats fit, and PyTorch takes it for contiguous."""
+    return bool(x.stride(1) == 1) and bool(x.shape[2] * x.shape[3] > 1)
+
+
 def _format(modes: Any) -> torch.memory_format:
     return torch.channels_last if modes["channels_last"] else torch.contiguous_format
 
@@ -82,7 +87,8 @@ def _fault(request: Request) -> str | None:
     first, second = list(request.tensors.values())[:2]
     if second.shape[1] == 0:
         return "the input has no channels"
-    if first.shape[0] * first.shape[2] * first.shape[3] >= WIDE:
+    images = (first, second if request.op is CONV2D_WEIGHT_BACKWARD else request.blanks[0])
+    if any(image.shape[0] * image.shape[2] * image.shape[3] >= WIDE for image in images):
         return f"the kernels number the pixels of a batch in 32 bits, and take fewer than {WIDE}"
     return floats_only(request)
 
@@ -95,9 +101,7 @@ def _backward(kept: Kept, grad: Tensor) -> Results:
     if "x" in kept.shapes:
         found["x"] = gradients(CONV2D_BACKWARD, grad, weight, x.shape[2:], *modes, kept.channels_last)
     if "weight" in kept.shapes:
-        found["weight"] = gradients(
-            CONV2D_WEIGHT_BACKWARD, grad, x, weight.shape[2:], *modes, bool(weight.stride(1) == 1)
-        )
+        found["weight"] = gradients(CONV2D_WEIGHT_BACKWARD, grad, x, weight.shape[2:], *modes, is_channels_last(weight))
     if "bias" in kept.shapes:
         found["bias"] = sum_to(grad, (grad.shape[1], 1, 1), grad.dtype).flatten()
     return tuple(found.values())

@@ -1,14 +1,16 @@
-"""Lays out the launches of the convolutions for every GPU: implicit GEMMs, and direct loops where it is depthwise."""
+"""Lays out the launches of the convolutions for every GPU: implicit GEMMs, and direct loops where it is depthwise.
+
+A tile is `tile_m` pixels by `tile_n` filters, and takes `tile_k` channels a step.
+"""
 
 import math
-from typing import NamedTuple
 
 import torch
 
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.reducing import add_sum
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
-from warpsmith.ops.common.tiled import add_launch
+from warpsmith.ops.common.tiled import ProductConfig, add_launch
 from warpsmith.ops.common.walk import scratch
 from warpsmith.ops.conv import stem
 from warpsmith.ops.conv.direct_kernel import conv_direct, conv_direct_weight
@@ -25,45 +27,21 @@ from warpsmith.runtime.plan import Plan
 _LEAST_SLICE_STEPS, _BLOCKS_AN_SM = 8, 4
 
 
-class ConvConfig(NamedTuple):
-    tile_m: int  # pixels
-    tile_n: int  # filters
-    tile_k: int  # channels
-    stages: int
-    warps: int
-
-    def but(self, settings: Settings) -> "ConvConfig":
-        config = self._replace(**settings)
-        if any(side not in (16, 32, 64, 128, 256) for side in config[:3]) or config.warps not in (2, 4, 8):
-            raise ValueError(
-                f"each side of a tile must be a power of two from 16 to 256, and warps 2, 4 or 8: {config}"
-            )
-        if config.stages > 8:
-            raise ValueError(f"stages must be at most 8, got {config.stages}")
-        return config
-
-    def variations(self) -> list[Settings]:
-        sizes: list[Settings] = [
-            {key: new} for key, old in self._asdict().items() for new in (old // 2, 2 * old) if new
-        ]
-        return [*sizes, {"stages": self.stages + 1}]
-
-
 class Implicit(ConvKernel):
     name = "implicit"
     summary = "Triton for sm_75 to sm_120, and for the CPU's interpreter: implicit GEMM, for any convolution"
-    config_type = ConvConfig
+    config_type = ProductConfig
 
-    def configure(self, problem: Problem, device: Device, settings: Settings) -> ConvConfig:
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> ProductConfig:
         return self._first_choice(_product(convolutions(problem)[0]), device).but(settings)
 
-    def variations(self, config: ConvConfig) -> list[Settings]:
+    def variations(self, config: ProductConfig) -> list[Settings]:
         return config.variations()
 
     def prepared(self, plan: Plan, conv: Convolution) -> Operand:
         return conv.x if stem.is_stem(conv) else super().prepared(plan, conv)
 
-    def add(self, plan: Plan, conv: Convolution, config: ConvConfig) -> None:
+    def add(self, plan: Plan, conv: Convolution, config: ProductConfig) -> None:
         conv = stem.add_runs(plan, conv) if stem.is_stem(conv) else conv
         depth = _depth(conv, config.tile_k)
         # CUDA cores read shared memory along the filters. Tensor cores read tf32 only along the channels.
@@ -80,15 +58,17 @@ class Implicit(ConvKernel):
         grid = (ceil_div(conv.pixels, config.tile_m) * conv.groups * across, 1, 1)
         add_launch(plan, conv_implicit, config.warps, grid, arguments, stages=config.stages)
 
-    def _first_choice(self, conv: Convolution, device: Device) -> ConvConfig:
+    def _first_choice(self, conv: Convolution, device: Device) -> ProductConfig:
         tile_n = min(max(power_of_two(conv.filters), 16), 128)
         if conv.is_ieee or device.arch < 80:
-            return ConvConfig(128, min(tile_n, 64), 16, 2, 4)
+            return ProductConfig(128, min(tile_n, 64), 16, 2, 4)
         if conv.channels % 4:  # single loads, which cannot be asynchronous
-            return ConvConfig(64, min(tile_n, 64), 16, 1, 4)
+            return ProductConfig(64, min(tile_n, 64), 16, 1, 4)
         tile_m = 128 if ceil_div(conv.pixels, 128) * ceil_div(conv.filters, tile_n) * conv.groups >= device.sms else 64
         run = _run(conv, 128 // conv.x.dtype.itemsize)
-        return ConvConfig(tile_m, tile_n, run, 3, 8 if tile_m * tile_n > 128 * 64 else 4)
+        return ProductConfig(
+            tile_m, tile_n, run, 3 if run * conv.x.dtype.itemsize > 64 else 2, 8 if tile_m * tile_n > 128 * 64 else 4
+        )
 
 
 class Portable(Implicit):
@@ -98,12 +78,12 @@ class Portable(Implicit):
     def prepared(self, plan: Plan, conv: Convolution) -> Operand:
         return conv.x
 
-    def plan(self, problem: Problem, config: ConvConfig, device: Device) -> Plan:
+    def plan(self, problem: Problem, config: ProductConfig, device: Device) -> Plan:
         if not described(problem).is_depthwise:
             return Implicit().plan(problem, config, device)
         return super().plan(problem, config, device)
 
-    def add(self, plan: Plan, conv: Convolution, config: ConvConfig) -> None:
+    def add(self, plan: Plan, conv: Convolution, config: ProductConfig) -> None:
         count = conv.groups * conv.filters
         weight = dense_weight(plan, conv.weight, (2, 3, 4, 0, 1)).view(-1, count)
         across = ceil_div(count, config.tile_n)
@@ -114,34 +94,34 @@ class Portable(Implicit):
         )
         add_launch(plan, conv_direct, config.warps, (ceil_div(conv.pixels, config.tile_m) * across, 1, 1), arguments)
 
-    def _first_choice(self, conv: Convolution, device: Device) -> ConvConfig:
+    def _first_choice(self, conv: Convolution, device: Device) -> ProductConfig:
         return _direct_tile(conv.out) if conv.is_depthwise else super()._first_choice(conv, device)
 
 
-class WeightGradient(Kernel[Problem, ConvConfig]):
+class WeightGradient(Kernel[Problem, ProductConfig]):
     name = "portable"
     summary = (
         "Triton for every GPU and the CPU: implicit GEMM or direct loops over slices of the pixels, added in order"
     )
-    config_type = ConvConfig
+    config_type = ProductConfig
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return None
 
-    def configure(self, problem: Problem, device: Device, settings: Settings) -> ConvConfig:
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> ProductConfig:
         conv = _product(described(problem))
         if conv.is_depthwise:
             return _direct_tile(conv.x).but(settings)
         tile_n = min(max(power_of_two(conv.filters), 16), 128)
         if conv.x.dtype == torch.float32 or device.arch < 80 or conv.channels % 4:
-            return ConvConfig(32, min(tile_n, 64), _run(conv, 64), 2, 4).but(settings)
+            return ProductConfig(32, min(tile_n, 64), _run(conv, 64), 2, 4).but(settings)
         run = _run(conv, 128)
-        return ConvConfig(64, tile_n, run, 3, 8 if tile_n * run > 128 * 64 else 4).but(settings)
+        return ProductConfig(64, tile_n, run, 3, 8 if tile_n * run > 128 * 64 else 4).but(settings)
 
-    def variations(self, config: ConvConfig) -> list[Settings]:
+    def variations(self, config: ProductConfig) -> list[Settings]:
         return config.variations()
 
-    def plan(self, problem: Problem, config: ConvConfig, device: Device) -> Plan:
+    def plan(self, problem: Problem, config: ProductConfig, device: Device) -> Plan:
         plan, conv = Plan(device, problem.slots), described(problem)
         if conv.is_depthwise:
             parts = _add_direct_sums(plan, conv, config)
@@ -161,7 +141,7 @@ def _slices(plan: Plan, conv: Convolution, tile_m: int, blocks: int) -> tuple[Op
     return scratch(plan, torch.float32, (max(1, ceil_div(steps, slice_steps)), *conv.weight.shape)), slice_steps
 
 
-def _add_implicit_sums(plan: Plan, conv: Convolution, config: ConvConfig) -> Operand:
+def _add_implicit_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> Operand:
     grad, depth = channels_last(plan, conv.out, "grad"), _depth(conv, config.tile_k)
     tiles = (ceil_div(conv.filters, config.tile_n), depth.runs, conv.groups)
     parts, slice_steps = _slices(plan, conv, config.tile_m, math.prod(tiles))
@@ -175,7 +155,7 @@ def _add_implicit_sums(plan: Plan, conv: Convolution, config: ConvConfig) -> Ope
     return parts
 
 
-def _add_direct_sums(plan: Plan, conv: Convolution, config: ConvConfig) -> Operand:
+def _add_direct_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> Operand:
     count = conv.groups * conv.filters
     tiles = (conv.taps * conv.channels, ceil_div(count, config.tile_n))
     parts, slice_steps = _slices(plan, conv, config.tile_m, ceil_div(math.prod(tiles), 2))
@@ -188,8 +168,8 @@ def _add_direct_sums(plan: Plan, conv: Convolution, config: ConvConfig) -> Opera
     return parts
 
 
-def _direct_tile(image: Operand) -> ConvConfig:
-    return ConvConfig(64, 32, 16, 1, 4) if is_channels_last(image) else ConvConfig(128, 16, 16, 1, 4)
+def _direct_tile(image: Operand) -> ProductConfig:
+    return ProductConfig(64, 32, 16, 1, 4) if is_channels_last(image) else ProductConfig(128, 16, 16, 1, 4)
 
 
 def _product(conv: Convolution) -> Convolution:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from warpsmith.ops.common.bounds import FLOAT32, pieces, rounded, wide
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, sizes
+from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, capped, sizes
 from warpsmith.ops.conv import api, operators
 from warpsmith.ops.gemm.reference import Rounding, summation_bound, through_activation
 from warpsmith.runtime.device import Device
@@ -73,8 +73,7 @@ class _ConvSpec(RequestSpec[ConvCase]):
         return list(dict.fromkeys([case, *(dataclasses.replace(case, **change) for change in changes)]))
 
     def shrink(self, case: ConvCase) -> ConvCase:
-        limits = {"batch": 2, "channels": 40, "size": 12, "filters": 40}
-        return dataclasses.replace(case, **{name: min(getattr(case, name), most) for name, most in limits.items()})  # type: ignore[arg-type]
+        return capped(case, batch=2, channels=40, size=12, filters=40)
 
     def forward(self, case: ConvCase, place: torch.device, seed: int) -> Call:
         normal = self.normal(case.dtype, place, seed)

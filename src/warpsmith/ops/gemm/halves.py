@@ -6,9 +6,9 @@ A row is scaled by a power of four, so that its largest element lies in [2^13, 2
 
 hold x to 2^-22 of itself, as long as `high` is a normal number. A smaller element is *faint*, and is held only
 to 2^-36. Its partner in a product is below 2^15, so it puts an error below 2^-18 into a scaled sum, the tensor
-cores' truncation included. That is under 2^-22 of any sum of 16 or more. So a sum is *sound* if it reaches the
-floor of its row plus that of its column, where each faint element adds 16 to a floor. One that is far too small
-for either half is simply lost, and adds less: 2^22 times what it could have put into the sum.
+cores' truncation included. That is under 2^-22 of 16. So a sum is *sound* if its products'
+sizes add up to the floor of its row plus that of its column, where each faint element adds 16 to a floor. One that is
+far too small for either half is simply lost, and adds less: 2^22 times what it could have put into the sum.
 """
 
 from typing import NamedTuple

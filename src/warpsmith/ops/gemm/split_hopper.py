@@ -34,6 +34,6 @@ def sum_halves(
         release(feed.pipeline.ring, feed.step + k)
 
     rows, cols = indices(total, top, left)
-    total, is_sound = judge(total + LOW * small, of_a, of_b, work.batch, rows, cols)
+    total, is_sound = judge(total + LOW * small, small, of_a, of_b, work.batch, rows, cols)
     gl.store(verdicts + feed.unit * (feed.tall.ROWS // ROWS) + SKIP // ROWS, is_sound)
     return (total,), is_sound != 0

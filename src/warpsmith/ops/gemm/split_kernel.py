@@ -37,11 +37,17 @@ def surveyed(survey: Survey, batch: tl.tensor, lines: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def judge(total: tl.tensor, a: Survey, b: Survey, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
-    """The sums at their true size, and 1 if they are all sound, else 0."""
+def judge(
+    total: tl.tensor, small: tl.tensor, a: Survey, b: Survey, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tuple:
+    """The sums at their true size, and 1 if they are all sound, else 0. `small` is part of their small terms.
+
+    What must reach the floor is the sum of the products' sizes. That is at least the size of `total`, and at least half
+    that of `small`. Among millions of sums, one of these now and then cancels to nearly nothing, but hardly both.
+    """
     a_roots, a_floors = surveyed(a, batch, rows)
     b_roots, b_floors = surveyed(b, batch, cols)
-    is_sound = (tl.abs(total) >= a_floors + b_floors).to(tl.int32)
+    is_sound = (tl.abs(total) / 2 + tl.abs(small) / 4 >= a_floors + b_floors).to(tl.int32)
     roots = a_roots * b_roots
     return total * roots * roots, tl.min(tl.min(is_sound, 1), 0)
 
@@ -70,13 +76,15 @@ def gemm_split(
     wait_for_previous_kernel(STARTS_EARLY)
 
     total = tl.zeros((BAND, schedule.TILE_N), tl.float32)
+    small = total
     for _ in range(work.steps):
         a_high, a_low = tl.load(a_next, rows < of_a.rows, 0.0), tl.load(a_next + RUN, rows < of_a.rows, 0.0)
         b_high, b_low = tl.load(b_next, cols < of_b.rows, 0.0), tl.load(b_next + RUN, cols < of_b.rows, 0.0)
-        total += tl.dot(a_high, b_high, LOW * tl.dot(a_low, b_high, tl.dot(a_high, b_low)))
+        small = tl.dot(a_low, b_high, tl.dot(a_high, b_low))
+        total += tl.dot(a_high, b_high, LOW * small)
         a_next += 2 * RUN
         b_next += 2 * RUN
-    total, is_sound = judge(total, of_a, of_b, work.batch, rows, cols)
+    total, is_sound = judge(total, small, of_a, of_b, work.batch, rows, cols)
     tl.store(verdicts + tl.program_id(0), is_sound)
     if is_sound != 0:  # `c` may be `out`, and the mending must find it unchanged
         store_tile(alpha * total, out, saved, epilogue, work.slab, rows, cols)

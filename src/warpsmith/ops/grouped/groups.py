@@ -11,6 +11,7 @@ import triton.language as tl
 
 from warpsmith.ops.common.problem import Operand
 from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.primitives.tile_order import TileOrder, make_tile_order
 from warpsmith.runtime.arguments import Const, Pointer
 
 BAND = tl.constexpr(16)  # tile rows that are swept together, as in `primitives/tile_order.py`
@@ -40,6 +41,11 @@ def make_groups(offsets: Operand, rows: int, across: int, tile_m: int) -> tuple[
         Pointer(offsets.slot, offsets.dtype), offsets.strides[0], offsets.shape[0], rows, across, Const(tile_m)
     )
     return groups, min(ceil_div(rows, tile_m) + offsets.shape[0], rows) * across
+
+
+def order_of_weights(groups: Groups, down: int) -> tuple[TileOrder, int]:
+    """For the weights' gradient, whose units the host knows: `down` by `across` tiles for each group. And how many."""
+    return make_tile_order(down, groups.across, BAND.value, True), groups.number * down * groups.across
 
 
 @triton.jit

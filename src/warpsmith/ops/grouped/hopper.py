@@ -7,7 +7,7 @@ from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm.embedded import matrix_of
 from warpsmith.ops.gemm.hopper_operands import hopper_fault, readable, tiles
 from warpsmith.ops.gemm.operands import extent, strided
-from warpsmith.ops.grouped.groups import make_groups
+from warpsmith.ops.grouped.groups import make_groups, order_of_weights
 from warpsmith.ops.grouped.hopper_kernel import STEP, Job, gemm_grouped_hopper, gemm_grouped_weights_hopper
 from warpsmith.ops.grouped.product import Grouped
 from warpsmith.primitives.tiles import Tiles
@@ -53,8 +53,8 @@ class Backward(Hopper):
         plan, job = Plan(device, problem.slots), Grouped.of(problem)
         tall, wide = _windows(plan, job.a, "a", _TILE_M), _windows(plan, job.out, "grad", config.tile_n)
         groups, _ = make_groups(job.offsets, job.rows, ceil_div(job.n, config.tile_n), STEP.value)
-        out, units = matrix_of(job.b), groups.number * groups.across * ceil_div(job.k, _TILE_M)
-        arguments = Job(tall, (wide,), strided(out, job.b.slot), groups, extent(job.n, out), job.k), units
+        out, (order, units) = matrix_of(job.b), order_of_weights(groups, ceil_div(job.k, _TILE_M))
+        arguments = Job(tall, (wide,), strided(out, job.b.slot), groups, extent(job.n, out), job.k), order, units
         _add_launch(plan, gemm_grouped_weights_hopper, units, (*arguments, Const(config.stages)))
         return plan
 

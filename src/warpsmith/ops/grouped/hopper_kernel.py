@@ -12,6 +12,7 @@ from warpsmith.primitives.activations import activate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.ring import claim, receive, release
 from warpsmith.primitives.strided import Strided, addresses
+from warpsmith.primitives.tile_order import TileOrder, tile_at
 from warpsmith.primitives.tiles import load_tile
 from warpsmith.primitives.wgmma import indices, strips_of
 from warpsmith.runtime.gluon_compat import barrier, tma_load
@@ -105,14 +106,14 @@ def gemm_grouped_hopper(job: Job, STAGES: gl.constexpr) -> None:
 
 
 @gluon.jit
-def locate(job: Job, unit: gl.tensor) -> gl.tuple:
+def locate(job: Job, order: TileOrder, unit: gl.tensor) -> gl.tuple:
     """For the weights' gradient: the group, and the corner of a tile of its K x N matrix."""
-    tiles, across = gl.cdiv(job.k, job.tall.ROWS) * job.groups.across, job.groups.across
-    return unit // tiles, unit % tiles // across * job.tall.ROWS, unit % across * job.wide[0].ROWS
+    group, row, col = tile_at(order, unit)
+    return group, row * job.tall.ROWS, col * job.wide[0].ROWS
 
 
 @gluon.jit
-def load_rows(job: Job, pipeline: Pipeline, units: gl.tensor) -> None:
+def load_rows(job: Job, pipeline: Pipeline, order: TileOrder, units: gl.tensor) -> None:
     """Here a group's rows are summed, so none of the next group's may come in, and TMA cannot stop at a group's end.
 
     So each descriptor has a window of STEP rows at every row. A box that begins before its window gets zeros for what
@@ -121,7 +122,7 @@ def load_rows(job: Job, pipeline: Pipeline, units: gl.tensor) -> None:
     tall_stages, wide_stages, ring, _, _ = pipeline
     step, cursor = 0, first_group(job.groups)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
-        group, top, left = locate(job, unit)
+        group, top, left = locate(job, order, unit)
         cursor = reach(job.groups, cursor, group)
         for first in range(cursor.start, gl.maximum(cursor.end, cursor.start + 1), STEP):
             slot = claim(ring, step, (job.tall.ROWS + job.wide[0].ROWS) * STEP * 2)
@@ -132,10 +133,10 @@ def load_rows(job: Job, pipeline: Pipeline, units: gl.tensor) -> None:
 
 
 @gluon.jit
-def multiply_rows(job: Job, pipeline: Pipeline, units: gl.tensor, SKIP: gl.constexpr) -> None:
+def multiply_rows(job: Job, pipeline: Pipeline, order: TileOrder, units: gl.tensor, SKIP: gl.constexpr) -> None:
     step, cursor = 0, first_group(job.groups)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
-        group, top, left = locate(job, unit)
+        group, top, left = locate(job, order, unit)
         cursor = reach(job.groups, cursor, group)
         steps = gl.maximum(gl.cdiv(cursor.end - cursor.start, STEP), 1)  # an empty group is one step of zeros
         gl.assume(steps > 0)
@@ -145,15 +146,15 @@ def multiply_rows(job: Job, pipeline: Pipeline, units: gl.tensor, SKIP: gl.const
 
 
 @gluon.jit
-def gemm_grouped_weights_hopper(job: Job, units: gl.tensor, STAGES: gl.constexpr) -> None:
+def gemm_grouped_weights_hopper(job: Job, order: TileOrder, units: gl.tensor, STAGES: gl.constexpr) -> None:
     """The tall operand is `a`, and the wide one the gradient, both transposed."""
     pipeline = make_pipeline(job.tall, job.wide, STAGES)
     wait_for_previous_kernel(True)
     gl.warp_specialize(
         [
-            (multiply_rows, (job, pipeline, units, 0)),
-            (multiply_rows, (job, pipeline, units, ROWS)),
-            (load_rows, (job, pipeline, units)),
+            (multiply_rows, (job, pipeline, order, units, 0)),
+            (multiply_rows, (job, pipeline, order, units, ROWS)),
+            (load_rows, (job, pipeline, order, units)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, LOADER_REGISTERS],

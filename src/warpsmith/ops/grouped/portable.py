@@ -1,16 +1,14 @@
 """Lays out the launches of the portable grouped GEMM, and of its weights' gradient."""
 
-from typing import NamedTuple
-
 import torch
 
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import ceil_div
-from warpsmith.ops.common.tiled import add_launch
+from warpsmith.ops.common.tiled import ProductConfig, add_launch
 from warpsmith.ops.gemm.embedded import matrix_of
 from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.grouped.choose import FEW_ROWS
-from warpsmith.ops.grouped.groups import make_groups
+from warpsmith.ops.grouped.groups import make_groups, order_of_weights
 from warpsmith.ops.grouped.portable_kernel import gemm_grouped, gemm_grouped_weights
 from warpsmith.ops.grouped.product import Grouped
 from warpsmith.runtime.arguments import Const, Pointer
@@ -21,75 +19,57 @@ from warpsmith.runtime.plan import Plan
 _BLOCKS_AN_SM = 8  # more than fit at once, so that uneven work evens out
 
 
-class GroupedConfig(NamedTuple):
-    tile_m: int  # rows
-    tile_n: int
-    tile_k: int
-    stages: int
-    warps: int
-
-    def but(self, settings: Settings) -> "GroupedConfig":
-        config = self._replace(**settings)
-        if any(side not in (16, 32, 64, 128, 256) for side in config[:3]) or config.warps not in (2, 4, 8):
-            raise ValueError(
-                f"each side of a tile must be a power of two from 16 to 256, and warps 2, 4 or 8: {config}"
-            )
-        if config.stages > 8:
-            raise ValueError(f"stages must be at most 8, got {config.stages}")
-        return config
-
-
-class Portable(Kernel[Problem, GroupedConfig]):
+class Portable(Kernel[Problem, ProductConfig]):
     name = "portable"
     summary = "Triton for sm_75 to sm_120, and for the CPU's interpreter: any strides"
-    config_type = GroupedConfig
+    config_type = ProductConfig
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return None
 
-    def configure(self, problem: Problem, device: Device, settings: Settings) -> GroupedConfig:
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> ProductConfig:
         return first_choice(Grouped.of(problem), device).but(settings)
 
-    def variations(self, config: GroupedConfig) -> list[Settings]:
-        return [{key: new} for key, old in config._asdict().items() for new in (old // 2, 2 * old) if new]
+    def variations(self, config: ProductConfig) -> list[Settings]:
+        return config.variations()
 
-    def plan(self, problem: Problem, config: GroupedConfig, device: Device) -> Plan:
+    def plan(self, problem: Problem, config: ProductConfig, device: Device) -> Plan:
         add_portable(plan := Plan(device, problem.slots), Grouped.of(problem), config)
         return plan
 
 
 class Backward(Portable):
-    def configure(self, problem: Problem, device: Device, settings: Settings) -> GroupedConfig:
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> ProductConfig:
         job = Grouped.of(problem)
         is_fast = _uses_tensor_cores(job, device) and all(matrix_of(x).has_whole_vectors for x in (job.a, job.out))
-        return (GroupedConfig(32, 128, 128, 4, 8) if is_fast else GroupedConfig(16, 64, 64, 2, 4)).but(settings)
+        return (ProductConfig(32, 128, 128, 4, 8) if is_fast else ProductConfig(16, 64, 64, 2, 4)).but(settings)
 
-    def plan(self, problem: Problem, config: GroupedConfig, device: Device) -> Plan:
+    def plan(self, problem: Problem, config: ProductConfig, device: Device) -> Plan:
         plan, job = Plan(device, problem.slots), Grouped.of(problem)
         a, grad, out = map(matrix_of, (job.a, job.out, job.b))
         groups, _ = make_groups(job.offsets, job.rows, ceil_div(job.n, config.tile_n), config.tile_m)
+        order, units = order_of_weights(groups, ceil_div(job.k, config.tile_k))
         arguments = (
-            *(strided(a, job.a.slot), strided(grad, job.out.slot), strided(out, job.b.slot), groups),
+            *(strided(a, job.a.slot), strided(grad, job.out.slot), strided(out, job.b.slot), groups, order, units),
             *(extent(job.n, grad, out), extent(job.k, a), Const(config.tile_k), Const(config.tile_n)),
         )
-        units = groups.number * groups.across * ceil_div(job.k, config.tile_k)
         grid = (min(units, _BLOCKS_AN_SM * device.sms), 1, 1)
         add_launch(plan, gemm_grouped_weights, config.warps, grid, arguments, stages=config.stages)
         return plan
 
 
-def first_choice(job: Grouped, device: Device) -> GroupedConfig:
+def first_choice(job: Grouped, device: Device) -> ProductConfig:
     is_thin = job.rows <= FEW_ROWS * job.b.shape[0]
     if not _uses_tensor_cores(job, device):
-        return GroupedConfig(16 if is_thin else 64, 32 if job.gated else 64, 16, 2, 4)
+        return ProductConfig(16 if is_thin else 64, 32 if job.gated else 64, 16, 2, 4)
     if is_thin:
-        return GroupedConfig(16, 32 if job.gated else 64, 128, 3, 4)
+        return ProductConfig(16, 32 if job.gated else 64, 128, 3, 4)
     if job.rows <= 64 * job.b.shape[0] or not all(matrix_of(x).has_whole_vectors for x in (job.a, job.b)):
-        return GroupedConfig(64, 32 if job.gated else 64, 64, 3, 4)
-    return GroupedConfig(128, 64 if job.gated else 128, 64, 3, 8)
+        return ProductConfig(64, 32 if job.gated else 64, 64, 3, 4)
+    return ProductConfig(128, 64 if job.gated else 128, 64, 3, 8)
 
 
-def add_portable(plan: Plan, job: Grouped, config: GroupedConfig) -> None:
+def add_portable(plan: Plan, job: Grouped, config: ProductConfig) -> None:
     a, b, out = map(matrix_of, (job.a, job.b, job.out))
     groups, most = make_groups(job.offsets, job.rows, ceil_div(job.n, config.tile_n), config.tile_m)
     arguments = (

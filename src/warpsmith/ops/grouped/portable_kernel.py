@@ -8,6 +8,7 @@ from warpsmith.ops.grouped.groups import Groups, first_group, reach, seek, tile_
 from warpsmith.primitives.activations import activate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.strided import Strided, addresses
+from warpsmith.primitives.tile_order import TileOrder, tile_at
 
 
 @triton.jit
@@ -62,6 +63,8 @@ def gemm_grouped_weights(
     grad: Strided,
     out: Strided,
     groups: Groups,
+    order: TileOrder,
+    units: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     TILE_K: tl.constexpr,
@@ -70,11 +73,11 @@ def gemm_grouped_weights(
 ) -> None:
     """out[group] = a[its rows].T @ grad[its rows], summed TILE_M rows at a time. An empty group gets zeros."""
     wait_for_previous_kernel(STARTS_EARLY)
-    tiles, cursor = tl.cdiv(k, TILE_K) * groups.across, first_group(groups)
-    for unit in range(tl.program_id(0), groups.number * tiles, tl.num_programs(0)):
-        cursor = reach(groups, cursor, unit // tiles)
-        depths = unit % tiles // groups.across * TILE_K + tl.arange(0, TILE_K)
-        cols = unit % groups.across * TILE_N + tl.arange(0, TILE_N)[None, :]
+    cursor = first_group(groups)
+    for unit in range(tl.program_id(0), units, tl.num_programs(0)):
+        group, down, across = tile_at(order, unit)
+        cursor = reach(groups, cursor, group)
+        depths, cols = down * TILE_K + tl.arange(0, TILE_K), across * TILE_N + tl.arange(0, TILE_N)[None, :]
         total = tl.zeros((TILE_K, TILE_N), tl.float32)
         for step in range(at_least_one(tl.cdiv(cursor.end - cursor.start, groups.TILE_M))):
             rows = cursor.start + step * groups.TILE_M + tl.arange(0, groups.TILE_M)[:, None]

@@ -8,7 +8,7 @@ import torch
 
 from warpsmith.ops.common.bounds import rounded, wide
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, sizes
+from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, capped, sizes
 from warpsmith.ops.gemm.reference import Rounding, summation_bound
 from warpsmith.ops.grouped import api, operators
 from warpsmith.runtime.device import Device
@@ -47,8 +47,7 @@ class _GroupedSpec(RequestSpec[GroupedCase]):
         return list(dict.fromkeys([case, dataclasses.replace(case, skewed=True)]))
 
     def shrink(self, case: GroupedCase) -> GroupedCase:
-        limits = {"groups": 5, "rows": 200, "n": 72, "k": 136}
-        return dataclasses.replace(case, **{name: min(getattr(case, name), most) for name, most in limits.items()})  # type: ignore[arg-type]
+        return capped(case, groups=5, rows=200, n=72, k=136)
 
     def offsets(self, case: GroupedCase, place: torch.device, seed: int) -> torch.Tensor:
         """Each row goes to a group at random."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from warpsmith.ops.common.bounds import dot_error, rounded, wide
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import RequestSpec, Stresses, sizes
+from warpsmith.ops.common.spec import RequestSpec, Stresses, capped, sizes
 from warpsmith.ops.moe import api
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.spec import Call, Cost, Expected, Suite
@@ -60,8 +60,7 @@ class MoeSpec(RequestSpec[MoeCase]):
         return list(dict.fromkeys([case, dataclasses.replace(case, skewed=True)]))
 
     def shrink(self, case: MoeCase) -> MoeCase:
-        limits = {"tokens": 40, "experts": 5, "top": 2, "hidden": 72, "inner": 40}
-        return dataclasses.replace(case, **{name: min(getattr(case, name), most) for name, most in limits.items()})  # type: ignore[arg-type]
+        return capped(case, tokens=40, experts=5, top=2, hidden=72, inner=40)
 
     def make(self, case: MoeCase, place: torch.device, seed: int = 0) -> Call:
         normal = self.normal(case.dtype, place, seed)

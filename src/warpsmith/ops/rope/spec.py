@@ -9,7 +9,7 @@ import torch
 from warpsmith.ops.common.bounds import FLOAT32, pieces, rounded, wide
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, against_a_copy, sizes
+from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, against_a_copy, capped, sizes
 from warpsmith.ops.rope import api, operators
 from warpsmith.runtime.spec import Call, Expected, Names
 
@@ -46,8 +46,7 @@ class _RopeSpec(RequestSpec[RopeCase]):
         return list(dict.fromkeys([case, dataclasses.replace(case, interleaved=True)]))
 
     def shrink(self, case: RopeCase) -> RopeCase:
-        limits = {"batch": 3, "heads": 8, "length": 35, "d": 256}
-        return dataclasses.replace(case, **{name: min(getattr(case, name), most) for name, most in limits.items()})  # type: ignore[arg-type]
+        return capped(case, batch=3, heads=8, length=35, d=256)
 
     def tensors(self, case: RopeCase, place: torch.device, seed: int) -> tuple[torch.Tensor, ...]:
         """The tables hold any angles, and not the same one twice, so that a kernel must read the right entry."""

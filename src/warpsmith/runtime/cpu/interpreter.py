@@ -6,6 +6,7 @@ leaves `triton.language` patched.
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -122,6 +123,8 @@ class _Builder(InterpreterBuilder):
     def __init__(self, spans: list[range]) -> None:
         super().__init__()
         self._spans = spans
+        # It repeats each integer operation in 64 bits for an assertion that is off, which takes 40% of the time.
+        self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
 
     binary_op = _through_float32(InterpreterBuilder.binary_op)
     unary_op = _through_float32(InterpreterBuilder.unary_op)
