@@ -30,7 +30,13 @@ memcheck=("${sanitizer[@]}" --tool memcheck --report-api-errors no)
 # One after another: together they need more memory than the GPU has.
 run tests "${pytest[@]}" -n auto --dist worksteal -m gpu || status=1
 # With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
-run memcheck env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 8 -m "gpu and not heavy" || status=1
+# It goes in parts, with fresh workers for each: under the sanitizer, all the tests in one go run out of GPU memory.
+parts=("tests/attention" "tests/precision" "tests/conv tests/moe")
+parts+=("$(printf -- '--ignore=%s ' ${parts[*]})")
+for i in "${!parts[@]}"; do
+    run "memcheck$i" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${memcheck[@]}" "${pytest[@]}" -n 6 -m "gpu and not heavy" ${parts[i]} ||
+        status=1
+done
 # This one does not decide the status: docs/architecture.md says which reports to expect.
 run gluon "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" -k gpu-hopper
 run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 6 -m "gpu and races" -k "not gpu-hopper" || status=1
@@ -38,7 +44,7 @@ run racecheck "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -n 6 -m "gpu and
 python3 -c '
 import warpsmith.lab.results as results, warpsmith.runtime.device as device
 print(*(f"{key}: {value}" for key, value in results.environment(device.default_device()).items()), sep="\n")
-' | cat - "$logs"/{tests,memcheck,racecheck,gluon}.txt >"$summary.draft"
+' | cat - "$logs"/{tests,memcheck?,racecheck,gluon}.txt >"$summary.draft"
 mv "$summary.draft" "$summary"
 echo "The whole logs are in $logs"
 exit $status

@@ -40,7 +40,7 @@ def surveyed(survey: Survey, batch: tl.tensor, lines: tl.tensor) -> tl.tuple:
 def judge(
     total: tl.tensor, small: tl.tensor, a: Survey, b: Survey, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tuple:
-    """The sums at their true size, and 1 if they are all sound, else 0. `small` is part of their small terms.
+    """The sums at their true size, and 1 if they are all sound, else 0. `small` is their small terms' share.
 
     What must reach the floor is the sum of the products' sizes. That is at least the size of `total`, and at least half
     that of `small`. Among millions of sums, one of these now and then cancels to nearly nothing, but hardly both.
@@ -80,11 +80,11 @@ def gemm_split(
     for _ in range(work.steps):
         a_high, a_low = tl.load(a_next, rows < of_a.rows, 0.0), tl.load(a_next + RUN, rows < of_a.rows, 0.0)
         b_high, b_low = tl.load(b_next, cols < of_b.rows, 0.0), tl.load(b_next + RUN, cols < of_b.rows, 0.0)
-        small = tl.dot(a_low, b_high, tl.dot(a_high, b_low))
-        total += tl.dot(a_high, b_high, LOW * small)
+        small = tl.dot(a_low, b_high, tl.dot(a_high, b_low, small))
+        total = tl.fma(tl.dot(a_high, b_high), 1.0, total)  # Triton would move a plain addition into the tensor cores
         a_next += 2 * RUN
         b_next += 2 * RUN
-    total, is_sound = judge(total, small, of_a, of_b, work.batch, rows, cols)
+    total, is_sound = judge(total + LOW * small, small, of_a, of_b, work.batch, rows, cols)
     tl.store(verdicts + tl.program_id(0), is_sound)
     if is_sound != 0:  # `c` may be `out`, and the mending must find it unchanged
         store_tile(alpha * total, out, saved, epilogue, work.slab, rows, cols)

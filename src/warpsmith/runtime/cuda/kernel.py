@@ -23,7 +23,8 @@ class CudaKernel(DeclaredKernel):
         super().__init__(op, name, source.summary, tunables, source.text)
 
     def suits(self, dtype: str) -> bool:
-        return dtype != "tf32" and binding.takes_dtype(self.source, registry.find_spec(self.op).dtypes[dtype])
+        is_precision = dtype in ("tf32", "split")
+        return not is_precision and binding.takes_dtype(self.source, registry.find_spec(self.op).dtypes[dtype])
 
     def takes(self, option: str) -> bool:
         return any(one.name.lower() == option for one in self.source.parameters)
