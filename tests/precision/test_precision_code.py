@@ -44,7 +44,7 @@ def test_each_uses_hoppers_own_instruction(name):
 @pytest.mark.parametrize("name", CASES)
 def test_other_architectures(name, request):
     every = request.config.getoption("--every-config")
-    for arch in KNOWN_GPUS if every else {"fp8": [89], "int8": [80, 75], "split": [86]}.get(name, [86]):
+    for arch in KNOWN_GPUS if every else {"fp8": [89], "int8": [80, 75], "split": [100]}.get(name, [86]):
         if (name, arch) != ("sparse", 75):
             found = instructions(binary for _, binary in plan_for(*CASES[name][:4], gpu=KNOWN_GPUS[arch]).compiled())
             assert arch not in (80, 86, 89) or CASES[name][5] in found or (name, arch) == ("fp8", 89)

@@ -35,5 +35,6 @@ def sum_halves(
 
     rows, cols = indices(total, top, left)
     total, is_sound = judge(total + LOW * small, small, of_a, of_b, work.batch, rows, cols)
+    is_sound = gl.min(gl.min(is_sound, 1), 0)
     gl.store(verdicts + feed.unit * (feed.tall.ROWS // ROWS) + SKIP // ROWS, is_sound)
     return (total,), is_sound != 0

@@ -40,7 +40,7 @@ def surveyed(survey: Survey, batch: tl.tensor, lines: tl.tensor) -> tl.tuple:
 def judge(
     total: tl.tensor, small: tl.tensor, a: Survey, b: Survey, batch: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tuple:
-    """The sums at their true size, and 1 if they are all sound, else 0. `small` is their small terms' share.
+    """The sums at their true size, and for each, 1 if it is sound, else 0. `small` is their small terms' share.
 
     What must reach the floor is the sum of the products' sizes. That is at least the size of `total`, and at least half
     that of `small`. Among millions of sums, one of these now and then cancels to nearly nothing, but hardly both.
@@ -49,7 +49,7 @@ def judge(
     b_roots, b_floors = surveyed(b, batch, cols)
     is_sound = (tl.abs(total) / 2 + tl.abs(small) / 4 >= a_floors + b_floors).to(tl.int32)
     roots = a_roots * b_roots
-    return total * roots * roots, tl.min(tl.min(is_sound, 1), 0)
+    return total * roots * roots, is_sound
 
 
 @triton.jit
@@ -85,6 +85,7 @@ def gemm_split(
         a_next += 2 * RUN
         b_next += 2 * RUN
     total, is_sound = judge(total + LOW * small, small, of_a, of_b, work.batch, rows, cols)
+    is_sound = tl.min(is_sound)  # at once: one axis after the other crashes Triton 3.6 and 3.7 for sm_100
     tl.store(verdicts + tl.program_id(0), is_sound)
     if is_sound != 0:  # `c` may be `out`, and the mending must find it unchanged
         store_tile(alpha * total, out, saved, epilogue, work.slab, rows, cols)
