@@ -9,7 +9,7 @@ import torch
 
 from warpsmith.ops.attention.operators import ATTENTION, DECODE, VARLEN
 from warpsmith.ops.common.request import Request, check_devices, check_real
-from warpsmith.runtime.dispatch import autocast
+from warpsmith.runtime.dispatch import autocast, needs_gradient
 from warpsmith.runtime.interop import to_tensors
 
 Tensor = torch.Tensor
@@ -48,7 +48,7 @@ def dense_request(
     q, k, v = (_four_dimensional(x, samples, count) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
     scoring = _scoring(q, scale, softcap, dropout_p, is_causal, window, mask is not None and mask.is_floating_point())
     return ATTENTION.request(
-        q, k, v, mask, key_range, _seed(q, dropout_p), *scoring, bool(return_lse), _trains(q, k, v, mask)
+        q, k, v, mask, key_range, _seed(q, dropout_p), *scoring, bool(return_lse), needs_gradient((q, k, v, mask))
     )
 
 
@@ -77,7 +77,7 @@ def varlen_request(
     longest = (_count("max_q", max_q), _count("max_k", max_k))
     scoring = _scoring(q, scale, softcap, dropout_p, is_causal, window)
     tensors = (q, k, v, q_offsets, k_offsets, _seed(q, dropout_p))
-    return VARLEN.request(*tensors, *scoring, *longest, bool(return_lse), _trains(q, k, v))
+    return VARLEN.request(*tensors, *scoring, *longest, bool(return_lse), needs_gradient((q, k, v)))
 
 
 def decode_request(
@@ -203,7 +203,3 @@ def _scoring(
 def _seed(q: Tensor, dropout_p: float) -> Tensor | None:
     """Drawn on the device, so that each replay of a CUDA graph draws another."""
     return torch.randint(2**62, (), device=q.device) if dropout_p else None
-
-
-def _trains(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -9,7 +9,7 @@ import torch
 
 from warpsmith.ops.common import eager
 from warpsmith.ops.common.request import Op, Request, Results
-from warpsmith.runtime.dispatch import announce_fallback, is_direct, mode, operand_fault
+from warpsmith.runtime.dispatch import announce_fallback, is_direct, mode, needs_gradient, operand_fault
 
 NO_KERNEL = "this op has no kernel of ours: name one with kernel="
 
@@ -50,7 +50,7 @@ def fault(request: Request, kernel: str | None) -> str | None:
         return None if is_direct(tensors) else "that kernel runs eagerly on plain tensors, and has no backward pass"
     if not op.signature:
         return NO_KERNEL
-    if op.backward is None and torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+    if op.backward is None and needs_gradient(tensors):
         return "its kernels have no derivative"
     return op.fault(request)
 

@@ -45,6 +45,11 @@ def add_dense_copy(plan: Plan, operand: Operand, note: str) -> Operand:
     return dense
 
 
+def made_dense(plan: Plan, operand: Operand, note: str) -> Operand:
+    """The operand if it is dense from the start of its tensor, or else a copy that is."""
+    return operand if operand.is_dense and not operand.offset else add_dense_copy(plan, operand, note)
+
+
 def map_tile(walk: Walk) -> TileConfig:
     a_thread = ALIGNMENT // walk.itemsize  # one vector of each input: an SM's 2048 threads keep 32 KB in flight
     elements, rows, cols = _THREADS * a_thread, power_of_two(walk.rows), power_of_two(walk.cols)

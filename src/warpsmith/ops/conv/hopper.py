@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from warpsmith.ops.common.mapping import made_dense
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.reducing import add_sum
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
@@ -13,7 +14,7 @@ from warpsmith.ops.conv.geometry import Convolution, convolutions, described
 from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, conv_hopper
 from warpsmith.ops.conv.hopper_weight_kernel import conv_hopper_weight
 from warpsmith.ops.conv.images import array, hinted
-from warpsmith.ops.conv.layout import ConvKernel, dense, dense_weight, written
+from warpsmith.ops.conv.layout import ConvKernel, dense_weight, written
 from warpsmith.ops.gemm.config import BARRIER_BYTES
 from warpsmith.ops.gemm.hopper_operands import hopper_fault
 from warpsmith.primitives.division import divisor
@@ -114,7 +115,7 @@ class WeightGradient(Kernel[Problem, NoConfig]):
 
 
 def _dense(plan: Plan, image: Operand, name: str) -> Operand:
-    return dense(plan, image, f"{name}, to make it dense and channels-last")
+    return made_dense(plan, image, f"{name}, to make it dense and channels-last")
 
 
 def _job(conv: Convolution, tile_n: int, out_run: int) -> Job:

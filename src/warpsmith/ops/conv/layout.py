@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from warpsmith.ops.common.mapping import add_dense_copy, add_map
+from warpsmith.ops.common.mapping import add_dense_copy, add_map, made_dense
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.walk import constant, scratch
 from warpsmith.ops.conv.geometry import Convolution, convolutions
@@ -56,13 +56,9 @@ def channels_last(plan: Plan, image: Operand, name: str) -> Operand:
     return add_dense_copy(plan, image, f"{name}, to make it channels-last")
 
 
-def dense(plan: Plan, operand: Operand, note: str) -> Operand:
-    return operand if operand.is_dense and not operand.offset else add_dense_copy(plan, operand, note)
-
-
 def dense_weight(plan: Plan, weight: Operand, order: Sequence[int] = range(5)) -> Operand:
     """Dense with its dimensions in this order."""
-    return dense(plan, weight.permute(*order), "the weight, to reorder its dimensions")
+    return made_dense(plan, weight.permute(*order), "the weight, to reorder its dimensions")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 
 from warpsmith.ops.gemm import eager
 from warpsmith.ops.gemm.request import FP8, Request, validate
-from warpsmith.runtime.dispatch import is_direct
+from warpsmith.runtime.dispatch import is_direct, needs_gradient
 
 _library = torch.library.Library("warpsmith", "FRAGMENT")
 _library.define(
@@ -22,7 +22,7 @@ def call(request: Request, shortcut: Hashable = None) -> torch.Tensor:
     if is_direct(request[:5]):
         return eager.run(request, shortcut=shortcut)[0]
     a, b, bias, c, out = request[:5]
-    differentiated = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in request[:5])
+    differentiated = needs_gradient(request[:5])
     if out is not None:  # which the operator never sees
         request = request._replace(out_dtype=out.dtype)
     if differentiated and a.dtype == FP8:

@@ -33,12 +33,6 @@ class PackedSpec(RequestSpec[Case]):
     @abstractmethod
     def rounding(self, request: Request) -> reference.Rounding: ...
 
-    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
-        if len(shape) not in (1, 3):
-            raise ValueError(f"a shape for {self.name} is MxNxK, or one size for all three; got {len(shape)} sizes")
-        m, n, k = shape * (3 // len(shape))
-        return m, n, k
-
     def shrink(self, case: Case) -> Case:
         m, n, k = (min(size, _EMULATED_SIZE + size % 16) for size in (case.m, case.n, case.k))
         return dataclasses.replace(case, m=m, n=n, k=k)

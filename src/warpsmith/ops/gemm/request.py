@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from warpsmith.runtime.dispatch import is_direct, operand_fault
+from warpsmith.runtime.dispatch import is_direct, needs_gradient, operand_fault
 from warpsmith.runtime.memory import is_same, may_overlap, may_overlap_itself
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -122,7 +122,7 @@ def unsupported(request: Request) -> str | None:
 def check_out(request: Request) -> None:
     """Raises ValueError if `out` cannot be written, be it by a kernel or by PyTorch."""
     out = request.out
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in request[:5]):
+    if needs_gradient(request[:5]):
         raise ValueError("out= cannot be used when an operand requires a gradient")
     if not is_direct(request[:5]) or out.is_meta:  # there are no addresses to compare
         return

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from warpsmith.ops.gemm import api, eager, reference
-from warpsmith.ops.gemm.cases import SUITES, GemmCase
+from warpsmith.ops.gemm.cases import SUITES, GemmCase, product_sizes
 from warpsmith.ops.gemm.choose import choose
 from warpsmith.ops.gemm.packed import Packed
 from warpsmith.ops.gemm.problem import ALPHA, BETA, BIAS, OUT, A, B, C
@@ -46,11 +46,9 @@ class GemmSpec(Spec[GemmCase]):
         return registry.find_spec(packed[-1].OP) if packed else self
 
     def case(self, shape: tuple[int, ...], dtype: str) -> GemmCase:
-        if len(shape) not in (1, 3):
-            raise ValueError(f"a gemm shape is MxNxK, or one size for all three; got {len(shape)} sizes")
+        m, n, k = product_sizes(shape)
         if dtype not in _DTYPES:
             raise ValueError(f"gemm takes the dtypes {', '.join(_DTYPES)}, not {dtype!r}")
-        m, n, k = shape * (3 // len(shape))
         return GemmCase(m, n, k, dtype, "nt" if dtype == "fp8" else "nn")
 
     def shrink(self, case: GemmCase) -> GemmCase:

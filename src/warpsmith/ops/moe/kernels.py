@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 
-from warpsmith.ops.common.mapping import add_dense_copy
+from warpsmith.ops.common.mapping import made_dense
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.common.tiled import add_launch
@@ -104,8 +104,7 @@ def _products(plan: Plan, problem: Problem) -> tuple[Grouped, Grouped]:
 
 
 def _dense(plan: Plan, problem: Problem, name: str) -> Operand:
-    operand = problem.operand(name)
-    return operand if operand.is_dense else add_dense_copy(plan, operand, f"{name}, to make it contiguous")
+    return made_dense(plan, problem.operand(name), f"{name}, to make it contiguous")
 
 
 def _pointer(operand: Operand) -> Pointer:

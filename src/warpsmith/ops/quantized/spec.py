@@ -11,6 +11,7 @@ from warpsmith.ops.common.bounds import FLOAT32, exact, rounded
 from warpsmith.ops.common.request import Request
 from warpsmith.ops.common.spec import MatrixCase, MatrixSpec, Stresses
 from warpsmith.ops.gemm.api import linear
+from warpsmith.ops.gemm.cases import product_sizes
 from warpsmith.ops.gemm.packed_spec import PackedSpec
 from warpsmith.ops.gemm.reference import Rounding
 from warpsmith.ops.quantized import api
@@ -166,7 +167,7 @@ class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
     }
 
     def case(self, shape: tuple[int, ...], dtype: str) -> QuantizedCase:
-        return QuantizedCase(*self.sizes(shape), self.check_dtype(dtype))
+        return QuantizedCase(*product_sizes(shape), self.check_dtype(dtype))
 
     def variants(self, case: QuantizedCase) -> list[QuantizedCase]:
         kinds = (("block", False), ("row", True), ("group", True))

@@ -6,6 +6,7 @@ import torch
 
 from warpsmith.ops.common.request import Request
 from warpsmith.ops.gemm.api import linear
+from warpsmith.ops.gemm.cases import product_sizes
 from warpsmith.ops.gemm.packed_spec import PackedSpec
 from warpsmith.ops.gemm.reference import Rounding
 from warpsmith.ops.sparse.api import sparsify
@@ -38,7 +39,7 @@ class GemmSparseSpec(PackedSpec[SparseCase]):
     }
 
     def case(self, shape: tuple[int, ...], dtype: str) -> SparseCase:
-        return SparseCase(*self.sizes(shape), self.check_dtype(dtype))
+        return SparseCase(*product_sizes(shape), self.check_dtype(dtype))
 
     def make(self, case: SparseCase, place: torch.device, seed: int = 0) -> Call:
         normal = self.normal(case.dtype, place, seed)
