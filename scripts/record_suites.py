@@ -7,11 +7,16 @@ import sys
 from pathlib import Path
 
 from warpsmith.cli import app
+from warpsmith.lab import workloads
 from warpsmith.runtime import registry
 
 
 def main(folder: str, *chosen: str) -> int:
-    suites = chosen or dict.fromkeys(name for op in registry.op_names() for name in registry.find_spec(op).suites)
+    suites = (
+        chosen
+        or dict.fromkeys(name for op in registry.op_names() for name in registry.find_spec(op).suites)
+        | workloads.SUITES
+    )
     commands = [["bench", "--suite", name, "--json", str(Path(folder, f"{name}.json"))] for name in suites]
     return max(app(command, standalone_mode=False) or 0 for command in commands)
 

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import fcntl
 import gc
@@ -14,6 +15,7 @@ from support import Target
 import warpsmith as ws
 from warpsmith.runtime import tuning
 from warpsmith.runtime.dispatch import strict
+from warpsmith.runtime.program import TritonProgram
 
 ROOT = Path(__file__).parent.parent
 
@@ -124,3 +126,23 @@ def simt(request):
 @pytest.fixture(params=[_on_gpu("hopper")])
 def hopper(request):
     yield from _enter(*request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """For tests of what surrounds the kernels. On the CPU the ops are PyTorch's, and far quicker than emulation."""
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts the emulated launches of each Triton kernel."""
+    counts, emulate = collections.Counter(), TritonProgram.emulate
+
+    def counting(program, *arguments):
+        counts[program.function.__name__] += 1
+        emulate(program, *arguments)
+
+    monkeypatch.setattr(TritonProgram, "emulate", counting)
+    return counts

@@ -1,9 +1,10 @@
 """GPU kernels for deep learning, with no build step."""
 
-from warpsmith import lab
+from warpsmith import distributed, lab, nn
 from warpsmith._version import __version__
 from warpsmith.lab.explain import explain
 from warpsmith.lab.measure import measure
+from warpsmith.nn.accelerating import accelerate
 from warpsmith.ops.attention.api import attention, attention_decode, attention_varlen
 from warpsmith.ops.conv.api import conv2d
 from warpsmith.ops.elementwise.api import add, gelu, relu, sigmoid, silu, swiglu, transpose
@@ -24,6 +25,7 @@ __all__ = [
     "Quantized",
     "Sparse",
     "__version__",
+    "accelerate",
     "add",
     "add_rms_norm",
     "attention",
@@ -31,6 +33,7 @@ __all__ = [
     "attention_varlen",
     "conv2d",
     "cross_entropy",
+    "distributed",
     "emulate",
     "explain",
     "gelu",
@@ -43,6 +46,7 @@ __all__ = [
     "log_softmax",
     "measure",
     "moe",
+    "nn",
     "quantize",
     "relu",
     "rms_norm",

@@ -56,7 +56,8 @@ def linear_loss(function, x, weight):
 
 
 def linear_cross_entropy(x, weight, target, **options):
-    return functional.cross_entropy(x @ weight.T, target, **options)
+    losses = functional.cross_entropy((x @ weight.to(x.dtype).T).flatten(0, -2), target.flatten(), **options)
+    return losses.view(target.shape) if losses.dim() else losses
 
 
 def add_rms_norm(x, residual, weight):

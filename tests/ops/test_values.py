@@ -143,6 +143,17 @@ def test_linear_cross_entropy_in_chunks(device, monkeypatch, reduction):
     )
 
 
+@pytest.mark.parametrize(("reduction", "smoothing"), [("mean", 0.0), ("none", 0.1), ("sum", 0.0)])
+def test_linear_cross_entropy_with_a_frozen_weight(device, monkeypatch, reduction, smoothing):
+    monkeypatch.setattr("warpsmith.ops.loss.chunked._step", lambda *_: 16)
+    x, weight = device.randn(2, 19, 24, dtype=FP32), device.randn(45, 24, dtype=FP32)
+    options = {"weight": weight, "reduction": reduction, "label_smoothing": smoothing}
+    target = labels(38, 45, x.device).view(2, 19)
+    compare(ws.linear_cross_entropy, linear_cross_entropy, x, target=target, **options)
+    ignored = partial(ws.linear_cross_entropy, target=torch.full_like(target, -100), **options)
+    assert not outputs_and_gradients(ignored, [x])[1].any()
+
+
 @pytest.mark.gpu
 @pytest.mark.heavy
 def test_linear_cross_entropy_never_holds_the_logits():

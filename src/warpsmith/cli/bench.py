@@ -6,7 +6,6 @@ import typer
 
 from warpsmith.cli import options, tables
 from warpsmith.lab import benchmark, logs, reporting, timer
-from warpsmith.lab.jobs import select_jobs
 from warpsmith.lab.results import Record
 from warpsmith.runtime.device import default_device
 
@@ -38,7 +37,7 @@ def bench(
         options.check_writable(json_file, csv_file, html_file, inputs=[op, shapes_file, *(kernels or ())])
         if html_file:
             reporting.require_plotly()
-        jobs = select_jobs(op, kernels, shapes, dtypes, suites, sizes, shapes_file, device)
+        jobs = benchmark.select_work(op, kernels, shapes, dtypes, suites, sizes, shapes_file, device)
         try:
             with options.progress() as progress:
                 for record in benchmark.run_jobs(

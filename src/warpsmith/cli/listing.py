@@ -2,6 +2,7 @@
 
 from warpsmith.cli import options
 from warpsmith.cli.tables import new_table
+from warpsmith.lab import workloads
 from warpsmith.runtime import registry
 
 
@@ -27,3 +28,8 @@ def listing(op: options.Op = None) -> None:
         for name, suite in spec.suites.items():
             suites.add_row(name, str(len(suite.cases)), suite.peer, str(suite.cases[0]))
         console.print(f"{spec.name}: {spec.summary}\n", kernels, "", suites, sep="\n")
+    if not op:
+        suites = new_table("suite", "problems", "peer", "first problem", right=("problems",))
+        for name, (cases, peers) in workloads.SUITES.items():
+            suites.add_row(name, str(len(cases)), peers[0], str(cases[0]))
+        console.print("Whole models, with `accelerate`\n", suites, sep="\n")

@@ -94,7 +94,7 @@ def _notes(records: Sequence[Record]) -> list[str]:
 
 def _timed(record: Record, gain: float | None) -> Row:
     if record.tflops is None or record.gbps is None:
-        rate = "host time" if record.median_us else ""
+        rate = "host time" if record.median_us and record.op != "model" else ""
     elif record.is_memory_bound:
         rate = f"{record.gbps:.0f} GB/s"
     else:
@@ -102,6 +102,7 @@ def _timed(record: Record, gain: float | None) -> Row:
     return {
         "time": _figure(record.median_us, "{:.1f} us"),
         "rate": rate,
+        "memory": _figure(record.peak_bytes and record.peak_bytes / 2**30, "{:.2f} GiB"),
         "gain": _figure(gain, "{:.2f}x"),
         "ratio": _figure(record.ratio, "{:.2f}"),
         "noise": _figure(record.noise, "{:.1%}"),

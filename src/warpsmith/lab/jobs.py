@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.lab import selection
+from warpsmith.lab import selection, workloads
 from warpsmith.lab.results import Record
 from warpsmith.runtime import files, registry
 from warpsmith.runtime.device import NOWHERE, Device
@@ -117,8 +117,13 @@ def select_jobs(
     jobs = []
     for name in selection.listed(suites):
         if not (owners := [spec for spec in specs if name in spec.suites]):
-            known = ", ".join(dict.fromkeys(suite for spec in specs for suite in spec.suites))
-            raise ValueError(f"there is no suite {name!r}; the suites are {known or 'none'}")
+            if name in workloads.SUITES:
+                raise ValueError(f"{name} times a whole model, so only `bench` takes it")
+            known = [
+                *dict.fromkeys(suite for spec in specs for suite in spec.suites),
+                *([] if op else workloads.SUITES),
+            ]
+            raise ValueError(f"there is no suite {name!r}; the suites are {', '.join(known) or 'none'}")
         for spec in owners:
             jobs += suite_jobs(spec, name, selection.kernels_of(spec, kernels), others=not device.emulated)
     return jobs

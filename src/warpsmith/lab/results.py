@@ -52,6 +52,7 @@ class Record:
     warm_cache: bool = False
     suspect: str | None = None  # why its time is too good to be true
     tuning: str | None = None  # from `tune`: "trial", "heuristic" or "winner"
+    peak_bytes: int | None = None  # of a model's step: the most that PyTorch had allocated on the GPU
 
     @property
     def name(self) -> str:

@@ -92,6 +92,9 @@ class Request(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(self.blanks[0].shape)
 
+    def but(self, **modes: Any) -> "Request":
+        return self._replace(modes={**self.modes, **modes})
+
     def run_pytorch(self) -> Any:
         return self.op.in_pytorch(**self.arguments)
 

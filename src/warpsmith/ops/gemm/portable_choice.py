@@ -19,6 +19,9 @@ _MMA = ((128, 256, 32, 4, 8), (128, 128, 32, 4, 8), *_SMALL)  # its operands pas
 _SCALAR = ((64, 64, 32, 2, 4), (32, 32, 64, 2, 4))
 _CUDA_CORES = ((128, 64, 16, 2, 8), (64, 64, 16, 2, 8), (32, 32, 16, 2, 4))
 
+# The interpreter takes as long for a large tile as for a small one, and a real model's weights make many.
+_INTERPRETED = PortableConfig(16, 256, 256, 2, 4)
+
 _FEW = 16  # rows or columns: the least that a tile can have
 _SHORT_K = 32
 _MOST_SLICES = 32
@@ -67,6 +70,8 @@ def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> P
         return device.sms * (1 if config.stages > 2 else 3)
 
     configs = ladder(problem, device)
+    if device.emulated and problem.m <= _FEW and min(problem.n, problem.k) >= 512:
+        configs = [_INTERPRETED]
     fitting = [one for one in configs if one.tile_m < 2 * problem.m and one.tile_n < 2 * problem.n] or configs[-1:]
     config = next((one for one in fitting if count_tiles(problem, one) >= 0.75 * blocks_wanted(one)), fitting[-1])
     config = config._replace(**settings)

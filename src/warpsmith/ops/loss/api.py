@@ -8,7 +8,7 @@ import torch
 from warpsmith.ops.common.request import Request, check_devices, check_real
 from warpsmith.ops.common.solve import solve
 from warpsmith.ops.loss.operators import CROSS_ENTROPY, LINEAR_CROSS_ENTROPY, class_dim
-from warpsmith.runtime.dispatch import autocast, autocast_result
+from warpsmith.runtime.dispatch import autocast, autocast_result, needs_gradient
 from warpsmith.runtime.interop import to_tensors
 
 Reduction = Literal["mean", "sum", "none"]
@@ -92,7 +92,10 @@ def linear_cross_entropy_request(
     if x.dtype != weight.dtype:
         raise TypeError(f"x and weight must have one dtype, got {x.dtype} and {weight.dtype}")
     _check_labels(target, tuple(x.shape[:-1]))
-    return LINEAR_CROSS_ENTROPY.request(x, weight, target, *_options(x, label_smoothing, ignore_index, reduction))
+    options = _options(x, label_smoothing, ignore_index, reduction)
+    return LINEAR_CROSS_ENTROPY.request(
+        x, weight, target, *options, needs_gradient([x]) and not needs_gradient([weight])
+    )
 
 
 def _check_labels(target: torch.Tensor, shape: tuple[int, ...]) -> None:

@@ -3,6 +3,9 @@
 The forward pass cuts the tokens, since a row's loss needs all its classes. The backward pass computes the logits
 again and cuts the classes. Then each row of the weight's gradient is one whole product, and only the gradient of x,
 which is far smaller, is summed across chunks in float32.
+
+A frozen weight, as with adapters, needs no second computation: the forward pass finds the gradient of x while it has
+the logits.
 """
 
 import itertools
@@ -28,7 +31,7 @@ _VECTOR, _TILE = 8, 256  # a chunk begins on a vector, and if it can, on a GEMM'
 
 
 class ChunkConfig(NamedTuple):
-    logits: int = 2**27  # how many it holds at a time
+    logits: int = 2**27  # how many the forward pass holds at a time
 
 
 class Chunked(Kernel[Problem, ChunkConfig]):
@@ -111,7 +114,11 @@ class _Forward(_ChunkedPlan):
     def __init__(self, problem: Problem, config: ChunkConfig, device: Device) -> None:
         super().__init__(problem, device)
         step = _step(config.logits, self.classes)
-        logits = self.buffer(torch.float32, min(step, self.tokens), self.classes)
+        rows, frozen = min(step, self.tokens), problem.mode("frozen")
+        logits, slopes = (
+            self.buffer(torch.float32, rows, self.classes),
+            self.buffer(problem.first.dtype, rows * frozen, self.classes),
+        )
         for start in range(0, self.tokens, step):
             count = min(step, self.tokens - start)
             target, saved, out = (
@@ -119,7 +126,9 @@ class _Forward(_ChunkedPlan):
             )
             part = Logits(logits.narrow(0, 0, count), target, saved, self.classes)
             losses = out if problem.mode("reduction") == "none" else None
-            add_losses(self.add_chunk(start, start + count), problem, part, losses)
+            add_losses(chunk := self.add_chunk(start, start + count), problem, part, losses)
+            if frozen:
+                add_slopes(chunk, problem, part, None, slopes.narrow(0, 0, count))
         add_total(self.add_chunk(0, 0), problem)
 
     def load(self) -> Runner:
@@ -127,10 +136,13 @@ class _Forward(_ChunkedPlan):
 
         def run(operands: Sequence[Any]) -> None:
             x, weight = self.factors(values := self.values(operands))
+            x_slopes, logits, slopes = values[-3:]
             for tokens, runner in chunks:
                 if count := tokens.stop - tokens.start:
-                    _multiply(x[tokens], weight.T, values[-1][:count, : self.classes])
+                    _multiply(x[tokens], weight.T, logits[:count, : self.classes])
                 runner(values)
+                if count and x_slopes is not None:
+                    _multiply(slopes[:count, : self.classes], weight, x_slopes.view(x.shape)[tokens])
 
         return run
 
@@ -138,7 +150,7 @@ class _Forward(_ChunkedPlan):
 class _Backward(_ChunkedPlan):
     def __init__(self, problem: Problem, config: ChunkConfig, device: Device) -> None:
         super().__init__(problem, device)
-        step = min(_step(config.logits, self.tokens), self.classes)
+        step = min(_step(config.logits // 2, self.tokens), self.classes)  # it also holds their slopes, and more
         logits, slopes = (
             self.buffer(dtype, self.tokens, step) for dtype in (torch.float32, problem.operand("x").dtype)
         )

@@ -1,6 +1,7 @@
 """The losses and their backward passes, as PyTorch operators.
 
 A forward pass leaves `saved`, a few float32 for each row of logits, and for a mean the `count` that it divided by.
+Where only x needs a gradient, `linear_cross_entropy` also leaves `x_slopes`: that of each token's own loss.
 """
 
 from typing import Any
@@ -44,6 +45,12 @@ def _allocate(request: Request, place: torch.device) -> Results:
     )
 
 
+def _allocate_with_slopes(request: Request, place: torch.device) -> Results:
+    x = request.first
+    slopes = x.new_empty(x.shape, dtype=torch.float32, device=place) if request.modes["frozen"] else None
+    return *_allocate(request, place), slopes
+
+
 def _allocate_wanted(request: Request, place: torch.device) -> Results:
     names = [name for name in ("x", "weight") if request.modes[f"wants_{name}"]]
     made = dict(zip(names, alike(*names, dense=True)(request, place), strict=True))
@@ -74,6 +81,10 @@ def _cross_entropy_backward(kept: Kept, grad: Tensor) -> Results:
 
 
 def _linear_backward(kept: Kept, grad: Tensor) -> Results:
+    if kept.frozen and not torch.is_grad_enabled():  # a second derivative must see how the slopes came about
+        scale = grad.float() / kept.count if kept.reduction == "mean" else grad
+        scale = torch.where(kept.target != kept.ignore_index, scale, 0)
+        return ((kept.x_slopes * scale[..., None]).to(kept.x.dtype),)
     wants = ("x" in kept.shapes, "weight" in kept.shapes)
     return gradients(LINEAR_CROSS_ENTROPY_BACKWARD, grad, kept.x, kept.weight, kept.target, *_known(kept), *wants)
 
@@ -99,11 +110,11 @@ CROSS_ENTROPY_BACKWARD = define(
 LINEAR_CROSS_ENTROPY = define(
     "linear_cross_entropy",
     _linear_cross_entropy,
-    _allocate,
-    f"Tensor x, Tensor weight, Tensor target, {_OPTIONS}, ScalarType? dtype",
-    hidden=("saved", "count"),
+    _allocate_with_slopes,
+    f"Tensor x, Tensor weight, Tensor target, {_OPTIONS}, ScalarType? dtype, bool frozen",
+    hidden=("saved", "count", "x_slopes"),
     fault=_fault,
-    keeps=("x", "weight", "target", "saved", "count"),
+    keeps=("x", "weight", "target", "saved", "count", "x_slopes"),
     backward=_linear_backward,
 )
 LINEAR_CROSS_ENTROPY_BACKWARD = define(

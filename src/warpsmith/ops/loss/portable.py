@@ -86,11 +86,13 @@ def add_total(plan: Plan, problem: Problem) -> None:
 
 
 def add_slopes(
-    plan: Plan, problem: Problem, logits: Logits, grad: Operand, out: Operand, settings: Settings = NO_SETTINGS
+    plan: Plan, problem: Problem, logits: Logits, grad: Operand | None, out: Operand, settings: Settings = NO_SETTINGS
 ) -> TileConfig:
+    """With no `grad`, those of each row's own loss."""
     x, dim = logits.x, class_dim(logits.x)
     inputs = [x, positions(x.shape, dim, logits.first_class), logits.by_row(logits.target), logits.weights()]
-    inputs += [*logits.statistics()[1:], logits.by_row(grad), problem.operand("count") or constant(1)]
+    scale = [logits.by_row(grad), problem.operand("count") or constant(1)] if grad else [constant(1)] * 2
+    inputs += [*logits.statistics()[1:], *scale]
     return add_map(plan, formulas.slopes, inputs, [out], [logits.options(problem)], settings, dim)
 
 

@@ -1,0 +1,117 @@
+"""`accelerate`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+
+from warpsmith.nn.eight_bit import WEIGHTS
+from warpsmith.nn.findings import KINDS, Finding, Kind, Setting
+from warpsmith.nn.report import Entry, Report
+from warpsmith.nn.rules import survey
+from warpsmith.nn.trial import Step, compare
+from warpsmith.ops.gemm.api import Precision
+from warpsmith.ops.gemm.request import validate_modes
+from warpsmith.runtime.device import gpu_fault
+
+
+def accelerate(
+    model: torch.nn.Module,
+    *,
+    force: bool = False,
+    example_inputs: Any = None,
+    weights: Literal["int8", "fp8"] | None = None,
+    precision: Precision | None = None,
+    skip: Kind | Iterable[Kind] = (),
+) -> Report:
+    """Puts our kernels into this model, in place. Its parameters, `state_dict`, tied weights and hooks stay.
+
+    By default it replaces what our benchmarks show to be faster. If it raises, the model is as it was.
+
+    Args:
+        model: Any module. Accelerate it after adding adapters, and before DDP, FSDP or `torch.compile`.
+        force: Replaces all that it can, faster or not.
+        example_inputs: A tensor, a tuple of arguments or a dict of keywords for the model. Each kind of replacement
+            is then timed in it, with a backward pass if the model is in training mode, and the clock decides.
+        weights: "int8" or "fp8": linear layers multiply by an 8-bit copy of their weights, which cannot be trained.
+        precision: For linear layers in float32, as for `gemm`.
+        skip: Kinds to leave alone, as the report names them: "linear", "conv", "norm", "activation", "attention",
+            "rope", "mlp", "experts", "loss" and "lora".
+
+    Returns:
+        A report that prints what was replaced and what was not, with the reasons, and has `undo()`.
+    """
+    skipped = {skip} if isinstance(skip, str) else set(skip)
+    _check(model, weights, precision, skipped)
+    step = None if example_inputs is None else Step(model, example_inputs)
+    setting = Setting(model, _gpu_name(model), force, WEIGHTS[weights] if weights else None, precision)
+    found = list(survey(setting))
+    findings = {name: _overruled(finding, force, skipped) for name, _, finding in found}
+    patches = {name: finding.patch for name, finding in findings.items() if finding.patch}
+    seconds = None
+    try:
+        for name, patch in patches.items():
+            patch.switch(findings[name].pays)
+        if step is not None:
+            with step.leaving_no_trace():
+                if not force:
+                    _measure(step, findings)
+                seconds = compare(step, chosen := [patch for patch in patches.values() if patch.is_applied])[:2]
+                for patch in chosen:
+                    patch.switch(True)
+    except BaseException:
+        for patch in reversed(patches.values()):
+            patch.switch(False)
+        raise
+
+    applied = {name: patch for name, patch in patches.items() if patch.is_applied}
+    entries = [Entry(name, type(one).__name__, findings[name].kind, findings[name].reason) for name, one, _ in found]
+    replaced, others = ([one for one in entries if (one.name in applied) == side] for side in (True, False))
+    return Report(replaced, others, applied, seconds)
+
+
+def _check(model: Any, weights: Any, precision: Any, skipped: set[Any]) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if weights not in (None, *WEIGHTS):
+        raise ValueError(f"weights must be 'int8', 'fp8' or None, got {weights!r}")
+    validate_modes(None, precision, None)
+    if unknown := skipped - set(KINDS):
+        raise ValueError(f"skip holds {', '.join(sorted(map(repr, unknown)))}, and the kinds are {', '.join(KINDS)}")
+    if "linear" in skipped and (weights or precision):
+        raise ValueError("weights and precision are for the linear layers, which skip leaves alone")
+    if weights and any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("weights needs the model's values, and it is on the meta device: load it first")
+
+
+def _gpu_name(model: torch.nn.Module) -> str | None:
+    """Of the model's GPU, or of the one that it would move to."""
+    if not torch.cuda.is_available():
+        return None
+    index = next((x.device.index for x in model.parameters() if x.is_cuda), torch.cuda.current_device())
+    if fault := gpu_fault(index):
+        raise NotImplementedError(f"there is nothing to accelerate with: {fault}")
+    return torch.cuda.get_device_name(index)
+
+
+def _overruled(finding: Finding, force: bool, skipped: set[Any]) -> Finding:
+    if finding.patch and finding.kind in skipped:
+        return Finding(finding.kind, "skip= names it")
+    if finding.patch and force and not finding.pays:
+        return finding._replace(reason="force=True", pays=True)
+    return finding
+
+
+def _measure(step: Step, findings: dict[str, Finding]) -> None:
+    """Tries each group of like modules both ways, the others staying as they are. A tie leaves the default."""
+    groups = defaultdict(list)
+    for name, finding in findings.items():
+        if finding.patch and not finding.is_asked_for:
+            groups[finding.kind, finding.reason, finding.pays].append((name, finding.patch))
+    for (_, reason, pays), group in groups.items():
+        without, patched, is_clear = compare(step, [patch for _, patch in group])
+        measured = f"measured: a step takes {patched * 1e3:.2f} ms with ours, and {without * 1e3:.2f} without"
+        for name, patch in group:
+            patch.switch(patched < without if is_clear else pays)
+            findings[name] = findings[name]._replace(reason=measured if is_clear else f"{reason}; measured: a tie")

@@ -1,0 +1,76 @@
+"""The rules for PyTorch's own modules."""
+
+import functools
+from typing import Any
+
+import torch
+
+from warpsmith.nn import modules
+from warpsmith.nn.eight_bit import EightBitPatch
+from warpsmith.nn.findings import Finding, Kind, Rule, Setting, computes_in_16_bits, if_measured
+from warpsmith.nn.patches import ClassPatch
+
+TIE = "PyTorch's kernel is as fast"
+_VECTOR = 8  # 16-bit elements in the 16 bytes that cuBLAS's fast kernels need each row aligned to
+
+
+def find_linear(layer: Any, setting: Setting, replacement: type = modules.Linear, transposed: bool = False) -> Finding:
+    """A `transposed` layer keeps its weight as (in, out)."""
+    if setting.weights is not None and layer not in setting.kept_dense:
+        patch = EightBitPatch(layer, setting.weights, transposed)
+        return Finding("linear", "8-bit weights were asked for", patch, pays=True, is_asked_for=True)
+    if setting.precision is not None and layer.weight.dtype == torch.float32:
+        asked = ClassPatch(layer, replacement, precision=setting.precision)
+        return Finding("linear", f"precision={setting.precision!r} was asked for", asked, pays=True, is_asked_for=True)
+    if type(layer) is replacement:
+        return Finding("linear", "it runs our kernels already")
+    plain = ClassPatch(layer, replacement)
+    if not computes_in_16_bits(layer.weight):
+        reason, pays = "in float32 cuBLAS is as fast; precision='split' is faster", False
+    elif any(size % _VECTOR for size in layer.weight.shape) and min(layer.weight.shape) >= 256:
+        reason, pays = "cuBLAS is several times slower where a width is no multiple of 8", True
+    else:
+        reason, pays = "cuBLAS is as fast", False
+    return if_measured(setting, Finding("linear", reason, plain, pays))
+
+
+def _find_conv(layer: Any, setting: Setting) -> Finding:
+    patch = ClassPatch(layer, modules.Conv2d)
+    if not computes_in_16_bits(layer.weight):
+        reason, pays = "in tf32 cuDNN is faster", False
+    elif layer.groups > 1 or layer.stride != (1, 1):
+        reason, pays = "with groups or a stride cuDNN is faster", False
+    elif layer.kernel_size == (3, 3) and layer.dilation == (1, 1) and not any(n % 64 for n in layer.weight.shape[:2]):
+        reason, pays = "faster than cuDNN at 3 x 3", True
+    else:
+        reason, pays = "cuDNN is as fast, or we have not measured this shape", False
+    return if_measured(setting, Finding("conv", reason, patch, pays))
+
+
+def simple(kind: Kind, replacement: type, reason: str, reads: str | None = None) -> Rule:
+    """For a memory-bound module, whose verdict is the same on any GPU and for any weights."""
+    return Rule(functools.partial(_find_simple, kind, replacement, reason), reads.split() if reads else None)
+
+
+def _find_simple(kind: Kind, replacement: type, reason: str, module: torch.nn.Module, setting: Setting) -> Finding:
+    return Finding(kind, reason, ClassPatch(module, replacement), pays=reason != TIE)
+
+
+_FASTER = "faster than PyTorch's kernel"
+
+RULES = {
+    f"{original.__module__}.{original.__qualname__}": rule
+    for original, rule in {
+        modules.Linear: Rule(find_linear),
+        torch.nn.Linear: Rule(find_linear),
+        torch.nn.Conv2d: Rule(_find_conv),
+        torch.nn.LayerNorm: simple("norm", modules.LayerNorm, _FASTER),
+        torch.nn.RMSNorm: simple("norm", modules.RMSNorm, _FASTER),
+        torch.nn.GELU: simple("activation", modules.GELU, _FASTER),
+        torch.nn.Softmax: simple("activation", modules.Softmax, _FASTER),
+        torch.nn.LogSoftmax: simple("activation", modules.LogSoftmax, _FASTER),
+        torch.nn.ReLU: simple("activation", modules.ReLU, TIE),
+        torch.nn.Sigmoid: simple("activation", modules.Sigmoid, TIE),
+        torch.nn.SiLU: simple("activation", modules.SiLU, TIE),
+    }.items()
+}

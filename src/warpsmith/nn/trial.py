@@ -1,0 +1,101 @@
+"""Times a model's step with and without some patches, by the wall clock, so that the host's share counts."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from warpsmith.nn.patches import Patch
+
+_ROUNDS = 8  # of which one side wins all by chance once in 128 times
+_WARMUP = 2
+_LEAST_SECONDS = 0.02  # of a sample
+
+
+class Comparison(NamedTuple):
+    without: float  # median seconds
+    patched: float
+    is_clear: bool  # whether the same side won every round
+
+
+class Step:
+    """A forward pass, and a backward pass if the model is in training mode."""
+
+    def __init__(self, model: torch.nn.Module, inputs: Any) -> None:
+        self.model, self.args, self.kwargs = model, *_arguments(inputs)
+        self.tensors = [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
+        self.gpus = list({x.device for x in (*self.tensors, *model.parameters()) if x.is_cuda})
+
+    def __call__(self) -> None:
+        with torch.set_grad_enabled(self.model.training and torch.is_grad_enabled()):
+            output = self.model(*self.args, **self.kwargs)
+        # Where there is a loss, models put it first.
+        if results := [x for x in tree_leaves(output) if isinstance(x, torch.Tensor) and x.requires_grad]:
+            results[0].backward(torch.ones_like(results[0]))
+            self.model.zero_grad()
+
+    @contextlib.contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Puts back the gradients, the buffers (such as a batch norm's statistics) and the random generators."""
+        grads = [(x, x.grad) for x in self.model.parameters()]
+        buffers = [
+            (owner, name, x, x.clone()) for owner in self.model.modules() for name, x in owner.named_buffers("", False)
+        ]
+        self.model.zero_grad()
+        try:
+            with torch.random.fork_rng(self.gpus):
+                yield
+        finally:
+            for parameter, grad in grads:
+                parameter.grad = grad
+            for owner, name, buffer, values in buffers:
+                owner._buffers[name] = buffer
+                buffer.data.copy_(values)
+
+    def seconds(self, calls: int) -> float:
+        self._synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            self()
+        self._synchronize()
+        return (time.perf_counter() - start) / calls
+
+    def _synchronize(self) -> None:
+        for gpu in self.gpus:
+            torch.cuda.synchronize(gpu)
+
+
+def compare(step: Step, patches: Sequence[Patch]) -> Comparison:
+    """The two sides take turns to go first, since whichever runs second runs hotter."""
+
+    def seconds(patched: bool, calls: int) -> float:
+        for patch in patches:
+            patch.switch(patched)
+        return step.seconds(calls)
+
+    warm = min(seconds(side, 1) for side in (False, True) for _ in range(_WARMUP))
+    samples: dict[bool, list[float]] = {False: [], True: []}
+    for turn in range(_ROUNDS):
+        for side in (True, False) if turn % 2 else (False, True):
+            samples[side].append(seconds(side, math.ceil(_LEAST_SECONDS / warm)))
+    winners = {ours < theirs for theirs, ours in zip(samples[False], samples[True], strict=True)}
+    return Comparison(statistics.median(samples[False]), statistics.median(samples[True]), len(winners) == 1)
+
+
+def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(inputs, torch.Tensor | tuple | list | Mapping):
+        raise TypeError(f"example_inputs must be a tensor, a tuple or a dict of arguments, got {type(inputs).__name__}")
+    args = () if isinstance(inputs, Mapping) else (inputs,) if isinstance(inputs, torch.Tensor) else inputs
+    kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
+    if any(hasattr(one, "get_seq_length") for one in (*args, *kwargs.values())):
+        raise ValueError("example_inputs holds a cache, which each timed step would add to: leave it out")
+    return tuple(map(_detached, args)), {name: _detached(one) for name, one in kwargs.items()}
+
+
+def _detached(x: Any) -> Any:
+    return x.detach().clone() if isinstance(x, torch.Tensor) else x

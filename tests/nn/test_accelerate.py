@@ -1,0 +1,254 @@
+"""`warpsmith.nn`, and `accelerate` on plain PyTorch."""
+
+import copy
+import gc
+import io
+import itertools
+import weakref
+
+import pytest
+import torch
+from models import assert_near, pair, reason, replaced
+from support import BF16, compiled
+from torch import nn
+
+import warpsmith as ws
+from warpsmith.nn import accelerating, trial
+
+MODULES = [
+    ("Linear", (9, 5), {}),
+    ("Linear", (9, 5), {"bias": False}),
+    ("Conv2d", (4, 6, 3), {"padding": 1, "stride": 2}),
+    ("Conv2d", (4, 4, (3, 2)), {"padding": "same", "padding_mode": "reflect", "groups": 2}),
+    ("LayerNorm", ((7, 9),), {"eps": 0.1}),
+    ("LayerNorm", (9,), {"elementwise_affine": False}),
+    ("RMSNorm", (9,), {}),
+    ("ReLU", (), {"inplace": True}),
+    ("Sigmoid", (), {}),
+    ("GELU", ("tanh",), {}),
+    ("SiLU", (), {}),
+    ("Softmax", (1,), {}),
+    ("LogSoftmax", (-1,), {}),
+]
+
+
+@pytest.fixture
+def gpu_name(monkeypatch):
+    return lambda name: monkeypatch.setattr(accelerating, "_gpu_name", lambda model: name)
+
+
+def mlp(place="cpu"):
+    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 16), nn.Tanh()).to(place)
+
+
+def results(model, x, run=None):
+    x = x.clone().requires_grad_()
+    out = (model if run is None else run)(x * 1)
+    grads = torch.autograd.grad(out, [x, *model.parameters()], torch.arange(out.numel()).view(out.shape).to(out).cos())
+    return dict(enumerate((out.detach(), *grads)))
+
+
+@pytest.mark.parametrize(("name", "args", "kwargs"), MODULES)
+def test_each_module_equals_its_namesake_made_directly_or_by_accelerate(device, launches, name, args, kwargs):
+    theirs, direct = (getattr(one, name)(*args, **kwargs).to(device.place) for one in (nn, ws.nn))
+    direct.load_state_dict(theirs.state_dict())
+    patched, x = pair(theirs)[0], torch.randn(2, 4, 7, 9, device=device.place)
+    assert type(patched) is type(direct)
+    assert repr(direct) == repr(theirs)
+    assert_near(results(patched, x), results(theirs, x), 2e-3 if name == "Conv2d" else 1e-5)
+    assert torch.equal(direct(x.clone()), patched(x.clone()))
+    assert launches or device.place == "cuda"
+
+
+def test_every_module_is_tested():
+    assert {name for name, _, _ in MODULES} == set(ws.nn.__all__) - {"Report"}
+
+
+def test_parameters_ties_and_hooks_stay_and_undo_leaves_no_trace():
+    model, other, seen = mlp(), mlp(), []
+    model.append(nn.Linear(16, 32))[-1].weight = model[0].weight
+    model[1].register_forward_hook(lambda *_: seen.append(1))
+    before = [(one, type(one), set(vars(one))) for one in model.modules()]
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+
+    report = ws.accelerate(model, force=True, precision="ieee")
+    model(torch.randn(2, 16))
+    assert replaced(report) == {"0": "linear", "1": "activation", "2": "norm", "3": "linear", "5": "linear"}
+    assert (list(map(id, model.parameters())), list(model.state_dict())) == (list(map(id, parameters)), keys)
+    assert model[5].weight is model[0].weight
+    assert (seen, type(other[0]), model[0].precision) == ([1], nn.Linear, "ieee")
+    assert "no kernel" in reason(report, "4")
+
+    for _ in range(2):
+        report.undo()
+        assert [(one, type(one), set(vars(one))) for one in model.modules()] == before
+    assert "Replaced: nothing" in str(report)
+
+
+def test_a_second_call_changes_nothing_and_its_undo_neither():
+    ws.accelerate(model := mlp(), force=True)
+    second = ws.accelerate(model, force=True)
+    second.undo()
+    assert (type(model[0]), reason(second, "2")) == (ws.nn.Linear, "it runs our kernels already")
+
+
+def test_undo_refuses_whole_if_a_class_has_changed_since():
+    report = ws.accelerate(model := mlp(), force=True)
+    nn.utils.parametrizations.weight_norm(model[0])
+    with pytest.raises(RuntimeError, match="nothing was undone, because of 0"):
+        report.undo()
+    assert type(model[3]) is ws.nn.Linear
+
+
+def test_a_dropped_model_is_freed_at_once():
+    ws.accelerate(model := mlp(), force=True)
+    gc.disable()
+    try:
+        weight = weakref.ref(model[0].weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_what_only_looks_like_ours_is_left_alone():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(Doubled(4, 4), nn.Linear(4, 4), nn.LayerNorm(4).double(), nn.Linear(4, 4), nn.GELU())
+    model[1].forward = torch.relu
+    nn.utils.parametrizations.weight_norm(model[3])
+    report = ws.accelerate(model, force=True, skip="activation")
+    assert not report.replaced
+    words = {"0": "exactly", "1": "replaced its forward", "2": "float64", "4": "skip="}
+    assert all(word in reason(report, name) for name, word in words.items())
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", BF16, "norm gelu ragged conv"),
+        ("NVIDIA H100 80GB HBM3", torch.float32, "norm gelu"),
+        ("NVIDIA GH100X", BF16, "norm gelu"),
+        ("NVIDIA A100-SXM4-80GB", BF16, "norm gelu"),
+        (None, BF16, "norm gelu"),
+    ],
+)
+def test_the_default_follows_our_measurements(gpu_name, gpu, dtype, expected):
+    gpu_name(gpu)
+    with torch.device("meta"):
+        layers = {"norm": nn.RMSNorm(8), "gelu": nn.GELU(), "relu": nn.ReLU()}
+        layers |= {"square": nn.Linear(512, 512), "ragged": nn.Linear(768, 50257), "conv": nn.Conv2d(64, 64, 3)}
+        layers |= {"strided": nn.Conv2d(64, 64, 3, 2), "depthwise": nn.Conv2d(64, 64, 3, groups=64)}
+    assert list(replaced(ws.accelerate(nn.ModuleDict(layers).to(dtype)))) == expected.split()
+
+
+def test_with_example_inputs_the_clock_decides_and_a_tie_leaves_the_default(gpu_name, monkeypatch):
+    gpu_name(None)
+    model, noise = mlp(), itertools.cycle([0.0, 0.01, 0.0, 0.01])
+
+    def seconds(step, calls):
+        return 1 - 0.25 * (type(model[0]) is ws.nn.Linear) + 0.5 * (type(model[1]) is ws.nn.GELU) + next(noise)
+
+    monkeypatch.setattr(trial.Step, "seconds", seconds)
+    report = ws.accelerate(model, example_inputs=torch.randn(2, 16))
+    assert list(replaced(report)) == ["0", "2", "3"]
+    assert [type(one) for one in model[:3]] == [ws.nn.Linear, nn.GELU, ws.nn.LayerNorm]
+    assert reason(report, "1").startswith("measured: a step takes 125")
+    assert report.seconds == pytest.approx((1.005, 0.755))
+    assert "1.33x" in str(report)
+
+
+def test_measuring_leaves_gradients_statistics_inputs_and_the_generator_alone(place):
+    model = nn.Sequential(nn.ReLU(True), nn.BatchNorm1d(16), nn.Dropout(), nn.LayerNorm(16)).to(place)
+    x = torch.randn(4, 16, device=place)
+    model(x.clone()).sum().backward()
+
+    def state():
+        generator = torch.cuda.get_rng_state() if place == "cuda" else torch.get_rng_state()
+        return copy.deepcopy([x, generator, *model.state_dict().values(), *(one.grad for one in model.parameters())])
+
+    before = state()
+    assert min(ws.accelerate(model, example_inputs=(x,)).seconds) > 0
+    assert all(map(torch.equal, before, state()))
+
+
+def test_a_failing_example_leaves_the_model_as_it_was():
+    with pytest.raises((RuntimeError, ValueError), match="shape"):
+        ws.accelerate(model := mlp(), force=True, weights="int8", example_inputs=torch.randn(2, 3))
+    assert all(type(one) is type(fresh) for one, fresh in zip(model, mlp(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"model": "gpt2"}, TypeError, "torch.nn.Module, got str"),
+        ({"weights": "int4"}, ValueError, "'int8', 'fp8' or None, got 'int4'"),
+        ({"precision": "high"}, ValueError, "precision"),
+        ({"skip": ["norms"]}, ValueError, "'norms', and the kinds are"),
+        ({"skip": "linear", "weights": "fp8"}, ValueError, "which skip leaves alone"),
+        ({"example_inputs": 3}, TypeError, "example_inputs must be"),
+        ({"model": mlp("meta"), "weights": "int8"}, ValueError, "meta device"),
+    ],
+)
+def test_bad_arguments(options, error, words):
+    with pytest.raises(error, match=words):
+        ws.accelerate(**{"model": mlp(), **options})
+
+
+def test_autocast_and_compile(device):
+    (ours, theirs), x = pair(mlp(device.place)), torch.randn(5, 16, device=device.place)
+    assert_near(results(ours, x, compiled(ours, device)), results(theirs, x))
+    with torch.autocast(device.place, BF16):
+        assert_near(results(ours, x), results(theirs, x), 0.03)
+
+
+def test_precision_reaches_the_kernel(launches):
+    ws.accelerate(model := mlp(), precision="split")
+    with ws.emulate():
+        model(torch.randn(4, 16))
+    assert sum(count for name, count in launches.items() if name == "gemm_split") == 2
+
+
+@pytest.mark.parametrize(("weights", "dtype"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn)])
+def test_eight_bit_weights(device, weights, dtype):
+    layer, x = nn.Linear(128, 48).to(device.place, BF16), device.randn(3, 128, requires_grad=True)
+    ws.accelerate(layer, weights=weights)
+    assert list(layer.state_dict()) == ["weight", "bias"]
+    with pytest.raises(RuntimeError, match="gradient"):
+        layer(x).sum().backward()
+    expected = ws.linear(x, ws.quantize(layer.requires_grad_(False).weight, dtype), layer.bias)
+    assert torch.equal(layer(x), expected)
+    assert torch.equal(compiled(layer, device)(x), expected)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (layer(x), expected)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight.data.neg_(),
+        lambda layer: next(layer.parameters()).neg_(),
+        lambda layer: layer.load_state_dict({"weight": -layer.state_dict()["weight"]}),
+        lambda layer: setattr(layer, "weight", nn.Parameter(-next(layer.parameters()))),
+    ],
+)
+@torch.no_grad()
+def test_the_eight_bit_copy_follows_the_weight(change):
+    ws.accelerate(layer := nn.Linear(8, 8, bias=False), weights="int8")
+    before = layer(x := torch.randn(2, 8))
+    change(layer)
+    assert torch.equal(layer(x), -before)
+    assert layer.half()(x.half()).dtype == torch.float16
+
+
+@torch.no_grad()
+def test_copies_and_pickles_are_accelerated_and_independent():
+    ws.accelerate(model := mlp(), force=True, weights="int8")
+    torch.save(model, stored := io.BytesIO())
+    expected = model(x := torch.randn(2, 16))
+    twins = copy.deepcopy(model), torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
+    model[0].weight.zero_()
+    for twin in twins:
+        assert list(map(type, twin)) == list(map(type, model))
+        assert torch.equal(twin(x), expected)

@@ -1,0 +1,353 @@
+"""`accelerate` on the models of Transformers."""
+
+import copy
+import inspect
+import types
+
+import peft
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import (
+    CONFIGS,
+    VOCABULARY,
+    assert_near,
+    assert_same_step,
+    batch,
+    loss_and_gradients,
+    pair,
+    reason,
+    replaced,
+    tiny,
+)
+from support import BF16, command, compiled, run_python
+from transformers import masking_utils
+
+import warpsmith as ws
+from warpsmith.nn import accelerating
+from warpsmith.nn.hf import attention, loss, masks
+from warpsmith.ops.common.solve import solve
+
+FAMILIES = [family for family in CONFIGS if family != "gemma"]
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    monkeypatch.setattr(accelerating, "_gpu_name", lambda model: "NVIDIA H100")
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        attention, "attention", lambda *a, **options: calls.append(options) or ws.attention(*a, **options)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_training_step(place, family):
+    assert_same_step(*pair(tiny(family, place)), batch(place))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_a_training_step_runs_our_kernels(family, launches):
+    with ws.emulate():
+        assert_same_step(*pair(tiny(family)), batch(length=8))
+    assert {"gemm_portable", "attention_split", "attention_key_grad", "map_elements", "pick"} <= set(launches)
+    assert any(name.startswith("moe") for name in launches) == (family == "mixtral")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral", "gpt2", "bert"])
+def test_a_default_step_in_bf16_is_as_near_float32_as_the_original(place, family, h100):
+    ours, theirs = pair(tiny(family, place, BF16), force=False)
+    inputs = batch(place, "right", length=150)
+    truth, *found = (loss_and_gradients(one, inputs) for one in (copy.deepcopy(theirs).float(), ours, theirs))
+    errors = [torch.stack([(one[name] - x).norm() for name, x in truth.items()]).norm() for one in found]
+    assert errors[0] <= 2 * errors[1]
+    assert found[0]["loss"].dtype == found[1]["loss"].dtype
+
+
+def test_what_is_replaced_by_default(h100):
+    layer = {"": "norm", ".self_attn": "rope", ".mlp": "mlp"}
+    layer |= {".input_layernorm": "norm", ".post_attention_layernorm": "norm"}
+    expected = {"": "loss", "model": "attention", "model.norm": "norm"}
+    expected |= {f"model.layers.0{name}": kind for name, kind in layer.items()}
+    assert replaced(ws.accelerate(tiny("llama", dtype=BF16))) == expected
+
+
+def test_on_a_gpu_that_we_never_measured_only_memory_bound_ops_and_the_loss(monkeypatch):
+    monkeypatch.setattr(accelerating, "_gpu_name", lambda model: "NVIDIA L4")
+    report = ws.accelerate(tiny("mixtral", dtype=BF16))
+    assert set(replaced(report).values()) == {"norm", "rope", "loss"}
+    assert "this is NVIDIA L4" in reason(report, "model")
+
+
+def test_gemma_keeps_its_norm():
+    report = ws.accelerate(ours := tiny("gemma"), force=True)
+    assert set(replaced(report).values()) == {"linear", "activation"}
+    assert "exactly" in reason(report, "model.norm")
+    assert_same_step(ours, tiny("gemma"), batch())
+
+
+def test_a_changed_module_is_left_alone(monkeypatch):
+    model = tiny("llama", hidden_act="gelu")
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x)
+    layer = type(model.model.layers[0])
+    scaled = types.FunctionType(
+        (lambda self, x: x * self.multiplier).__code__, inspect.unwrap(layer.forward).__globals__
+    )
+    monkeypatch.setattr(layer, "forward", scaled)
+    report = ws.accelerate(model, force=True)
+    assert "forward of its class" in reason(report, "model.norm")
+    assert "not the one that we know" in reason(report, "model.layers.0")
+    assert "GELUActivation" in reason(report, "model.layers.0.mlp")
+
+
+def test_only_this_instance_changes_though_its_config_is_shared(tmp_path):
+    model = tiny("llama")
+    other, config, before = type(model)(model.config), model.config, [(type(x), set(vars(x))) for x in model.modules()]
+    report = ws.accelerate(model, force=True)
+    assert other.config._attn_implementation == "sdpa"
+    assert inspect.signature(model.forward) == inspect.signature(other.forward)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert (loaded.config.architectures, loaded.config._attn_implementation) == (["LlamaForCausalLM"], "sdpa")
+    assert_same_step(model, loaded.train(), batch())
+
+    model.config.use_cache = False
+    report.undo()
+    assert (model.config is config, config._attn_implementation, config.use_cache) == (True, "sdpa", False)
+    assert [(type(x), set(vars(x))) for x in model.modules()] == before
+
+
+@pytest.mark.heavy
+def test_a_pickled_model_runs_in_another_process(tmp_path):
+    model, inputs = pair(tiny("llama"))[0], batch()
+    torch.save((model, inputs, model(**inputs).loss), tmp_path / "model.pt")
+    loading = f"import torch; model, inputs, loss = torch.load('{tmp_path}/model.pt', weights_only=False)"
+    run_python(f"{loading}; out = model(**inputs); assert out.logits is None and torch.allclose(out.loss, loss)")
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right", "holes"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "bert"])
+def test_padding_reaches_attention_as_a_key_range(family, padding, attention_calls):
+    assert_same_step(*pair(tiny(family)), batch(padding=padding))
+    (call,) = attention_calls
+    assert (call["attn_mask"] is not None, call["is_causal"]) == (padding == "holes", family != "bert")
+    ranges = {"left": [[0, 12], [4, 12], [7, 12]], "right": [[0, 12], [0, 8], [0, 5]], "holes": [[0, 12]] * 3}
+    assert (call["key_range"] is not None and call["key_range"].tolist()) == ranges.get(padding, False)
+
+
+@settings(max_examples=150)
+@given(st.data(), st.integers(1, 5), st.integers(0, 5), st.integers(0, 2), st.none() | st.integers(1, 9))
+def test_a_band_is_the_mask_that_transformers_would_make(data, queries, past, unused, window):
+    rows = st.lists(st.booleans(), min_size=past + queries, max_size=past + queries)
+    padding = data.draw(st.none() | st.lists(rows, min_size=2, max_size=2).map(torch.tensor))
+    dropped = data.draw(st.integers(0, past))
+    keys = past - dropped + queries + unused
+    function = masking_utils.sliding_window_causal_mask_function(window or 99)
+    facts = {"batch_size": 2, "q_length": queries, "kv_length": keys, "q_offset": past, "kv_offset": dropped}
+    facts |= {"mask_function": function, "attention_mask": padding, "local_size": window}
+    expected = masking_utils.sdpa_mask(**facts, allow_is_causal_skip=False)
+    mask = masks.make_mask(**facts, allow_is_causal_skip=queries > 1 or not unused)
+    q, k, v = (torch.randn(2, 1, length, 4) for length in (queries, keys, keys))
+    for always in (True, False):
+        found, _ = attention.attend(always, torch.nn.Module(), q, k, v, mask)
+        torch.testing.assert_close(found.transpose(1, 2), ws.attention(q, k, v, expected))
+
+
+def test_packed_sequences_and_a_4d_mask():
+    ours, theirs = pair(tiny("llama"))
+    positions = torch.cat((torch.arange(5), torch.arange(7))).expand(3, 12)
+    assert_same_step(ours, theirs, batch(padding=None) | {"position_ids": positions, "use_cache": False})
+    assert_same_step(ours, theirs, batch() | {"attention_mask": torch.randn(3, 1, 12, 12)})
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    ("family", "padding"), [("llama", "right"), *((x, "left") for x in ("qwen2", "mistral", "gpt2"))]
+)
+def test_generate(place, family, padding, cache, attention_calls):
+    inputs = {name: x for name, x in batch(place, padding).items() if name != "labels"}
+    options = {"max_new_tokens": 4, "cache_implementation": cache, "pad_token_id": 0, "disable_compile": True}
+    ours, theirs = (
+        model.eval().generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+        for model in pair(tiny(family, place))
+    )
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_near(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert attention_calls
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_generate_compiles_with_a_static_cache():
+    inputs = {name: x for name, x in batch("cuda").items() if name != "labels"}
+    ours, theirs = (model.eval() for model in pair(tiny("llama", "cuda")))
+    found = ours.generate(**inputs, max_new_tokens=8, cache_implementation="static")
+    assert hasattr(ours, "_compiled_call")
+    assert torch.equal(found, theirs.generate(**inputs, max_new_tokens=8))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@torch.no_grad()
+def test_a_prompt_in_two_parts(place, cache):
+    (ours, theirs), inputs = pair(tiny("qwen2", place).eval()), batch(place)
+    ids, mask, config = inputs["input_ids"], inputs["attention_mask"], ours.config
+    past = transformers.StaticCache(config, 16) if cache == "static" else transformers.DynamicCache(config=config)
+    ours(ids[:, :8], mask[:, :8], past_key_values=past)
+    assert_near(ours(ids[:, 8:], mask, past_key_values=past).logits, theirs(ids, mask).logits[:, 8:])
+
+
+def test_by_default_pytorch_keeps_float32_and_dropout(h100, attention_calls):
+    ours, theirs = pair(tiny("mistral"), force=False)
+    assert_same_step(ours, theirs, batch())
+    pair(tiny("llama", dtype=BF16, attention_dropout=0.1), force=False)[0](**batch())
+    assert not attention_calls
+    with torch.autocast("cpu", BF16):
+        assert ours(**batch()).logits is None
+    assert attention_calls
+
+
+def test_attention_weights(h100):
+    with pytest.raises(ValueError, match="attn_implementation='eager'"):
+        pair(tiny("llama"))[0](**batch(), output_attentions=True)
+    (model := tiny("llama")).set_attn_implementation("eager")
+    assert "'eager'" in reason(ws.accelerate(model), "model")
+    assert model(**batch(), output_attentions=True).attentions[0].shape == (3, 4, 12, 12)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "gpt2"])
+def test_autocast(place, family):
+    ours, theirs = pair(tiny(family, place, **{"num_experts_per_tok": 4} if family == "mixtral" else {}))
+    found, expected = (loss_and_gradients(x, batch(place), torch.autocast(place, BF16)(x)) for x in (ours, theirs))
+    assert_near(found, expected, 0.08)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_gradient_checkpointing(place, family, reentrant, attention_calls):
+    ours, theirs = pair(tiny(family, place))
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(ours, theirs, batch(place))
+    assert len(attention_calls) == 2
+
+
+def test_the_loss_takes_what_trainer_passes_and_keeps_the_logits_where_they_are_wanted():
+    (ours, theirs), inputs = pair(tiny("llama")), batch()
+    assert ours(**inputs).logits is None
+    assert_same_step(ours, theirs, inputs | {"num_items_in_batch": torch.tensor(50)})
+    assert_same_step(ours, theirs, inputs | {"shift_labels": inputs["labels"], "ignore_index": -100})
+    assert_near(*(dict(enumerate(model(**inputs, return_dict=False)[:2])) for model in (ours, theirs)))
+    assert ours.eval()(**inputs).logits.shape == (3, 12, VOCABULARY)
+    assert_same_step(ours, theirs, inputs)
+    ours.train().loss_function = lambda logits, *_, **__: logits.sum()
+    assert_near(ours(**inputs).loss, theirs(**inputs).logits.sum())
+
+
+def test_ignored_tokens_need_no_logits(place, monkeypatch):
+    inputs, counts = batch(place, length=200), []
+    inputs["labels"][:, :120] = -100
+    monkeypatch.setattr(loss, "solve", lambda *args: counts.append(len(args[2][0])) or solve(*args))
+    assert_same_step(*pair(tiny("llama", place)), inputs)
+    assert counts == [256]
+
+
+@pytest.mark.parametrize("name", ["lm_head", "model.layers.0.mlp.act_fn", "model.layers.0.post_attention_layernorm"])
+def test_a_hook_on_a_module_that_we_would_fuse_away_still_acts(name):
+    models = pair(tiny("llama"))
+    for model in models:
+        model.get_submodule(name).register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_same_step(*models, batch())
+
+
+def with_lora(model, **options):
+    torch.manual_seed(2)
+    config = peft.LoraConfig(r=8, lora_alpha=24, target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"lora_bias": True}], ids=str)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_lora(place, options):
+    ours, theirs = pair(with_lora(tiny("llama", place), **options))
+    assert_same_step(ours, theirs, batch(place))
+    assert_same_step(with_lora(pair(tiny("llama", place))[0], **options), theirs, batch(place))
+    with ours.disable_adapter():
+        assert_near(ours(**batch(place)).loss, tiny("llama", place)(**batch(place)).loss)
+
+
+def test_float32_adapters_on_a_bf16_model_with_8_bit_weights(place):
+    ours, theirs = pair(with_lora(tiny("llama", place, BF16)), weights="int8")
+    assert_same_step(ours, theirs, batch(place), 0.15)
+    with torch.no_grad():
+        assert_near(*(model.merge_and_unload().eval()(**batch(place)).logits for model in (ours, theirs)), 0.06)
+
+
+@torch.no_grad()
+def test_8_bit_weights_spare_the_output_layer(place):
+    report = ws.accelerate(ours := tiny("gpt2", place, BF16).eval(), weights="int8")
+    assert [entry.type for entry in report.replaced if entry.kind == "linear"] == ["Conv1D"] * 4
+    assert_near(ours(**batch(place)).logits, tiny("gpt2", place, BF16).eval()(**batch(place)).logits, 0.03)
+
+
+@pytest.mark.heavy
+def test_compile(device):
+    ours, theirs = pair(with_lora(tiny("llama", device.place)))
+    inputs = batch(device.place, "holes", length=9)
+    assert_near(loss_and_gradients(ours, inputs, compiled(ours, device)), loss_and_gradients(theirs, inputs))
+
+
+def test_example_inputs(place):
+    report = ws.accelerate(model := tiny("llama", place), example_inputs=batch(place), skip=["linear", "activation"])
+    assert "A step took" in str(report)
+    assert_same_step(model, tiny("llama", place), batch(place))
+    with pytest.raises(ValueError, match="holds a cache"):
+        ws.accelerate(model, example_inputs={"past_key_values": transformers.DynamicCache()})
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_a_small_llama_follows_the_loss_curve_for_200_steps():
+    """It learns a random walk whose steps depend on the last two tokens, so attention has to work."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 64, "num_hidden_layers": 4, "vocab_size": 32}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIGS["llama"] | sizes)).cuda()
+    table, ids = torch.randint(32, (32, 32, 2), device="cuda"), torch.randint(32, (200, 16, 256), device="cuda")
+    for i in range(2, 256):
+        ids[..., i] = table[ids[..., i - 2], ids[..., i - 1], ids[..., i] % 2]
+
+    def curve(model):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
+        for step, tokens in enumerate(ids):
+            optimizer.param_groups[0]["lr"] = 5e-4 * min(1, (step + 1) / 30)
+            with torch.autocast("cuda", BF16):
+                loss = model(tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        return torch.stack(losses).view(20, 10).mean(1)
+
+    ours, theirs = map(curve, pair(model))
+    print(ours, theirs)
+    assert theirs[-1] < 0.6 * theirs[0]
+    assert (ours - theirs).abs().max() < 0.03 * (theirs[0] - theirs[-1])
+
+
+def test_the_model_suites_check_a_small_model_with_no_gpu(monkeypatch):
+    monkeypatch.setattr("warpsmith.lab.benchmark.default_device", lambda: ws.runtime.device.CPU)
+    records = ws.lab.bench(suites=["model-lora", "model-decode"])
+    assert [(one.suite, one.passed) for one in records] == [("model-lora", True), *[("model-decode", True)] * 2]
+    assert command("bench", "--suite", "model-train", "--dtype", "fp16").exit_code == 2
+
+
+def test_the_model_suites_fail_a_wrong_model(monkeypatch):
+    monkeypatch.setattr("warpsmith.lab.benchmark.default_device", lambda: ws.runtime.device.CPU)
+    monkeypatch.setattr("warpsmith.nn.hf.modules.rope", lambda x, cos, sin: x)
+    assert ws.lab.bench(suites="model-train")[0].passed is False
