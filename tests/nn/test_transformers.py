@@ -29,6 +29,7 @@ import warpsmith as ws
 from warpsmith.nn import accelerating
 from warpsmith.nn.hf import attention, loss, masks
 from warpsmith.ops.common.solve import solve
+from warpsmith.runtime.plan_cache import forget_plans
 
 FAMILIES = [family for family in CONFIGS if family != "gemma"]
 
@@ -250,6 +251,49 @@ def test_the_loss_takes_what_trainer_passes_and_keeps_the_logits_where_they_are_
     assert_near(ours(**inputs).loss, theirs(**inputs).logits.sum())
 
 
+@pytest.mark.parametrize("frozen_inputs", [False, True])
+def test_kept_slopes_give_the_gradients_that_recomputed_logits_do(device, monkeypatch, frozen_inputs):
+    monkeypatch.setattr("warpsmith.ops.loss.chunked._step", lambda *_: 16)
+    x, weight = device.randn(1, 37, 24, requires_grad=not frozen_inputs), device.randn(43, 24, requires_grad=True)
+    labels, inputs = torch.randint(43, (1, 37), device=device.place), [weight, x][: 2 - frozen_inputs]
+
+    def gradients():
+        found = loss._loss(weight, False, x, labels, 43)
+        is_kept = found.grad_fn.saved_tensors[-1] is not None
+        first, second = (torch.autograd.grad(0.3 * found, inputs, retain_graph=True) for _ in range(2))
+        assert all(map(torch.equal, first, second))
+        return is_kept, dict(enumerate(first))
+
+    is_kept, found = gradients()
+    monkeypatch.setattr(loss, "_KEPT_SLOPES", 37 * 43 - 1)
+    forget_plans()
+    is_still_kept, expected = gradients()
+    assert (is_kept, is_still_kept) == (True, False)
+    assert_near(found, expected, 2**-7)
+
+
+def test_a_gated_mlp_keeps_only_its_gate_and_up(device):
+    ours, theirs = (model.model.layers[0].mlp for model in pair(tiny("llama", device.place)))
+    x, widths = torch.randn(2, 5, 64, device=device.place), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: widths.append(x.shape[1:]) or x, lambda x: x):
+        found = ours(x).add_(1)
+    assert widths.count((5, 96)) == 2
+    grads = (
+        torch.autograd.grad(y.square().sum(), list(one.parameters()))
+        for y, one in ((found, ours), (theirs(x) + 1, theirs))
+    )
+    assert_near(*(dict(enumerate(one)) for one in grads))
+
+
+def test_a_gated_mlp_has_second_derivatives():
+    def penalty_gradients(model):
+        mlp, x = model.model.layers[0].mlp, torch.linspace(-1, 1, 192).view(3, 64).requires_grad_()
+        slopes = torch.autograd.grad(mlp(x).square().sum(), [x, mlp.down_proj.weight], create_graph=True)
+        return dict(enumerate(torch.autograd.grad(sum(one.square().sum() for one in slopes), list(mlp.parameters()))))
+
+    assert_near(*map(penalty_gradients, pair(tiny("llama"))))
+
+
 def test_ignored_tokens_need_no_logits(place, monkeypatch):
     inputs, counts = batch(place, length=200), []
     inputs["labels"][:, :120] = -100
@@ -286,14 +330,16 @@ def test_float32_adapters_on_a_bf16_model_with_8_bit_weights(place):
     ours, theirs = pair(with_lora(tiny("llama", place, BF16)), weights="int8")
     assert_same_step(ours, theirs, batch(place), 0.15)
     with torch.no_grad():
-        assert_near(*(model.merge_and_unload().eval()(**batch(place)).logits for model in (ours, theirs)), 0.06)
+        merged = (model.merge_and_unload().eval() for model in (ours, theirs))
+        assert_near(*(model(**batch(place, "right")).logits for model in merged), 0.06)
 
 
 @torch.no_grad()
 def test_8_bit_weights_spare_the_output_layer(place):
     report = ws.accelerate(ours := tiny("gpt2", place, BF16).eval(), weights="int8")
     assert [entry.type for entry in report.replaced if entry.kind == "linear"] == ["Conv1D"] * 4
-    assert_near(ours(**batch(place)).logits, tiny("gpt2", place, BF16).eval()(**batch(place)).logits, 0.03)
+    inputs = batch(place, "right")  # on the left, padding sees no key, and PyTorch's backends differ on that
+    assert_near(ours(**inputs).logits, tiny("gpt2", place, BF16).eval()(**inputs).logits, 0.03)
 
 
 @pytest.mark.heavy
@@ -335,7 +381,6 @@ def test_a_small_llama_follows_the_loss_curve_for_200_steps():
         return torch.stack(losses).view(20, 10).mean(1)
 
     ours, theirs = map(curve, pair(model))
-    print(ours, theirs)
     assert theirs[-1] < 0.6 * theirs[0]
     assert (ours - theirs).abs().max() < 0.03 * (theirs[0] - theirs[-1])
 

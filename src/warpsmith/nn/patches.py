@@ -6,7 +6,7 @@ hooks know; `isinstance` still holds; and it copies, pickles and compiles as any
 
 import functools
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.modules import module as every_module
@@ -40,8 +40,8 @@ class ClassPatch(Patch):
 
     def __init__(self, module: Module, replacement: Any, **attributes: Any) -> None:
         self.module, self.attributes = module, attributes
-        self.original: Any = type(module)
-        self.replacement = blend(replacement, self.original) if Mixin in replacement.__mro__ else replacement
+        self.original = base = cast(Any, type(module))
+        self.replacement = blend(replacement, base) if Mixin in replacement.__mro__ else replacement
         self.overwritten = {name: vars(module)[name] for name in attributes.keys() & vars(module).keys()}
 
     def apply(self) -> None:

@@ -55,15 +55,16 @@ def strict() -> Iterator[None]:
         mode.strict = before
 
 
-def is_direct(operands: Sequence[Any]) -> bool:
-    """Whether these are plain tensors or None, with no autograd, tracer or mode that must see the call."""
+def is_eager(operands: Sequence[Any]) -> bool:
+    """Whether these are plain tensors or None, with no tracer or mode that must see the call."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
-    recording = torch.is_grad_enabled()
-    for tensor in operands:
-        if tensor is not None and (not _is_plain(tensor) or (recording and tensor.requires_grad)):
-            return False
-    return True
+    return all(tensor is None or _is_plain(tensor) for tensor in operands)
+
+
+def is_direct(operands: Sequence[Any]) -> bool:
+    """Whether not even autograd must see the call."""
+    return is_eager(operands) and not needs_gradient(operands)
 
 
 def _is_plain(tensor: Any) -> bool:

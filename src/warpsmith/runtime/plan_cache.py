@@ -67,10 +67,12 @@ def call_key(tensors: tuple[Any, ...], modes: tuple[Any, ...]) -> tuple[Any, ...
         for x in tensors:
             if x is None:
                 key.append(None)
-            elif type(x) not in PLAIN_TYPES or (x.requires_grad and is_grad_enabled()) or x.is_neg():
+            elif type(x) not in PLAIN_TYPES or x.is_neg():
                 return None
             elif address := x.data_ptr():
                 key += (x.shape, x.stride(), x.dtype, x.is_cuda, x.get_device(), address % ALIGNMENT)
+                if x.requires_grad and is_grad_enabled():
+                    key.append("grad")
             else:  # it is empty, or it is one of autograd's zeros, which have no memory
                 return None
         if tensors[0].dtype is torch.float32:

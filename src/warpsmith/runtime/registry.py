@@ -24,7 +24,7 @@ _PORTABLE = {
     "gemm.portable:Portable": ("gemm",),
     "elementwise.portable:Portable": (
         *("add", "relu", "sigmoid", "gelu", "silu", "swiglu", "transpose", "add_backward", "relu_backward"),
-        *("sigmoid_backward", "gelu_backward", "silu_backward", "swiglu_backward"),
+        *("sigmoid_backward", "gelu_backward", "silu_backward", "swiglu_backward", "swiglu_again_backward"),
     ),
     "rows.portable:Softmax": ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward"),
     "rows.portable:Norm": ("layer_norm", "rms_norm", "add_rms_norm"),

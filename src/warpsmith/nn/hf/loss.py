@@ -18,8 +18,10 @@ from warpsmith.ops.common.request import Request
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.common.solve import solve
 from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request
+from warpsmith.runtime.dispatch import needs_gradient
 
 _ROWS = 256
+_KEPT_SLOPES = 2**30  # up to 2 GiB is spent on the gradient of the logits, to spare computing them twice
 
 
 class CausalLoss(Mixin):
@@ -103,4 +105,7 @@ def _request(x: Tensor, weight: Tensor | None, target: Tensor, ignore_index: int
         request = cross_entropy_request(x, target, None, None, ignore_index, None, reduction, 0.0)
     else:
         request = linear_cross_entropy_request(x, weight, target, ignore_index, reduction, 0.0)
+        # bf16 alone has the range to take each token's scale on x.
+        if needs_gradient([weight]) and request.first.dtype == torch.bfloat16 and len(x) * len(weight) <= _KEPT_SLOPES:
+            request = request.but(slopes_of="logits")
     return request.but(dtype=torch.float32)

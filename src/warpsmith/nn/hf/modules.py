@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.nn.gated import gate_and_project
 from warpsmith.nn.patches import Mixin, is_unwatched
 from warpsmith.ops.common.request import Request
 from warpsmith.ops.common.solve import solve
-from warpsmith.ops.elementwise.api import gelu, silu, swiglu
+from warpsmith.ops.elementwise.api import gelu, silu
 from warpsmith.ops.gemm.api import linear
 from warpsmith.ops.moe.api import moe
 from warpsmith.ops.rope.api import rope
@@ -68,7 +69,7 @@ class GatedMlp(Mixin):
     def forward(self: Any, x: Tensor) -> Tensor:
         if not is_unwatched(self.act_fn):
             return super().forward(x)  # type: ignore[misc]
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        return gate_and_project(self.gate_proj(x), self.up_proj(x), self.down_proj)
 
 
 class Experts(Mixin):

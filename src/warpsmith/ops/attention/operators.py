@@ -10,7 +10,8 @@ import torch
 
 from warpsmith.ops.attention.choose import prefer
 from warpsmith.ops.attention.pytorch import forward_of
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.replay import Replay
 from warpsmith.ops.common.request import FLOATS, Op, Request, Results
 
@@ -25,7 +26,7 @@ _GRADS = "Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse"
 def _laid_out_like(x: Tensor, width: int, place: torch.device) -> Tensor:
     """A model that gave a view of [B, S, H, D] will want one back."""
     if x.dim() == 4 and 0 < x.stride(1) < x.stride(2):
-        return x.new_empty((x.shape[0], x.shape[2], x.shape[1], width), device=place).transpose(1, 2)
+        return torch.empty_permuted((*x.shape[:-1], width), (0, 2, 1, 3), dtype=x.dtype, device=place)
     return x.new_empty((*x.shape[:-1], width), device=place)
 
 

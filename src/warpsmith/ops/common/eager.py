@@ -14,6 +14,8 @@ from warpsmith.runtime.plan_cache import PlanCache
 from warpsmith.runtime.program import Runner
 
 Shortcut = Callable[[Sequence[Any]], Any]  # from a request's tensors to its outputs
+Solver = Callable[[Sequence[Any]], Results]  # or to all its results
+Wrapper = Callable[[Solver], Shortcut]
 
 _PORTABLE = "portable", "it takes any strides, on any GPU"
 
@@ -33,8 +35,8 @@ def choose(problem: Problem, device: Device, selector: str | None) -> Choice:
     return Choice(kernel, kernel.configure(problem, device, {}), reason)
 
 
-def run(request: Request, kernel: str | None, key: Hashable = None) -> Results:
-    """The outputs and the hidden results. With a `key`, the next call like it can take a shortcut."""
+def run(request: Request, kernel: str | None, key: Hashable = None, wrap: Wrapper | None = None) -> Results:
+    """The outputs and the hidden results. With a `key`, the next call like it can take a shortcut, made by `wrap`."""
     first = request.first
     results = request.op.allocate(request, first.device)
     problem, device = Problem.of(request, results), device_at(first.get_device())
@@ -46,22 +48,24 @@ def run(request: Request, kernel: str | None, key: Hashable = None) -> Results:
     if results[0] is first:
         torch.autograd.graph.increment_version(first)
     elif key is not None:
-        shortcuts.keep(key, _shortcut(request, runner, results))
+        shortcuts.keep(key, _shortcut(request, runner, results, wrap))
     return results
 
 
-def _shortcut(request: Request, runner: Runner, results: Results) -> Shortcut:
+def _shortcut(request: Request, runner: Runner, results: Results, wrap: Wrapper | None) -> Shortcut:
     """Of all the ways to ask PyTorch for a tensor, `new_empty_strided` spends least on parsing its arguments."""
     scalars, shown = tuple(map(float, request.scalars.values())), request.op.shown
     layouts: list[Any] = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results]
 
-    def run_any(tensors: Sequence[Any]) -> Any:
+    def run_all(tensors: Sequence[Any]) -> Results:
         made = [one and tensors[0].new_empty_strided(one[0], one[1], dtype=one[2]) for one in layouts]
         runner((*tensors, *scalars, *made))
-        return shown(tuple(made))
+        return tuple(made)
 
+    if wrap is not None:
+        return wrap(run_all)
     if len(layouts) > 1 or layouts[0][2] != request.first.dtype:
-        return run_any
+        return lambda tensors: shown(run_all(tensors))
     shape, strides, _ = layouts[0]
 
     def run_one(tensors: Sequence[Any]) -> Any:

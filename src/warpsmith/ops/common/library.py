@@ -2,27 +2,20 @@
 
 import functools
 from collections.abc import Hashable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from warpsmith.ops.common import eager
+from warpsmith.ops.common import eager, recording
 from warpsmith.ops.common.request import Op, Request, Results
-from warpsmith.runtime.dispatch import announce_fallback, is_direct, mode, needs_gradient, operand_fault
+from warpsmith.runtime.dispatch import announce_fallback, is_direct, is_eager, mode, needs_gradient, operand_fault
+from warpsmith.runtime.plan_cache import call_key
 
 NO_KERNEL = "this op has no kernel of ours: name one with kernel="
 
 _OURS = ("portable", "cluster", "hopper", "split", "implicit", "winograd", "gemm")
 
 _library = torch.library.Library("warpsmith", "FRAGMENT")
-
-
-class Kept(SimpleNamespace):
-    """What a backward pass knows. The op's `keeps`, its scalars and its modes are attributes."""
-
-    shapes: dict[str, torch.Size]  # of the tensors that need a gradient
-    dtypes: dict[str, torch.dtype]
 
 
 def define(*fields: Any, **named: Any) -> Op:
@@ -34,8 +27,8 @@ def define(*fields: Any, **named: Any) -> Op:
     _library.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
     torch.library.register_fake(f"warpsmith::{op.name}", functools.partial(_fake, op), lib=_library)
     if op.backward:
-        backward, remember = functools.partial(_backward, op), functools.partial(_remember, op)
-        torch.library.register_autograd(f"warpsmith::{op.name}", backward, setup_context=remember, lib=_library)
+        name, remember = f"warpsmith::{op.name}", functools.partial(_remember, op)
+        torch.library.register_autograd(name, recording.backward, setup_context=remember, lib=_library)
     return op
 
 
@@ -56,20 +49,26 @@ def fault(request: Request, kernel: str | None) -> str | None:
 
 
 def call(request: Request, kernel: str | None, key: Hashable = None) -> Any:
-    """Runs a request that a kernel takes, through the operator only if something needs to see it."""
+    """Runs a request that a kernel takes, through the operator only if a tracer needs to see it."""
     op, tensors, scalars, modes = request
-    if is_direct(list(tensors.values())):
-        return op.shown(eager.run(request, kernel, key))
+    if is_eager(operands := tuple(tensors.values())):
+        if not needs_gradient(operands):
+            return op.shown(eager.run(request, kernel, key))
+        recorded = recording.Notes.of(request).recorded
+        return recorded(lambda _: eager.run(request, kernel, key, recorded))(operands)
     operator = getattr(torch.ops.warpsmith, op.name).default
-    results = operator(*tensors.values(), *[float(x) for x in scalars.values()], *modes.values(), kernel)
+    results = operator(*operands, *[float(x) for x in scalars.values()], *modes.values(), kernel)
     return op.shown(results if isinstance(results, tuple) else (results,))
 
 
 def gradients(op: Op, *arguments: Any) -> Any:
     """Runs a backward op. If it is to be differentiated in turn, PyTorch does, since our kernels cannot be."""
+    tensors, others = arguments[: op.tensor_count], arguments[op.tensor_count :]
+    if (key := call_key(tensors, (op, others))) is not None and (shortcut := eager.shortcuts.get(key)) is not None:
+        return shortcut(tensors)
     request = op.request(*arguments)
     if (reason := fault(request, None)) is None:
-        return call(request, None)
+        return call(request, None, key)
     announce_fallback(op.name, reason, forbidden=mode.strict)
     return request.run_pytorch()
 
@@ -91,23 +90,8 @@ def _fake(op: Op, *arguments: Any) -> Any:
 
 
 def _remember(op: Op, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, tensors, scalars, modes = op.request(*inputs[:-1])
-    results = dict(zip(op.outputs + op.hidden, output if isinstance(output, tuple) else (output,), strict=True))
-    wanting = {name: x for name, x in tensors.items() if x is not None and x.requires_grad}
-    ctx.known = {**scalars, **modes}
-    ctx.known["shapes"] = {name: x.shape for name, x in wanting.items()}
-    ctx.known["dtypes"] = {name: x.dtype for name, x in wanting.items()}
-    ctx.names = list(tensors)
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(x for name, x in results.items() if name in op.hidden or not x.is_floating_point()))
-    ctx.save_for_backward(*({**tensors, **results}[name] for name in op.keeps))
-
-
-def _backward(op: Op, ctx: Any, *grads: torch.Tensor | None) -> Results:
-    assert op.backward is not None
-    found: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if any(grad is not None for grad in grads):
-        kept = Kept(**dict(zip(op.keeps, ctx.saved_tensors, strict=True)), **ctx.known)
-        for i, grad in enumerate(op.backward(kept, *grads[: len(op.outputs)])):
-            found[i] = grad if ctx.names[i] in kept.shapes else None
-    return tuple(found)
+    request, results = op.request(*inputs[:-1]), output if isinstance(output, tuple) else (output,)
+    recording.Notes.of(request).remember(ctx, tuple(request.tensors.values()), results)
+    ctx.mark_non_differentiable(
+        *(x for i, x in enumerate(results) if i >= len(op.outputs) or not x.is_floating_point())
+    )

@@ -34,7 +34,7 @@ class Op:
         hidden: Results that only its backward pass reads.
         fault: Why no kernel takes a valid request, or None.
         keeps: The tensors and results that `backward` reads.
-        backward: From a `library.Kept` and the outputs' gradients to those of the tensors.
+        backward: From a `recording.Kept` and the outputs' gradients to those of the tensors.
         prefer: From a Problem and a Device to a kernel that is better than "portable", and why; or None.
     """
 
@@ -48,6 +48,10 @@ class Op:
     keeps: tuple[str, ...] = ()
     backward: Callable[..., Results] | None = None
     prefer: Callable[..., tuple[str, str] | None] | None = None
+
+    @property
+    def tensor_count(self) -> int:
+        return self.signature.count("Tensor")
 
     def request(self, *arguments: Any) -> "Request":
         """From arguments in the order of the signature."""

@@ -108,7 +108,7 @@ class BackwardSpec(RequestSpec[Case]):
         yield "strides", "with the gradient of a sum", call.but(grad=grad.new_ones(()).expand(grad.shape))
 
     def _solve(self, kernel: str | None = None, **arguments: Any) -> Any:
-        count = self.op.signature.count("Tensor")
+        count = self.op.tensor_count
         values = tuple(arguments.values())
         return solve.solve(self.op.request, kernel, values[:count], *values[count:])
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.request import Op, Request, Results, floats_only
 from warpsmith.ops.conv.choose import prefer
 from warpsmith.ops.gemm.library import sum_to

@@ -78,3 +78,8 @@ def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tuple:
 def swiglu_backward(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
     share, slope = activations.sigmoid(gate)
     return grad * (share + gate * slope) * up, grad * (gate * share)
+
+
+@triton.jit
+def swiglu_again_backward(grad: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
+    return swiglu_backward(grad, gate, up) + swiglu(gate, up)

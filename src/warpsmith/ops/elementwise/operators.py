@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.replay import Replay
 from warpsmith.ops.common.request import Op, Request, Results, alike, floats_only
 
@@ -146,6 +147,13 @@ SWIGLU_BACKWARD: Op = define(
     alike("gate", "up"),
     "Tensor grad, Tensor gate, Tensor up",
     outputs=("out", "up_grad"),
+)
+SWIGLU_AGAIN_BACKWARD = define(
+    "swiglu_again_backward",
+    lambda grad, gate, up: (*SWIGLU_BACKWARD.in_pytorch(grad=grad, gate=gate, up=up), _swiglu(gate, up)),
+    alike("gate", "up", "gate"),
+    SWIGLU_BACKWARD.signature,
+    outputs=("out", "up_grad", "again"),
 )
 
 TRANSPOSE: Op = define(

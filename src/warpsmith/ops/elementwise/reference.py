@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ def _slope_error(x: Tensor) -> Tensor:
 
 
 # From the result in float64, and the tensors by name, to the error of a float32 result: for each output, if several.
-_ERRORS: dict[str, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
+_ERRORS: dict[str, Callable[..., Any]] = {
     "add": lambda value, x, y: 2 * FLOAT32 * ((value - x).abs() + value.abs()),
     "relu": lambda value, x: torch.zeros_like(value),
     "sigmoid": lambda value, x: exp_error(x) * value,
@@ -40,6 +41,10 @@ _ERRORS: dict[str, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
         _slope_error(gate) * (grad * up).abs(),
         _gated_error(values[1], gate) + _TINY * (gate * grad).abs(),
     ),
+    "swiglu_again_backward": lambda values, grad, gate, up: (
+        *_ERRORS["swiglu_backward"](values, grad, gate, up),
+        _ERRORS["swiglu"](values[2], gate, up),
+    ),
 }
 
 
@@ -52,7 +57,7 @@ def elementwise(request: Request) -> Iterator[Expected]:
         errors = _ERRORS[request.op.name](values, **tensors)
         for i, blank in enumerate(blanks):
             value, error = (values[i], errors[i]) if blanks[1:] else (values, errors)
-            yield rounded(where, value, error, blank.dtype, i)  # type: ignore[arg-type]
+            yield rounded(where, value, error, blank.dtype, i)
 
 
 def transpose(request: Request) -> Iterator[Expected]:

@@ -183,6 +183,14 @@ class SwigluBackwardSpec(_GradientSpec):
     inputs = 3
 
 
+class SwigluAgainBackwardSpec(SwigluBackwardSpec):
+    op = operators.SWIGLU_AGAIN_BACKWARD
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.summary = "the gradients of swiglu, and its result again, for a layer that did not keep it"
+
+
 class AddBackwardSpec(BackwardSpec[MatrixCase], MatrixSpec):
     """Its case is the gradient of a bias."""
 

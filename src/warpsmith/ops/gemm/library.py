@@ -7,7 +7,7 @@ import torch
 
 from warpsmith.ops.gemm import eager
 from warpsmith.ops.gemm.request import FP8, Request, validate
-from warpsmith.runtime.dispatch import is_direct, needs_gradient
+from warpsmith.runtime.dispatch import is_direct, is_eager, needs_gradient
 
 _library = torch.library.Library("warpsmith", "FRAGMENT")
 _library.define(
@@ -18,7 +18,7 @@ _library.define(
 
 
 def call(request: Request, shortcut: Hashable = None) -> torch.Tensor:
-    """Runs a request that a kernel takes, through the operator only if something needs to see it."""
+    """Runs a request that a kernel takes, through the operator only if a tracer needs to see it."""
     if is_direct(request[:5]):
         return eager.run(request, shortcut=shortcut)[0]
     a, b, bias, c, out = request[:5]
@@ -28,7 +28,8 @@ def call(request: Request, shortcut: Hashable = None) -> torch.Tensor:
     if differentiated and a.dtype == FP8:
         raise NotImplementedError("no gemm kernel takes this call: fp8 factors have no backward pass")
     saves = differentiated and request.activation not in (None, "relu")  # ReLU's output shows its slope
-    result, _ = torch.ops.warpsmith.gemm.default(a, b, bias, c, *request[5:], saves)
+    operator = _Recorded.apply if is_eager(request[:5]) else torch.ops.warpsmith.gemm.default
+    result, _ = operator(a, b, bias, c, *request[5:], saves)
     return result if out is None else out.copy_(result)
 
 
@@ -117,6 +118,17 @@ def _through_activation(activation: str, grad: torch.Tensor, kept: torch.Tensor)
         return aten.silu_backward(grad, kept)
     gate = torch.sigmoid(kept)  # PyTorch's fused form has no derivative of its own
     return grad * gate * (1 + kept * (1 - gate))
+
+
+class _Recorded(torch.autograd.Function):
+    """For eager calls: the operator, without the dispatcher's cost."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        _remember(ctx, inputs, output := _run(*inputs))
+        return output
+
+    backward = staticmethod(_backward)
 
 
 _library.impl("gemm", _run, "CompositeExplicitAutograd")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warpsmith.ops.common.library import Kept
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.request import Request, Results, check_devices
 from warpsmith.ops.common.solve import solve
 from warpsmith.ops.elementwise.api import activated

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.request import FLOATS, Op, Request, Results
 from warpsmith.ops.common.solve import prefer_hopper
 from warpsmith.ops.grouped.choose import prefer

@@ -93,9 +93,8 @@ def linear_cross_entropy_request(
         raise TypeError(f"x and weight must have one dtype, got {x.dtype} and {weight.dtype}")
     _check_labels(target, tuple(x.shape[:-1]))
     options = _options(x, label_smoothing, ignore_index, reduction)
-    return LINEAR_CROSS_ENTROPY.request(
-        x, weight, target, *options, needs_gradient([x]) and not needs_gradient([weight])
-    )
+    is_frozen = needs_gradient([x]) and not needs_gradient([weight])
+    return LINEAR_CROSS_ENTROPY.request(x, weight, target, *options, "x" if is_frozen else None)
 
 
 def _check_labels(target: torch.Tensor, shape: tuple[int, ...]) -> None:

@@ -4,8 +4,7 @@ The forward pass cuts the tokens, since a row's loss needs all its classes. The 
 again and cuts the classes. Then each row of the weight's gradient is one whole product, and only the gradient of x,
 which is far smaller, is summed across chunks in float32.
 
-A frozen weight, as with adapters, needs no second computation: the forward pass finds the gradient of x while it has
-the logits.
+If the forward pass is to leave `slopes`, it finds them while it has each chunk of the logits.
 """
 
 import itertools
@@ -19,6 +18,7 @@ from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm import eager
 from warpsmith.ops.gemm.request import Request
+from warpsmith.ops.loss.operators import VECTOR
 from warpsmith.ops.loss.portable import Logits, add_losses, add_slopes, add_total, flat_saved
 from warpsmith.runtime.arguments import ALIGNMENT
 from warpsmith.runtime.binary import Binary
@@ -27,7 +27,7 @@ from warpsmith.runtime.kernel import Kernel
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Runner
 
-_VECTOR, _TILE = 8, 256  # a chunk begins on a vector, and if it can, on a GEMM's tile
+_TILE = 256  # a chunk begins on a vector, and if it can, on a GEMM's tile
 
 
 class ChunkConfig(NamedTuple):
@@ -77,7 +77,7 @@ class _ChunkedPlan(Plan):
                 self.copies.append(f"{name}, by each GEMM that needs its rows aligned to 16 bytes")
 
     def buffer(self, dtype: torch.dtype, rows: int, cols: int) -> Operand:
-        pitch = _VECTOR * ceil_div(cols, _VECTOR)
+        pitch = VECTOR * ceil_div(cols, VECTOR)
         slot = self.allocate(rows * pitch * dtype.itemsize)
         self.buffers.append(Operand.of(slot, dtype, (rows, pitch)))
         return self.buffers[-1].narrow(1, 0, cols)
@@ -114,10 +114,10 @@ class _Forward(_ChunkedPlan):
     def __init__(self, problem: Problem, config: ChunkConfig, device: Device) -> None:
         super().__init__(problem, device)
         step = _step(config.logits, self.classes)
-        rows, frozen = min(step, self.tokens), problem.mode("frozen")
+        rows, wanted = min(step, self.tokens), problem.mode("slopes_of")
         logits, slopes = (
             self.buffer(torch.float32, rows, self.classes),
-            self.buffer(problem.first.dtype, rows * frozen, self.classes),
+            self.buffer(problem.first.dtype, rows * (wanted == "x"), self.classes),
         )
         for start in range(0, self.tokens, step):
             count = min(step, self.tokens - start)
@@ -127,8 +127,9 @@ class _Forward(_ChunkedPlan):
             part = Logits(logits.narrow(0, 0, count), target, saved, self.classes)
             losses = out if problem.mode("reduction") == "none" else None
             add_losses(chunk := self.add_chunk(start, start + count), problem, part, losses)
-            if frozen:
-                add_slopes(chunk, problem, part, None, slopes.narrow(0, 0, count))
+            if wanted:
+                into = slopes if wanted == "x" else problem.operand("slopes").narrow(0, start, count)
+                add_slopes(chunk, problem, part, None, into.narrow(0, 0, count).narrow(1, 0, self.classes))
         add_total(self.add_chunk(0, 0), problem)
 
     def load(self) -> Runner:
@@ -141,7 +142,7 @@ class _Forward(_ChunkedPlan):
                 if count := tokens.stop - tokens.start:
                     _multiply(x[tokens], weight.T, logits[:count, : self.classes])
                 runner(values)
-                if count and x_slopes is not None:
+                if count and self.problem.mode("slopes_of") == "x":
                     _multiply(slopes[:count, : self.classes], weight, x_slopes.view(x.shape)[tokens])
 
         return run
@@ -184,7 +185,7 @@ class _Backward(_ChunkedPlan):
 
 def _step(logits: int, other_side: int) -> int:
     most = logits // max(1, other_side)
-    return most // _TILE * _TILE or most // _VECTOR * _VECTOR or _VECTOR
+    return most // _TILE * _TILE or most // VECTOR * VECTOR or VECTOR
 
 
 def _rows(operand: Operand, start: int, count: int) -> Operand:

@@ -1,7 +1,9 @@
 """The losses and their backward passes, as PyTorch operators.
 
 A forward pass leaves `saved`, a few float32 for each row of logits, and for a mean the `count` that it divided by.
-Where only x needs a gradient, `linear_cross_entropy` also leaves `x_slopes`: that of each token's own loss.
+`linear_cross_entropy` may also leave `slopes`, the gradient of each token's own loss, so that the backward pass need
+not compute the logits again. `slopes_of` says which: that of "x" is small, and serves if the weight is frozen. That of
+the "logits" serves always, and is as large as they are.
 """
 
 from typing import Any
@@ -9,13 +11,18 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.replay import Replay
 from warpsmith.ops.common.request import Request, Results, alike, floats_only
+from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.gemm import library as gemm_library
+from warpsmith.ops.gemm.request import Request as GemmRequest
 from warpsmith.runtime.arguments import WIDE
 
 Tensor = torch.Tensor
 
+VECTOR = 8  # elements, to which rows of logits are padded for the GEMMs
 SAVED = ("loss", "largest", "pull", "own")  # see `formulas.finish_row`
 _OPTIONS = "float smoothing, bool smooths, int ignore_index, str reduction"
 
@@ -46,8 +53,12 @@ def _allocate(request: Request, place: torch.device) -> Results:
 
 
 def _allocate_with_slopes(request: Request, place: torch.device) -> Results:
-    x = request.first
-    slopes = x.new_empty(x.shape, dtype=torch.float32, device=place) if request.modes["frozen"] else None
+    x, slopes = request.first, None
+    if request.modes["slopes_of"] == "x":
+        slopes = x.new_empty(x.shape, dtype=torch.float32, device=place)
+    elif request.modes["slopes_of"] == "logits":
+        tokens, classes = request.tensors["target"].numel(), request.tensors["weight"].shape[0]
+        slopes = x.new_empty((tokens, VECTOR * ceil_div(classes, VECTOR)), device=place)
     return *_allocate(request, place), slopes
 
 
@@ -81,12 +92,27 @@ def _cross_entropy_backward(kept: Kept, grad: Tensor) -> Results:
 
 
 def _linear_backward(kept: Kept, grad: Tensor) -> Results:
-    if kept.frozen and not torch.is_grad_enabled():  # a second derivative must see how the slopes came about
-        scale = grad.float() / kept.count if kept.reduction == "mean" else grad
-        scale = torch.where(kept.target != kept.ignore_index, scale, 0)
-        return ((kept.x_slopes * scale[..., None]).to(kept.x.dtype),)
+    if kept.slopes_of and not torch.is_grad_enabled():  # a second derivative must see how the slopes came about
+        return _from_slopes(kept, grad)
     wants = ("x" in kept.shapes, "weight" in kept.shapes)
     return gradients(LINEAR_CROSS_ENTROPY_BACKWARD, grad, kept.x, kept.weight, kept.target, *_known(kept), *wants)
+
+
+def _from_slopes(kept: Kept, grad: Tensor) -> Results:
+    """Each token's scale goes on x or its gradient, which are far smaller than the slopes of the logits."""
+    x, (classes, hidden) = kept.x, kept.weight.shape
+    scale = grad.float() / kept.count if kept.reduction == "mean" else grad.float()
+    scale = torch.where(kept.target != kept.ignore_index, scale, 0)[..., None]
+    if kept.slopes_of == "x":
+        return ((kept.slopes * scale).to(x.dtype),)
+    slopes, x_grad = kept.slopes[:, :classes], None
+    if "x" in kept.shapes:
+        x_grad = _product(slopes, kept.weight, torch.float32).view(x.shape).mul_(scale).to(x.dtype)
+    return x_grad, _product(slopes.T, (x * scale).to(x.dtype).reshape(len(slopes), hidden), x.dtype)
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return gemm_library.call(GemmRequest(a, b, None, None, None, 1.0, 0.0, None, dtype, None, None))
 
 
 CROSS_ENTROPY = define(
@@ -111,10 +137,10 @@ LINEAR_CROSS_ENTROPY = define(
     "linear_cross_entropy",
     _linear_cross_entropy,
     _allocate_with_slopes,
-    f"Tensor x, Tensor weight, Tensor target, {_OPTIONS}, ScalarType? dtype, bool frozen",
-    hidden=("saved", "count", "x_slopes"),
+    f"Tensor x, Tensor weight, Tensor target, {_OPTIONS}, ScalarType? dtype, str? slopes_of",
+    hidden=("saved", "count", "slopes"),
     fault=_fault,
-    keeps=("x", "weight", "target", "saved", "count", "x_slopes"),
+    keeps=("x", "weight", "target", "saved", "count", "slopes"),
     backward=_linear_backward,
 )
 LINEAR_CROSS_ENTROPY_BACKWARD = define(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Request
 from warpsmith.ops.common.spec import (
     BackwardSpec,
@@ -134,6 +135,10 @@ class LinearCrossEntropySpec(_LinearSpec):
 
     def stresses(self, call: Call) -> Stresses:
         return _with_options(call)
+
+    def tuning_key(self, problem: Problem) -> dict[str, Any]:
+        """The best chunk is the same whether or not gradients follow."""
+        return {name: x for name, x in super().tuning_key(problem).items() if name != "slopes_of"}
 
     def expected(self, call: Call) -> Iterator[Expected]:
         return reference.loss(self.request(call))

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.request import FLOATS, Request, Results
 from warpsmith.ops.elementwise.operators import SWIGLU, SWIGLU_BACKWARD
 from warpsmith.ops.grouped.choose import prefer

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.replay import Replay
 from warpsmith.ops.common.request import Op, Request, Results, alike
 from warpsmith.ops.rows.choose import prefer

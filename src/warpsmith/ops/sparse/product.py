@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from warpsmith.ops.common.library import Kept, define
+from warpsmith.ops.common.library import define
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.request import FLOATS, Request, Results
 from warpsmith.ops.common.solve import prefer_hopper
 from warpsmith.ops.gemm import packed_call

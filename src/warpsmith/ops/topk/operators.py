@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from warpsmith.ops.common.library import Kept, define, gradients
+from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.request import Request, Results, floats_only
 from warpsmith.runtime.arguments import WIDE
 

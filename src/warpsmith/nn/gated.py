@@ -1,0 +1,44 @@
+"""The end of a gated MLP, `down(swiglu(gate, up))`, that does not keep the widest of its activations.
+
+Only the weight's gradient needs the SwiGLU's result, and the kernel that finds the SwiGLU's own gradients has `gate`
+and `up` in registers. So it writes the result again: one more store, for a fifth of what a Llama layer keeps.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warpsmith.nn.modules import Linear
+from warpsmith.nn.patches import is_bare_product
+from warpsmith.ops.common.solve import solve
+from warpsmith.ops.elementwise.api import swiglu
+from warpsmith.ops.elementwise.operators import SWIGLU_AGAIN_BACKWARD
+from warpsmith.ops.gemm.api import linear
+from warpsmith.runtime.dispatch import autocast, is_eager, needs_gradient, operand_fault
+
+
+def gate_and_project(gate: Tensor, up: Tensor, down: Any) -> Tensor:
+    if is_bare_product(down) and needs_gradient([down.weight]) and is_eager((gate, up, down.weight)):
+        operands = autocast((gate, up, down.weight))
+        if operand_fault(operands) is None and gate.dtype == up.dtype == operands[2].dtype:
+            return _GatedProjection.apply(*operands, linear if type(down) is Linear else functional.linear)
+    return down(swiglu(gate, up))
+
+
+class _GatedProjection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, product: Callable[..., Tensor]) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.product = product
+        return product(swiglu(gate, up), weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        gate, up, weight = ctx.saved_tensors
+        with torch.autocast(grad.device.type, enabled=False):
+            *grads, gated = solve(SWIGLU_AGAIN_BACKWARD.request, None, (ctx.product(grad, weight.T), gate, up))
+            outputs, inputs = weight.shape
+            return *grads, ctx.product(grad.reshape(-1, outputs).T, gated.reshape(-1, inputs).T), None
