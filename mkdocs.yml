@@ -27,6 +27,10 @@ nav:
       - learn/coalescing.md
       - learn/bank-conflicts.md
       - learn/occupancy.md
+  - Models:
+      - models.md
+      - accelerate.md
+      - distributed.md
   - Lab:
       - guide.md
       - own-kernels.md

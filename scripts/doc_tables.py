@@ -53,6 +53,18 @@ def three_peers(*suites: str) -> str:
     return table("op|problem|µs:|a copy:|eager PyTorch:|`torch.compile`:", (row for one in suites for row in rows(one)))
 
 
+def models(*suites: str) -> str:
+    def rows(suite: str) -> Iterable[list[object]]:
+        _, records = results.load(RESULTS / f"{suite}.json")
+        peaks = {one.kernel: f"{one.peak_bytes / 2**30:.1f}" if one.peak_bytes else "" for one in records}
+        for one in records:
+            if one.kernel != one.peer:
+                times = (f"{one.median_us / 1e3:.2f}", peaks[one.kernel], one.peer, f"{one.peer_us / 1e3:.2f}")
+                yield [one.label.partition(", ")[2], *times, peaks[one.peer], f"{one.ratio:.2f}"]
+
+    return table("step|ms:|GiB:|peer|its ms:|its GiB:|ratio:", (row for one in suites for row in rows(one)))
+
+
 def precisions() -> str:
     rows = (
         [one["name"], f"{one['us_4096']:.0f}", f"{one['us_16']:.1f}", f"{one['error']:.1e}", f"{one['bits']:.1f}"]

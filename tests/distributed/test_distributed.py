@@ -1,6 +1,7 @@
 """Starts `on_each_rank.py` and the benchmark under torchrun."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,11 @@ def test_every_layer_equals_one_process(kind, ranks):
 def test_the_benchmark():
     output = torchrun(2, "-m", "warpsmith.distributed", "--tokens", "8", CUDA_VISIBLE_DEVICES="")
     assert output.count("passed") == 6
+
+
+def test_the_example():
+    output = torchrun(2, HERE.parents[1] / "examples/distributed/layers.py", CUDA_VISIBLE_DEVICES="")
+    assert [float(error) < 1e-5 for error in re.findall(r"off by (\d\.\de[-+]\d\d)", output)] == [True] * 4
 
 
 def test_with_no_group():

@@ -21,6 +21,10 @@ _KEY = {
     "conflicts": "extra turns that shared memory took for bank conflicts",
     "error": "the worst element's distance from float64, as a share of what is allowed",
 }
+_MODEL_KEY = {
+    "memory": "the most that PyTorch had allocated, weights included",
+    "error": "the worst result's distance from float32, as a share of what is allowed",
+}
 
 Row = dict[str, str | Text]
 
@@ -51,8 +55,12 @@ def print_results(console: Console, records: Sequence[Record], device: Device, b
             console.print(f"{record.name}, {record.note}\n", _table(_lines(record)), "", sep="\n")
 
     shown = {column for rows in tables for row in rows for column, cell in row.items() if cell}
-    console.print(*(f"{column}: {meaning}." for column, meaning in _KEY.items() if column in shown), sep="\n")
-    if device.emulated:
+    is_model = all(record.op == "model" for record in records)
+    key = _KEY | _MODEL_KEY if is_model else _KEY
+    console.print(*(f"{column}: {meaning}." for column, meaning in key.items() if column in shown), sep="\n")
+    if device.emulated and is_model:
+        console.print("No GPU was timed. A small model was checked, with every kernel emulated.")
+    elif device.emulated:
         console.print("No GPU was timed. Checks and counts are of a small size; the code is compiled for an H100.")
         console.print("`--kernel NAME` shows a lesson's counts by line. `warpsmith doctor` says what a GPU run needs.")
     else:

@@ -24,12 +24,12 @@ def _cut(rows: int, chunks: int) -> list[slice]:
 
 def gather_and_multiply(x: Tensor, b: Tensor, bias: Any, ranks: Ranks, chunks: int) -> tuple[Tensor, list[Tensor]]:
     """Every rank's rows times `b`; and those rows, as a tensor of (ranks, rows, K) for each chunk."""
-    out = x.new_empty((ranks.size, len(x), b.shape[1]))
+    out = x.new_empty((ranks.size * len(x), b.shape[1]))
     transfers = [(rows, *ranks.start_gather(x[rows])) for rows in _cut(len(x), chunks)]
     for rows, gathered, transfer in transfers:
         transfer.wait()  # on a GPU only the stream waits
-        gemm(gathered, b, bias=bias, out=out[:, rows])
-    return out.flatten(0, 1), [gathered for _, gathered, _ in transfers]
+        gemm(gathered, b, bias=bias, out=out.unflatten(0, (ranks.size, len(x)))[:, rows])
+    return out, [gathered for _, gathered, _ in transfers]
 
 
 def multiply_and_scatter(x: Tensor, b: Tensor, ranks: Ranks, chunks: int) -> tuple[Tensor, list[Any]]:
