@@ -1,14 +1,21 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.ready
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
 
-.PHONY: bench test lint docs site
+.PHONY: bench test coverage lint hooks docs site
 
 bench: $(READY)
 	$(BIN)/warpsmith bench
 
 test: $(READY)
 	$(BIN)/pytest -n auto --dist worksteal
+
+coverage: $(READY)
+	$(BIN)/pytest -n auto --dist worksteal --cov --cov-report=term:skip-covered --cov-report=html
+
+hooks: $(READY)
+	$(BIN)/pre-commit install
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,7 +30,7 @@ site: $(READY)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
 
 $(READY): requirements-dev.txt pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
