@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,13 +35,7 @@ def run(x, passes=40):
     return y
 """
 
-# As the first release wrote it. Every later one must read it.
-FORMAT_1 = """{"format": 1, "records": [
-{"op": "gemm", "gpu": "H100", "problem": {"batch": 1, "m": 512, "n": 256, "k": 1024, "activation": null, "tf32": false,
- "saves": false, "a": "bfloat16 rows", "b": "bfloat16 columns", "out": "bfloat16 rows", "bias": null, "c": null},
- "kernel": "portable", "config": {"tile_m": 64, "split_k": 3}, "ordinary": true, "label": "512x256x1024 bf16 A @ B.T",
- "median_us": 9.0, "heuristic_us": 9.5, "date": "2026-12-25", "warpsmith": "0.1.0"}
-]}"""
+FORMAT_1 = (Path(__file__).parents[1] / "public" / "tuning-1.json").read_text()
 
 
 def choice(shape=(512, 256, 1024), layout="nt", gpu=H100, **options):
