@@ -174,6 +174,13 @@ def test_measuring_leaves_gradients_statistics_inputs_and_the_generator_alone(pl
     assert all(map(torch.equal, before, state()))
 
 
+def test_measuring_refuses_a_model_that_it_would_change():
+    (model := mlp())[0].weight.register_post_accumulate_grad_hook(lambda weight: weight.data.sub_(weight.grad))
+    for one, words in ((model, "step an optimiser"), (nn.LazyLinear(4), "lazy")):
+        with pytest.raises(ValueError, match=words):
+            ws.accelerate(one, example_inputs=torch.randn(2, 16))
+
+
 def test_a_failing_example_leaves_the_model_as_it_was():
     with pytest.raises((RuntimeError, ValueError), match="shape"):
         ws.accelerate(model := mlp(), force=True, weights="int8", example_inputs=torch.randn(2, 3))

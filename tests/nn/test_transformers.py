@@ -24,6 +24,7 @@ from models import (
 )
 from support import BF16, command, compiled, run_python
 from transformers import masking_utils
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 import warpsmith as ws
 from warpsmith.nn import accelerating
@@ -105,6 +106,57 @@ def test_a_changed_module_is_left_alone(monkeypatch):
     assert "forward of its class" in reason(report, "model.norm")
     assert "not the one that we know" in reason(report, "model.layers.0")
     assert "GELUActivation" in reason(report, "model.layers.0.mlp")
+
+
+def test_a_replaced_rotation_or_loss_is_left_alone(monkeypatch):
+    model = tiny("llama")
+    monkeypatch.setattr(f"{type(model).__module__}.rotate_half", lambda x: x)
+    monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", lambda logits, *_, **__: logits.sum())
+    report = ws.accelerate(ours := copy.deepcopy(model), force=True)
+    assert "rotate_half" in reason(report, "model.layers.0.self_attn")
+    assert_same_step(ours, model, batch())
+
+
+def test_a_layer_with_a_config_of_its_own_keeps_pytorchs_attention():
+    model = tiny("llama", use_cache=False)
+    model.model.layers[0] = copy.deepcopy(model.model.layers[0])
+    assert_same_step(*pair(model), batch())
+
+
+def test_two_backbones_with_one_config_both_get_it_back(h100):
+    class Both(torch.nn.ModuleList):
+        def forward(self, ids):
+            return self[0](ids)[0] + self[1](ids)[0]
+
+    config = tiny("bert").config
+    model = Both(transformers.BertModel(config) for _ in range(2)).eval()
+    ws.accelerate(model, force=True, example_inputs=batch()["input_ids"]).undo()
+    assert {id(one.config) for one in model.modules() if hasattr(one, "config")} == {id(config)}
+    assert config._attn_implementation == "sdpa"
+
+
+def test_measuring_leaves_a_growing_rope_table_as_it_was():
+    scaling = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny("llama", max_position_embeddings=4, rope_parameters=scaling)
+    assert_same_step(*pair(model, example_inputs=batch()), batch())
+
+
+def test_undo_after_something_has_wrapped_a_forward():
+    report = ws.accelerate(model := tiny("llama"), force=True)
+    model.forward, model.lm_head.forward = model.forward, model.lm_head.forward
+    with pytest.raises(RuntimeError, match="lm_head: something has since wrapped"):
+        report.undo()
+    del model.lm_head.forward
+    report.undo()
+    assert model(**batch()).logits is not None
+
+
+def test_8_bit_weights_spare_a_tasks_head():
+    model = transformers.LlamaForSequenceClassification(tiny("llama").config)
+    assert "score" not in replaced(ws.accelerate(copy.deepcopy(model), weights="int8"))
+    ws.accelerate(model := with_lora(model, task_type="SEQ_CLS"), weights="int8")
+    found = loss_and_gradients(model, batch() | {"labels": torch.tensor([0, 1, 0])})
+    assert found["base_model.model.score.modules_to_save.default.weight"].any()
 
 
 def test_only_this_instance_changes_though_its_config_is_shared(tmp_path):

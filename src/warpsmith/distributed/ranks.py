@@ -56,7 +56,7 @@ class Ranks:
         """Raises on every rank if `describe` raises on any, or if it does not say the same on all."""
         try:
             note = {"the call": call} | {name: str(fact)[:100] for name, fact in describe().items()}
-        except (TypeError, ValueError) as error:
+        except Exception as error:  # whatever it is, the others must hear of it
             note = {"fault": ascii(str(error))[1:-1][: _NOTE_BYTES // 4], "type": type(error).__name__}
         text = torch.frombuffer(bytearray(json.dumps(note).encode().ljust(_NOTE_BYTES)), dtype=torch.uint8)
         notes = [json.loads(row.numpy().tobytes()) for row in self.tell(text)]

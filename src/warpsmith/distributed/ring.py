@@ -31,6 +31,8 @@ def shard_sequence(x: Tensor, dim: int = -2, *, group: Group = None) -> Tensor:
 
     Shard the position ids and the labels in the same way as the tokens.
     """
+    if not isinstance(x, Tensor) or x.dim() == 0:
+        raise TypeError(f"x must be a tensor with a dimension to shard, got {x!r:.40}")
     ranks, dim = Ranks(group), check_dim(dim, x)
     if x.shape[dim] % (2 * ranks.size):
         raise ValueError(f"a length of {x.shape[dim]} does not make two equal pieces for each of {ranks.size} ranks")

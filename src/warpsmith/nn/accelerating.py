@@ -8,6 +8,7 @@ import torch
 
 from warpsmith.nn.eight_bit import WEIGHTS
 from warpsmith.nn.findings import KINDS, Finding, Kind, Setting
+from warpsmith.nn.patches import Patch, switch_all
 from warpsmith.nn.report import Entry, Report
 from warpsmith.nn.rules import survey
 from warpsmith.nn.trial import Step, compare
@@ -42,7 +43,7 @@ def accelerate(
     Returns:
         A report that prints what was replaced and what was not, with the reasons, and has `undo()`.
     """
-    skipped = {skip} if isinstance(skip, str) else set(skip)
+    skipped = {skip} if isinstance(skip, str) else set(skip or ())
     _check(model, weights, precision, skipped)
     step = None if example_inputs is None else Step(model, example_inputs)
     setting = Setting(model, _gpu_name(model), force, WEIGHTS[weights] if weights else None, precision)
@@ -51,18 +52,18 @@ def accelerate(
     patches = {name: finding.patch for name, finding in findings.items() if finding.patch}
     seconds = None
     try:
-        for name, patch in patches.items():
-            patch.switch(findings[name].pays)
         if step is not None:
             with step.leaving_no_trace():
-                if not force:
-                    _measure(step, findings)
-                seconds = compare(step, chosen := [patch for patch in patches.values() if patch.is_applied])[:2]
-                for patch in chosen:
-                    patch.switch(True)
+                try:
+                    switch_all(_chosen(findings), True)
+                    if not force:
+                        _measure(step, findings)
+                    seconds = compare(step, _chosen(findings))[:2]
+                finally:
+                    switch_all(patches.values(), False)
+        switch_all(_chosen(findings), True)
     except BaseException:
-        for patch in reversed(patches.values()):
-            patch.switch(False)
+        switch_all(patches.values(), False)
         raise
 
     applied = {name: patch for name, patch in patches.items() if patch.is_applied}
@@ -103,15 +104,22 @@ def _overruled(finding: Finding, force: bool, skipped: set[Any]) -> Finding:
     return finding
 
 
+def _chosen(findings: dict[str, Finding]) -> list[Patch]:
+    return [one.patch for one in findings.values() if one.patch and one.pays]
+
+
 def _measure(step: Step, findings: dict[str, Finding]) -> None:
     """Tries each group of like modules both ways, the others staying as they are. A tie leaves the default."""
-    groups = defaultdict(list)
+    groups: dict[Any, dict[str, Patch]] = defaultdict(dict)
     for name, finding in findings.items():
         if finding.patch and not finding.is_asked_for:
-            groups[finding.kind, finding.reason, finding.pays].append((name, finding.patch))
+            groups[finding.kind, finding.reason, finding.pays][name] = finding.patch
     for (_, reason, pays), group in groups.items():
-        without, patched, is_clear = compare(step, [patch for _, patch in group])
-        measured = f"measured: a step takes {patched * 1e3:.2f} ms with ours, and {without * 1e3:.2f} without"
-        for name, patch in group:
-            patch.switch(patched < without if is_clear else pays)
-            findings[name] = findings[name]._replace(reason=measured if is_clear else f"{reason}; measured: a tie")
+        without, patched, is_clear = compare(step, list(group.values()))
+        if is_clear:
+            pays = patched < without
+            reason = f"measured: a step takes {patched * 1e3:.2f} ms with ours, and {without * 1e3:.2f} without"
+        else:
+            reason += "; measured: a tie"
+        switch_all(group.values(), pays)
+        findings |= {name: findings[name]._replace(reason=reason, pays=pays) for name in group}

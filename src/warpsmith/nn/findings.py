@@ -30,10 +30,13 @@ class Setting:
 
     @functools.cached_property
     def kept_dense(self) -> set[torch.nn.Module]:
-        """A language model's output layer suffers most from 8 bits, and adapters are there to be trained."""
+        """A model's output layer suffers most from 8 bits, and adapters are there to be trained."""
         parts: dict[str, Any] = dict(self.model.named_modules())
         heads = [one.get_output_embeddings() for one in parts.values() if hasattr(type(one), "get_output_embeddings")]
-        adapters = {one for name, one in parts.items() if "lora_" in name}
+        for one in parts.values():  # in Transformers, what a task adds to the backbone
+            if (backbone := getattr(type(one), "base_model_prefix", None)) in one._modules:
+                heads += [child for name, child in one.named_children() if name != backbone]
+        adapters = {one for name, one in parts.items() if "lora_" in name or "modules_to_save" in name}
         return adapters | {one for head in heads if head is not None for one in head.modules()}
 
 
@@ -58,6 +61,11 @@ def if_measured(setting: Setting, finding: Finding) -> Finding:
         return finding
     place = "there is no GPU" if setting.gpu is None else f"this is {setting.gpu}"
     return finding._replace(reason=f"we measured it only on an {MEASURED_GPU}, and {place}", pays=False)
+
+
+def home_of(function: Any) -> str | None:
+    """The module whose code it is. `__module__` will not do, since wrappers copy it."""
+    return getattr(function, "__globals__", {}).get("__name__")
 
 
 def computes_in_16_bits(x: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ hooks know; `isinstance` still holds; and it copies, pickles and compiles as any
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -35,6 +36,12 @@ class Patch(ABC):
         return None
 
 
+def switch_all(patches: Iterable[Patch], on: bool) -> None:
+    """Off in the reverse order, since one patch may build on another."""
+    for patch in list(patches)[:: 1 if on else -1]:
+        patch.switch(on)
+
+
 class ClassPatch(Patch):
     """`attributes` are set on the module beside its new class."""
 
@@ -55,9 +62,11 @@ class ClassPatch(Patch):
         vars(self.module).update(self.overwritten)
 
     def obstacle(self) -> str | None:
-        if type(self.module) is self.replacement:
-            return None
-        return f"something has since made it a {type(self.module).__name__}, which would be lost"
+        if type(self.module) is not self.replacement:
+            return f"something has since made it a {type(self.module).__name__}, which would be lost"
+        if "forward" in vars(self.module) and not getattr(self.replacement, "_steps_aside", False):
+            return "something has since wrapped its forward, and would go on calling ours"
+        return None
 
 
 class Mixin:

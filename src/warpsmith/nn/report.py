@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from warpsmith.nn.patches import Patch
+from warpsmith.nn.patches import Patch, switch_all
 
 _WIDTH = 120
 
@@ -41,8 +41,8 @@ class Report:
         for name, patch in self._patches.items():
             if obstacle := patch.obstacle():
                 raise RuntimeError(f"nothing was undone, because of {name or 'the model'}: {obstacle}")
-        while self._patches:
-            self._patches.popitem()[1].switch(False)
+        switch_all(self._patches.values(), False)
+        self._patches.clear()
         undone = (entry._replace(reason="it was replaced, and that was undone") for entry in self.replaced)
         self.replaced, self.left_alone, self.seconds = (), (*undone, *self.left_alone), None
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from warpsmith.nn import lora, modules, torch_rules
-from warpsmith.nn.findings import Finding, Rule, Setting
+from warpsmith.nn.findings import Finding, Rule, Setting, home_of
 from warpsmith.nn.hf import rules as hf_rules
 from warpsmith.nn.patches import Mixin
 from warpsmith.ops.common.request import FLOATS
@@ -41,7 +41,7 @@ def _fault(module: Any, rule: Rule) -> str | None:
     if "forward" in vars(module):
         return "something else has replaced its forward"
     forward = inspect.unwrap(type(module).forward)
-    if getattr(forward, "__globals__", {}).get("__name__") != type(module).__module__:
+    if home_of(forward) != type(module).__module__:
         return "something else has replaced the forward of its class"
     if rule.reads is not None and not set(forward.__code__.co_names) <= set(rule.reads):
         return "in this release of its library, its forward is not the one that we know"

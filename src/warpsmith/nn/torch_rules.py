@@ -10,7 +10,7 @@ from warpsmith.nn.eight_bit import EightBitPatch
 from warpsmith.nn.findings import Finding, Kind, Rule, Setting, computes_in_16_bits, if_measured
 from warpsmith.nn.patches import ClassPatch
 
-TIE = "PyTorch's kernel is as fast"
+FASTER, TIE = "faster than PyTorch's kernel", "PyTorch's kernel is as fast"
 _VECTOR = 8  # 16-bit elements in the 16 bytes that cuBLAS's fast kernels need each row aligned to
 
 
@@ -56,19 +56,17 @@ def _find_simple(kind: Kind, replacement: type, reason: str, module: torch.nn.Mo
     return Finding(kind, reason, ClassPatch(module, replacement), pays=reason != TIE)
 
 
-_FASTER = "faster than PyTorch's kernel"
-
 RULES = {
     f"{original.__module__}.{original.__qualname__}": rule
     for original, rule in {
         modules.Linear: Rule(find_linear),
         torch.nn.Linear: Rule(find_linear),
         torch.nn.Conv2d: Rule(_find_conv),
-        torch.nn.LayerNorm: simple("norm", modules.LayerNorm, _FASTER),
-        torch.nn.RMSNorm: simple("norm", modules.RMSNorm, _FASTER),
-        torch.nn.GELU: simple("activation", modules.GELU, _FASTER),
-        torch.nn.Softmax: simple("activation", modules.Softmax, _FASTER),
-        torch.nn.LogSoftmax: simple("activation", modules.LogSoftmax, _FASTER),
+        torch.nn.LayerNorm: simple("norm", modules.LayerNorm, FASTER),
+        torch.nn.RMSNorm: simple("norm", modules.RMSNorm, FASTER),
+        torch.nn.GELU: simple("activation", modules.GELU, FASTER),
+        torch.nn.Softmax: simple("activation", modules.Softmax, FASTER),
+        torch.nn.LogSoftmax: simple("activation", modules.LogSoftmax, FASTER),
         torch.nn.ReLU: simple("activation", modules.ReLU, TIE),
         torch.nn.Sigmoid: simple("activation", modules.Sigmoid, TIE),
         torch.nn.SiLU: simple("activation", modules.SiLU, TIE),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from warpsmith.nn.patches import Patch
+from warpsmith.nn.patches import Patch, switch_all
 
 _ROUNDS = 8  # of which one side wins all by chance once in 128 times
 _WARMUP = 2
@@ -27,6 +27,10 @@ class Step:
     """A forward pass, and a backward pass if the model is in training mode."""
 
     def __init__(self, model: torch.nn.Module, inputs: Any) -> None:
+        if any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            raise ValueError("example_inputs would initialise the model's lazy modules: run it once first")
+        if model.training and any(map(_is_stepped_in_backward, model.parameters())):
+            raise ValueError("example_inputs would run the hooks that step an optimiser: add those afterwards")
         self.model, self.args, self.kwargs = model, *_arguments(inputs)
         self.tensors = [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
         self.gpus = list({x.device for x in (*self.tensors, *model.parameters()) if x.is_cuda})
@@ -41,11 +45,13 @@ class Step:
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """Puts back the gradients, the buffers (such as a batch norm's statistics) and the random generators."""
+        """Puts back the gradients, the random generators, and each module's buffers and attributes.
+
+        The last two go together: a table that has grown must not shrink while its length stays. So no patch may be on.
+        """
         grads = [(x, x.grad) for x in self.model.parameters()]
-        buffers = [
-            (owner, name, x, x.clone()) for owner in self.model.modules() for name, x in owner.named_buffers("", False)
-        ]
+        values = [(x, x.clone()) for x in self.model.buffers()]
+        tables = [(table, dict(table)) for one in self.model.modules() for table in (vars(one), one._buffers)]
         self.model.zero_grad()
         try:
             with torch.random.fork_rng(self.gpus):
@@ -53,9 +59,11 @@ class Step:
         finally:
             for parameter, grad in grads:
                 parameter.grad = grad
-            for owner, name, buffer, values in buffers:
-                owner._buffers[name] = buffer
-                buffer.data.copy_(values)
+            for buffer, before in values:
+                buffer.data.copy_(before)
+            for table, entries in tables:
+                table.clear()
+                table.update(entries)
 
     def seconds(self, calls: int) -> float:
         self._synchronize()
@@ -74,8 +82,7 @@ def compare(step: Step, patches: Sequence[Patch]) -> Comparison:
     """The two sides take turns to go first, since whichever runs second runs hotter."""
 
     def seconds(patched: bool, calls: int) -> float:
-        for patch in patches:
-            patch.switch(patched)
+        switch_all(patches, patched)
         return step.seconds(calls)
 
     warm = min(seconds(side, 1) for side in (False, True) for _ in range(_WARMUP))
@@ -85,6 +92,10 @@ def compare(step: Step, patches: Sequence[Patch]) -> Comparison:
             samples[side].append(seconds(side, math.ceil(_LEAST_SECONDS / warm)))
     winners = {ours < theirs for theirs, ours in zip(samples[False], samples[True], strict=True)}
     return Comparison(statistics.median(samples[False]), statistics.median(samples[True]), len(winners) == 1)
+
+
+def _is_stepped_in_backward(parameter: Any) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks) or hasattr(parameter, "_in_backward_optimizers")
 
 
 def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -31,7 +31,10 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if kwargs.get("output_attentions"):
-        raise ValueError("fused attention has no weights to return: load the model with attn_implementation='eager'")
+        raise ValueError(
+            "fused attention has no weights to return: load the model with attn_implementation='eager', "
+            "and accelerate it with skip='attention'"
+        )
     if attention_mask is None:
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         band = Band(is_causal=bool(is_causal and q.shape[2] > 1))
@@ -70,6 +73,8 @@ class AttentionPatch(Patch):
         del self.backbone._warpsmith_attention
 
     def _hand_over(self, old: Any, new: Any) -> None:
-        for module in self.model.modules():
-            if vars(module).get("config") is old:
+        holders = [one for one in self.model.modules() if vars(one).get("config") is old]
+        own = set(self.backbone.modules())
+        for module in holders:  # `generate` makes masks too, so the backbone's ancestors must know
+            if module in own or self.backbone in module.modules():
                 vars(module)["config"] = new

@@ -25,7 +25,8 @@ _KEPT_SLOPES = 2**30  # up to 2 GiB is spent on the gradient of the logits, to s
 
 
 class CausalLoss(Mixin):
-    fuses_float32: bool  # where the logits' second computation costs more than fusing saves
+    fuses_float32 = False  # where the logits' second computation costs more than fusing saves
+    _steps_aside = True  # `Trainer` wraps `forward`, and so holds on to ours after an undo
 
     @staticmethod
     def members(base: Any) -> dict[str, Any]:
@@ -33,7 +34,7 @@ class CausalLoss(Mixin):
 
         @functools.wraps(original)  # `generate` and `Trainer` read its signature
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("labels") is None or hasattr(self, "_loss_function"):
+            if CausalLoss not in type(self).__mro__ or kwargs.get("labels") is None or hasattr(self, "_loss_function"):
                 return original(self, *args, **kwargs)
             if not _can_fuse(self, kwargs.get("return_dict")):
                 return original(_StandIn(self, self.lm_head, functools.partial(_loss, None, False)), *args, **kwargs)

@@ -54,7 +54,7 @@ def call(request: Request, kernel: str | None, key: Hashable = None) -> Any:
     if is_eager(operands := tuple(tensors.values())):
         if not needs_gradient(operands):
             return op.shown(eager.run(request, kernel, key))
-        recorded = recording.Notes.of(request).recorded
+        recorded = recording.Notes.of(request).recorded  # this call goes through it, and so will its shortcut
         return recorded(lambda _: eager.run(request, kernel, key, recorded))(operands)
     operator = getattr(torch.ops.warpsmith, op.name).default
     results = operator(*operands, *[float(x) for x in scalars.values()], *modes.values(), kernel)
