@@ -10,7 +10,7 @@ from warpsmith.ops.gemm.config import SiblingConfig, raster, slices_to_fill
 from warpsmith.ops.gemm.packed_plan import EXTRA, PackedPlan, as_gemm
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.ops.quantized.formats import STEP
-from warpsmith.ops.quantized.product import LONGEST_EXACT
+from warpsmith.ops.quantized.operators import LONGEST_EXACT
 from warpsmith.ops.quantized.scales import is_stepped, make_scales
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings

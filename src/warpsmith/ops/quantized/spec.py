@@ -16,8 +16,7 @@ from warpsmith.ops.gemm.packed_spec import PackedSpec
 from warpsmith.ops.gemm.reference import Rounding
 from warpsmith.ops.quantized import api
 from warpsmith.ops.quantized.formats import FORMATS, GRANULARITIES, LEAST_SCALE, largest_sizes, limits, spread
-from warpsmith.ops.quantized.operators import QUANTIZE
-from warpsmith.ops.quantized.product import values_of
+from warpsmith.ops.quantized.operators import QUANTIZE, values_of
 from warpsmith.ops.quantized.tensor import Quantized
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device

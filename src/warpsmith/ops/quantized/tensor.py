@@ -9,8 +9,7 @@ from warpsmith.ops.common.request import Request, check_devices
 from warpsmith.ops.common.solve import solve
 from warpsmith.ops.gemm.packed import Finish, Packed, Product, read_facts
 from warpsmith.ops.quantized.formats import NAMES, check_scale
-from warpsmith.ops.quantized.operators import DEQUANTIZE
-from warpsmith.ops.quantized.product import product_request
+from warpsmith.ops.quantized.operators import DEQUANTIZE, product_request
 from warpsmith.runtime.interop import to_dtype
 
 Tensor = torch.Tensor

@@ -7,7 +7,7 @@ import torch
 
 from warpsmith.ops.gemm.packed import Finish, Packed, Product
 from warpsmith.ops.sparse import packing
-from warpsmith.ops.sparse.product import product_request
+from warpsmith.ops.sparse.operators import product_request
 from warpsmith.runtime.dispatch import autocast
 from warpsmith.runtime.interop import to_tensors
 
