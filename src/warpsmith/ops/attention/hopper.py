@@ -8,7 +8,7 @@ from warpsmith.ops.attention import hopper_backward as backward
 from warpsmith.ops.attention import hopper_forward as forward
 from warpsmith.ops.attention.boxes import describe, tma_takes
 from warpsmith.ops.attention.order import make_order
-from warpsmith.ops.attention.workload import Workload
+from warpsmith.ops.attention.problem import Workload
 from warpsmith.ops.common.mapping import add_map
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import ceil_div, power_of_two

@@ -7,8 +7,8 @@ import torch
 from warpsmith.ops.attention import portable_backward as backward
 from warpsmith.ops.attention import portable_forward as forward
 from warpsmith.ops.attention.order import make_order
+from warpsmith.ops.attention.problem import Workload
 from warpsmith.ops.attention.statistics import PADDING
-from warpsmith.ops.attention.workload import Workload
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import TiledKernel, add_launch

@@ -2,7 +2,7 @@
 
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import ceil_div
-from warpsmith.ops.conv.geometry import Convolution, described
+from warpsmith.ops.conv.problem import Convolution, described
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 

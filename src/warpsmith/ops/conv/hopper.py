@@ -10,11 +10,11 @@ from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.reducing import add_sum
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.walk import ABSENT, scratch
-from warpsmith.ops.conv.geometry import Convolution, convolutions, described
 from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, conv_hopper
 from warpsmith.ops.conv.hopper_weight_kernel import conv_hopper_weight
 from warpsmith.ops.conv.images import array, hinted
 from warpsmith.ops.conv.layout import ConvKernel, dense_weight, written
+from warpsmith.ops.conv.problem import Convolution, convolutions, described
 from warpsmith.ops.gemm.config import BARRIER_BYTES
 from warpsmith.ops.gemm.hopper_operands import hopper_fault
 from warpsmith.primitives.division import divisor

@@ -8,7 +8,7 @@ from typing import Any
 from warpsmith.ops.common.mapping import add_dense_copy, add_map, made_dense
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.walk import constant, scratch
-from warpsmith.ops.conv.geometry import Convolution, convolutions
+from warpsmith.ops.conv.problem import Convolution, convolutions
 from warpsmith.primitives.mapping import copy
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig

@@ -4,8 +4,8 @@ from typing import Any
 
 from warpsmith.ops.common.mapping import add_dense_copy
 from warpsmith.ops.common.problem import Operand
-from warpsmith.ops.conv.geometry import Convolution
 from warpsmith.ops.conv.layout import ConvKernel, is_channels_last, written
+from warpsmith.ops.conv.problem import Convolution
 from warpsmith.ops.gemm.embedded import Addends, add_gemm
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.plan import Plan

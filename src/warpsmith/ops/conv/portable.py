@@ -14,10 +14,10 @@ from warpsmith.ops.common.tiled import ProductConfig, add_launch
 from warpsmith.ops.common.walk import scratch
 from warpsmith.ops.conv import stem
 from warpsmith.ops.conv.direct_kernel import conv_direct, conv_direct_weight
-from warpsmith.ops.conv.geometry import Convolution, convolutions, described
 from warpsmith.ops.conv.images import array, hinted, shape_of
 from warpsmith.ops.conv.implicit_kernel import Depth, conv_implicit, conv_implicit_weight
 from warpsmith.ops.conv.layout import ConvKernel, channels_last, dense_weight, is_channels_last
+from warpsmith.ops.conv.problem import Convolution, convolutions, described
 from warpsmith.primitives.division import divisor
 from warpsmith.runtime.arguments import Const
 from warpsmith.runtime.device import Device

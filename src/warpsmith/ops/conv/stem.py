@@ -12,8 +12,8 @@ from warpsmith.ops.common.problem import Operand
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.common.walk import scratch
-from warpsmith.ops.conv.geometry import Convolution, Window
 from warpsmith.ops.conv.images import Array, Shape, array, gather, locate, shape_of
+from warpsmith.ops.conv.problem import Convolution, Window
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.runtime.arguments import WIDE, Const, Pointer
 from warpsmith.runtime.plan import Plan

@@ -8,9 +8,9 @@ from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.common.walk import scratch
-from warpsmith.ops.conv.geometry import Convolution
 from warpsmith.ops.conv.images import array, shape_of
 from warpsmith.ops.conv.layout import ConvKernel, is_channels_last, written
+from warpsmith.ops.conv.problem import Convolution
 from warpsmith.ops.conv.winograd_kernel import conv_winograd_input, conv_winograd_output, conv_winograd_weight
 from warpsmith.ops.gemm.embedded import Addends, add_gemm
 from warpsmith.primitives.division import divisor

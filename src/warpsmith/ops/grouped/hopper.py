@@ -9,7 +9,7 @@ from warpsmith.ops.gemm.hopper_operands import hopper_fault, readable, tiles
 from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.grouped.groups import make_groups, order_of_weights
 from warpsmith.ops.grouped.hopper_kernel import STEP, Job, gemm_grouped_hopper, gemm_grouped_weights_hopper
-from warpsmith.ops.grouped.product import Grouped
+from warpsmith.ops.grouped.problem import Grouped
 from warpsmith.primitives.tiles import Tiles
 from warpsmith.runtime.arguments import WIDE, Const, Tiled
 from warpsmith.runtime.device import Device

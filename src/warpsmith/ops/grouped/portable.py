@@ -10,7 +10,7 @@ from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.grouped.choose import FEW_ROWS
 from warpsmith.ops.grouped.groups import make_groups, order_of_weights
 from warpsmith.ops.grouped.portable_kernel import gemm_grouped, gemm_grouped_weights
-from warpsmith.ops.grouped.product import Grouped
+from warpsmith.ops.grouped.problem import Grouped
 from warpsmith.runtime.arguments import Const, Pointer
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings

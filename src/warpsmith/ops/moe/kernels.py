@@ -11,7 +11,7 @@ from warpsmith.ops.common.walk import scratch
 from warpsmith.ops.gemm.embedded import matrix_of
 from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.grouped import hopper, portable
-from warpsmith.ops.grouped.product import Grouped
+from warpsmith.ops.grouped.problem import Grouped
 from warpsmith.ops.moe.routing_kernel import moe_combine, moe_gather, moe_sort
 from warpsmith.runtime.arguments import Const, Int, Pointer
 from warpsmith.runtime.device import Device

@@ -11,8 +11,8 @@ from warpsmith.ops.gemm.hopper_operands import gluon_fault, readable
 from warpsmith.ops.gemm.problem import A, B, Matrix
 from warpsmith.ops.gemm.sibling import Arrangement, Sibling, add_sibling
 from warpsmith.ops.gemm.split_k import in_units
-from warpsmith.ops.quantized.factors import Factors, make_plan
 from warpsmith.ops.quantized.hopper_kernel import sum_integers, sum_promoted, sum_widened
+from warpsmith.ops.quantized.problem import Factors, make_plan
 from warpsmith.ops.quantized.scales import is_shared, is_stepped
 from warpsmith.runtime.device import KIB, Device
 from warpsmith.runtime.kernel import Kernel, Settings

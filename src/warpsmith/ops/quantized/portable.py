@@ -9,9 +9,9 @@ from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.gemm.problem import A, B
 from warpsmith.ops.gemm.split_k import in_units
 from warpsmith.ops.quantized.convert import held_as
-from warpsmith.ops.quantized.factors import Factors, make_plan
 from warpsmith.ops.quantized.formats import NAMES, STEP
 from warpsmith.ops.quantized.portable_kernel import gemm_quantized
+from warpsmith.ops.quantized.problem import Factors, make_plan
 from warpsmith.runtime.arguments import Const
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
