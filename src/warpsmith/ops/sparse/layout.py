@@ -11,7 +11,7 @@ import torch
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm import split_k
-from warpsmith.ops.gemm.config import count_tiles, slices_to_fill
+from warpsmith.ops.gemm.config import slices_to_fill
 from warpsmith.ops.gemm.pack import pack
 from warpsmith.ops.gemm.packed_plan import EXTRA, PackedPlan, as_gemm
 from warpsmith.ops.gemm.problem import ALPHA, BIAS, OUT, A, B, GemmProblem
@@ -36,7 +36,7 @@ class SparseConfig(NamedTuple):
     split_k: int = 1
 
 
-class _SparseKernel(Kernel[Problem, SparseConfig]):
+class SparseKernel(Kernel[Problem, SparseConfig]):
     config_type = SparseConfig
 
     def __init__(self) -> None:
@@ -74,11 +74,8 @@ class _SparseKernel(Kernel[Problem, SparseConfig]):
         return [{key: value + change} for key, value in list(config._asdict().items())[2:] for change in (-1, 1)]
 
     def plan(self, problem: Problem, config: SparseConfig, device: Device) -> Plan:
-        plan, gemm, (height, half) = (
-            PackedPlan(device, problem, "metadata"),
-            as_gemm(problem),
-            problem.operand("b").shape,
-        )
+        plan, gemm = PackedPlan(device, problem, "metadata"), as_gemm(problem)
+        height, half = problem.operand("b").shape
         x, x_slot, pitch = gemm.a, A, gemm.k
         if not (x.is_dense and gemm.k % 8 == 0):
             x, x_slot = pack(plan, x, A, "x, to make it contiguous and aligned to 16 bytes")
@@ -108,35 +105,7 @@ class _SparseKernel(Kernel[Problem, SparseConfig]):
         return ()
 
 
-class Portable(_SparseKernel):
-    name = "portable"
-    summary = "CUDA C++ from sm_80, and for the emulator: mma.sp, cp.async, split-K"
-
-    def _first_choice(self, gemm: GemmProblem, device: Device, settings: Settings) -> SparseConfig:
-        return SparseConfig(_tile_m(gemm), 128, 3)
-
-
-class Hopper(_SparseKernel):
-    name = "hopper"
-    summary = "CUDA C++ for sm_90: wgmma.sp, TMA, warp specialisation, a persistent grid, split-K"
-
-    def refusal(self, problem: Problem, device: Device) -> str | None:
-        if device.arch != 90:
-            return "the emulator has no wgmma" if device.emulated else f"it needs sm_90, not sm_{device.arch}"
-        return super().refusal(problem, device) if problem.mode("k") else "K is 0, which TMA cannot describe"
-
-    def _first_choice(self, gemm: GemmProblem, device: Device, settings: Settings) -> SparseConfig:
-        tile_m = settings.get("tile_m", _tile_m(gemm))
-        fills = count_tiles(gemm, SparseConfig(tile_m, 256, 0)) >= 0.75 * device.sms
-        tile_n = settings.get("tile_n", 256 if fills else 128)
-        fit = (device.shared_bytes - 1024) // ((2 * tile_m + tile_n) * DEPTH + 16 * tile_n)
-        return SparseConfig(tile_m, tile_n, max([2, *(x for x in self._source.tunables["STAGES"].values if x <= fit)]))
-
-    def _shape(self, rows: int, cols: int) -> tuple[int, ...]:
-        return rows, cols
-
-
-def _tile_m(gemm: GemmProblem) -> int:
+def tile_m_for(gemm: GemmProblem) -> int:
     return 16 if gemm.m <= 16 else 64 if gemm.m <= 64 else 128
 
 

@@ -10,7 +10,6 @@ from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.common.walk import scratch
 from warpsmith.ops.gemm.embedded import matrix_of
 from warpsmith.ops.gemm.operands import extent, strided
-from warpsmith.ops.grouped import hopper, portable
 from warpsmith.ops.grouped.problem import Grouped
 from warpsmith.ops.moe.routing_kernel import moe_combine, moe_gather, moe_sort
 from warpsmith.runtime.arguments import Const, Int, Pointer
@@ -22,7 +21,7 @@ _COLS = 2048
 _SHORT_CHUNK, _LONG_CHUNK = 512, 8192
 
 
-class _Layer(Kernel[Problem, NoConfig]):
+class LayerKernel(Kernel[Problem, NoConfig]):
     config_type = NoConfig
 
     @abstractmethod
@@ -44,7 +43,7 @@ class _Layer(Kernel[Problem, NoConfig]):
         if total == 0:
             return plan
 
-        first, second = _products(plan, problem)
+        first, second = products(plan, problem)
         self.add_product(plan, first)
         self.add_product(plan, second)
         out = out.view(-1, second.n)
@@ -61,46 +60,21 @@ class _Layer(Kernel[Problem, NoConfig]):
         return plan
 
 
-class Portable(_Layer):
-    name = "portable"
-    summary = "Triton for sm_75 to sm_120, and the CPU: the first product gathers its own rows"
-
-    def refusal(self, problem: Problem, device: Device) -> str | None:
-        return None
-
-    def add_product(self, plan: Plan, job: Grouped) -> None:
-        portable.add_portable(plan, job, portable.first_choice(job, plan.device))
-
-
-class Hopper(_Layer):
-    name = "hopper"
-    summary = "the Hopper grouped GEMM, after a copy of the rows, since TMA cannot gather"
-
-    def suits(self, dtype: str) -> bool:
-        return dtype in ("bf16", "fp16")
-
-    def refusal(self, problem: Problem, device: Device) -> str | None:
-        return next(
-            filter(None, (hopper.fault(job, device) for job in _products(Plan(device, problem.slots), problem))), None
-        )
-
-    def add_product(self, plan: Plan, job: Grouped) -> None:
-        if job.sources:
-            rows = scratch(plan, job.a.dtype, (job.rows, job.k))
-            arguments = (_strided(job.a), _pointer(job.sources), _strided(rows), _width(rows), Const(_COLS))
-            add_launch(plan, moe_gather, 4, (job.rows, ceil_div(job.k, _COLS), 1), arguments)
-            plan.copies.append("x, once for each of its experts")
-            job = job._replace(a=rows, sources=None)
-        hopper.add_hopper(plan, job, hopper.choose_config(job, {}))
-
-
-def _products(plan: Plan, problem: Problem) -> tuple[Grouped, Grouped]:
+def products(plan: Plan, problem: Problem) -> tuple[Grouped, Grouped]:
     x, gate_up, down, offsets, tokens = problem.operands("x gate_up down offsets tokens")
     x = x if len(x.shape) == 2 else _dense(plan, problem, "x").view(-1, x.shape[-1])
     inner, outputs = (scratch(plan, x.dtype, (*tokens.shape, width)) for width in down.shape[:0:-1])
-    return Grouped(x, gate_up.transposed(), offsets, inner, True, tokens), Grouped(
-        inner, down.transposed(), offsets, outputs
-    )
+    first = Grouped(x, gate_up.transposed(), offsets, inner, gated=True, sources=tokens)
+    return first, Grouped(inner, down.transposed(), offsets, outputs)
+
+
+def gathered(plan: Plan, job: Grouped) -> Grouped:
+    """The job with no `sources`, after a launch that copies those rows together."""
+    rows = scratch(plan, job.a.dtype, (job.rows, job.k))
+    arguments = (_strided(job.a), _pointer(job.sources), _strided(rows), _width(rows), Const(_COLS))
+    add_launch(plan, moe_gather, 4, (job.rows, ceil_div(job.k, _COLS), 1), arguments)
+    plan.copies.append("x, once for each of its experts")
+    return job._replace(a=rows, sources=None)
 
 
 def _dense(plan: Plan, problem: Problem, name: str) -> Operand:
