@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.ops.attention import packed, statistics
+from warpsmith.ops.attention import leftovers_kernel, statistics
 from warpsmith.ops.attention.heads import Heads
 from warpsmith.ops.attention.order import Order, make_order
 from warpsmith.ops.attention.scoring import Mask, Scoring
@@ -130,13 +130,8 @@ class Workload:
             of_keys = name in ("k_grad", "v_grad")
             sizes = (self.sequences, self.given[name].shape[1], (self.queries, self.keys))
             arguments = (self.heads_of(plan, name), self.batch(), *sizes, Const(of_keys), Const(name == "lse"))
-            add_launch(
-                plan,
-                packed.attention_leftovers,
-                4,
-                (ceil_div(self.tokens[of_keys], packed.ROWS.value), 1, 1),
-                arguments,
-            )
+            blocks = ceil_div(self.tokens[of_keys], leftovers_kernel.ROWS.value)
+            add_launch(plan, leftovers_kernel.attention_leftovers, 4, (blocks, 1, 1), arguments)
 
 
 def _pointer(x: Operand) -> Pointer:

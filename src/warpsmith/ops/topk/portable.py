@@ -9,7 +9,7 @@ from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import TileConfig, TiledKernel, add_launch, warps_for
 from warpsmith.ops.common.walk import ABSENT, Walk, constant, scratch
-from warpsmith.ops.topk.narrowing import narrow
+from warpsmith.ops.topk.narrowing_kernel import narrow
 from warpsmith.ops.topk.portable_kernel import climb, descend, scatter
 from warpsmith.primitives.mapping import copy
 from warpsmith.primitives.walk import View
