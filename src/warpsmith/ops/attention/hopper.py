@@ -1,6 +1,6 @@
 """Lays out the launches of attention's Hopper kernels."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +12,7 @@ from warpsmith.ops.attention.problem import Workload
 from warpsmith.ops.common.mapping import add_map
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
+from warpsmith.ops.common.specialised import add_specialised, hopper_fault
 from warpsmith.ops.common.tiled import TiledKernel, add_launch
 from warpsmith.ops.common.walk import ABSENT, constant, scratch
 from warpsmith.primitives.division import divisor
@@ -20,7 +21,6 @@ from warpsmith.runtime.arguments import WIDE, Const, Pointer, Tiled
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 _ROWS = forward.ROWS.value
 _STRIP = 128  # channels of the output that are stored at a time
@@ -46,10 +46,8 @@ class _Hopper(TiledKernel):
         return dtype in ("bf16", "fp16")
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if device.emulated:
-            return "it is written in Gluon, which runs only on a GPU"
-        if device.arch != 90:
-            return f"it needs sm_90, and {device.name} is sm_{device.arch}"
+        if fault := hopper_fault(device):
+            return fault
         work = Workload(problem)
         if work.dtype == torch.float32 or work.given.keys() & {"mask", "seed"}:
             return "it takes 16-bit tensors, no attn_mask and no dropout"
@@ -86,7 +84,8 @@ class Forward(_Hopper):
             counter = Pointer(zero.slot, zero.dtype, True)  # type: ignore[assignment]
         constants = (config.consumers, config.q_stages, config.stages, config.turns == "yes")
         arguments = (tensors, work.batch(), order, work.scoring(), counter, *map(Const, constants))
-        _add(plan, forward.attention_hopper, config.consumers, min(order.count, device.sms), arguments)
+        grid = (min(order.count, device.sms), 1, 1)
+        add_specialised(plan, forward.attention_hopper, config.consumers, grid, arguments)
         work.add_leftovers(plan)
         return config
 
@@ -126,7 +125,7 @@ class Backward(_Hopper):
         )
         order, scoring = work.key_order(plan.device, 2 * side), work.scoring()
         arguments = (tensors, statistics, sums, work.batch(), order, divisor(work.group), scoring, Const(config.stages))
-        _add(plan, backward.attention_hopper_backward, 2, order.count, arguments)
+        add_specialised(plan, backward.attention_hopper_backward, 2, (order.count, 1, 1), arguments)
 
         order = make_order(work.sequences, work.heads, work.group, ceil_div(work.queries, side))
         q_grad = work.heads_of(plan, "q_grad")._replace(PADDED=Const(width))
@@ -150,13 +149,6 @@ def _described(work: Workload, boxes: dict[str, tuple[int, int]]) -> list[Tiled]
     return [describe(work.given[name], work.is_packed, *box) for name, box in boxes.items()]
 
 
-def _add(plan: Plan, kernel: Any, consumers: int, blocks: int, arguments: tuple[Any, ...]) -> None:
-    """At launch, the warpgroups and the loader share the registers equally."""
-    if blocks:
-        program = TritonProgram(kernel, registers=512 // (consumers + 1) // 8 * 8)
-        plan.launches.append(Launch(program, (blocks, 1, 1), arguments, starts_early=True))
-
-
 def _forward_config(work: Workload, device: Device, settings: Settings) -> ForwardConfig:
     d, dv = _padded(work.d), _padded(work.dv)
     consumers = settings.get("consumers", 3 if max(d, dv) == 64 and work.queries >= 2048 else 2)
@@ -168,9 +160,8 @@ def _forward_config(work: Workload, device: Device, settings: Settings) -> Forwa
 
     q_stages = settings.get("q_stages", 2 if fits(2, 2) else 1)
     stages = settings.get("stages", 3 if fits(3, q_stages) else 2)
-    turns = settings.get(
-        "turns", "no" if (consumers, max(d, dv)) == (2, 64) else "yes"
-    )  # its softmaxes need to overlap
+    # Two consumers on narrow heads take no turns, since their softmaxes need to overlap.
+    turns = settings.get("turns", "no" if (consumers, max(d, dv)) == (2, 64) else "yes")
     config = ForwardConfig(consumers, keys, stages, q_stages, turns)
     if consumers not in (2, 3) or keys not in (64, 128) or stages < 2 or turns not in ("yes", "no"):
         raise ValueError(f"consumers must be 2 or 3, keys 64 or 128, stages at least 2, and turns yes or no: {config}")

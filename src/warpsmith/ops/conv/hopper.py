@@ -9,6 +9,7 @@ from warpsmith.ops.common.mapping import made_dense
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.reducing import add_sum
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
+from warpsmith.ops.common.specialised import add_specialised, hopper_fault
 from warpsmith.ops.common.walk import ABSENT, scratch
 from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, conv_hopper
 from warpsmith.ops.conv.hopper_weight_kernel import conv_hopper_weight
@@ -16,14 +17,12 @@ from warpsmith.ops.conv.images import array, hinted
 from warpsmith.ops.conv.layout import ConvKernel, dense_weight, written
 from warpsmith.ops.conv.problem import Convolution, convolutions, described
 from warpsmith.ops.gemm.config import BARRIER_BYTES
-from warpsmith.ops.gemm.hopper_operands import hopper_fault
 from warpsmith.primitives.division import divisor
 from warpsmith.runtime.arguments import Const, Tiled
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig, Settings
 from warpsmith.runtime.memory import dense_strides
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 _TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64))
 _LINE = 2 * RUN.value  # bytes of one pixel or filter in a stage
@@ -83,8 +82,7 @@ class Hopper(ConvKernel):
             tiles = ceil_div(job.count, patches) * job.across.value
             job = job._replace(weight=weight, count=tiles, PATCHES=Const(patches))
             arguments = (job, array(conv.bias), Const(conv.activation), Const(config.stages))
-            grid = (min(tiles, plan.device.sms), 1, 1)
-            plan.launches.append(Launch(TritonProgram(conv_hopper, registers=168), grid, arguments, starts_early=True))
+            add_specialised(plan, conv_hopper, 2, (min(tiles, plan.device.sms), 1, 1), arguments)
 
 
 class WeightGradient(Kernel[Problem, NoConfig]):
@@ -108,8 +106,7 @@ class WeightGradient(Kernel[Problem, NoConfig]):
         parts = scratch(plan, torch.float32, (slices := ceil_div(job.count, slice_steps), *conv.weight.shape))
         stages = min((device.shared_bytes - BARRIER_BYTES) // ((2 * RUN.value + tile_n) * _LINE), _MOST_STAGES)
         arguments = (job, slice_steps, array(parts.view(slices, conv.filters, -1, conv.channels)), Const(stages))
-        program = TritonProgram(conv_hopper_weight, registers=168)
-        plan.launches.append(Launch(program, (tiles, slices, 1), arguments, starts_early=True))
+        add_specialised(plan, conv_hopper_weight, 2, (tiles, slices, 1), arguments)
         add_sum(plan, parts, conv.weight)
         return plan
 

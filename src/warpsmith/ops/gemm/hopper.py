@@ -2,6 +2,7 @@
 
 import torch
 
+from warpsmith.ops.common.specialised import add_specialised
 from warpsmith.ops.gemm.config import BARRIER_BYTES, HopperConfig, raster, schedule_variations
 from warpsmith.ops.gemm.epilogue import make_epilogue
 from warpsmith.ops.gemm.hopper_choice import candidates, choose_config, workload_of
@@ -14,7 +15,6 @@ from warpsmith.runtime.arguments import Const, Scalar
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 
 class Hopper(Kernel[GemmProblem, HopperConfig]):
@@ -47,8 +47,6 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
         a = readable(plan, problem.a, A, "a", problem.tf32)
         b = readable(plan, problem.b.transposed(), B, "b", problem.tf32)
         tall, wide = (b, a) if config.swapped else (a, b)
-        # Registers at launch are the average over the consumers' warpgroups and the loader's.
-        program = TritonProgram(gemm_hopper, registers=168 if config.warpgroups == 2 else 136)
         with in_units(plan, problem, config, _last_corner(problem, a[0], config)) as (schedule, product, slot):
             arguments = (
                 tiles(*tall, (config.tall, config.tile_k), problem.tf32),
@@ -61,7 +59,7 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
                 Const(config.swapped),
                 Const(config.consumers),
             )
-            plan.launches.append(Launch(program, (min(schedule.count, device.sms), 1, 1), arguments, starts_early=True))
+            add_specialised(plan, gemm_hopper, config.warpgroups, (min(schedule.count, device.sms), 1, 1), arguments)
         return plan
 
 

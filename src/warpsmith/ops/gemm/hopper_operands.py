@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from warpsmith.ops.common.specialised import hopper_fault
 from warpsmith.ops.gemm.hopper_store import Sink
 from warpsmith.ops.gemm.operands import strided
 from warpsmith.ops.gemm.pack import pack
@@ -19,12 +20,6 @@ class Staging(NamedTuple):
     strip: int  # of the wide side, at a time
     swapped: bool
     spare_bytes: int  # of shared memory
-
-
-def hopper_fault(device: Device) -> str | None:
-    if device.emulated:
-        return "it is written in Gluon, which runs only on a GPU"
-    return None if device.arch == 90 else f"it needs sm_90, and {device.name} is sm_{device.arch}"
 
 
 def gluon_fault(problem: GemmProblem, device: Device) -> str | None:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from warpsmith.ops.common.specialised import add_specialised
 from warpsmith.ops.gemm.config import BARRIER_BYTES, SiblingConfig
 from warpsmith.ops.gemm.epilogue import make_epilogue
 from warpsmith.ops.gemm.hopper_operands import Staging, sink, tiles
@@ -11,7 +12,6 @@ from warpsmith.ops.gemm.split_k import Units
 from warpsmith.runtime.arguments import Const, Scalar
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 _WIDEST_PART = 128
 _MOST_STAGES = 12
@@ -82,6 +82,5 @@ def add_sibling(plan: Plan, sibling: Sibling, units: Units, config: SiblingConfi
         Const(config.stages),
         Const(arrangement.swapped),
     )
-    # Registers at launch are the average over the consumers' warpgroups and the loader's.
-    program = TritonProgram(gemm_sibling, registers=168 if arrangement.warpgroups == 2 else 136)
-    plan.launches.append(Launch(program, (min(units.schedule.count, device.sms), 1, 1), arguments, starts_early=True))
+    grid = (min(units.schedule.count, device.sms), 1, 1)
+    add_specialised(plan, gemm_sibling, arrangement.warpgroups, grid, arguments)

@@ -1,11 +1,12 @@
 """Lays out the launches of the Hopper grouped GEMM, and of its weights' gradient: any copies, and the product."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.common.specialised import add_specialised, hopper_fault
 from warpsmith.ops.gemm.embedded import matrix_of
-from warpsmith.ops.gemm.hopper_operands import hopper_fault, readable, tiles
+from warpsmith.ops.gemm.hopper_operands import readable, tiles
 from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.grouped.groups import make_groups, order_of_weights
 from warpsmith.ops.grouped.hopper_kernel import STEP, Job, gemm_grouped_hopper, gemm_grouped_weights_hopper
@@ -15,7 +16,6 @@ from warpsmith.runtime.arguments import WIDE, Const, Tiled
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 _TILE_M = 128
 _MOST_STAGES = {256: 4, 128: 6}  # by tile_n
@@ -55,7 +55,8 @@ class Backward(Hopper):
         groups, _ = make_groups(job.offsets, job.rows, ceil_div(job.n, config.tile_n), STEP.value)
         out, (order, units) = matrix_of(job.b), order_of_weights(groups, ceil_div(job.k, _TILE_M))
         arguments = Job(tall, (wide,), strided(out, job.b.slot), groups, extent(job.n, out), job.k), order, units
-        _add_launch(plan, gemm_grouped_weights_hopper, units, (*arguments, Const(config.stages)))
+        grid = (min(units, device.sms), 1, 1)
+        add_specialised(plan, gemm_grouped_weights_hopper, 2, grid, (*arguments, Const(config.stages)))
         return plan
 
 
@@ -89,7 +90,7 @@ def add_hopper(plan: Plan, job: Grouped, config: HopperConfig) -> None:
     tall, wide = tiles(*a, (_TILE_M, STEP.value)), tiles(*b, (config.tile_n // parts, STEP.value))
     out = matrix_of(job.out)
     arguments = Job(tall, (wide,) * parts, strided(out, job.out.slot), groups, extent(job.n, out), job.k)
-    _add_launch(plan, gemm_grouped_hopper, most, (arguments, Const(config.stages)))
+    add_specialised(plan, gemm_grouped_hopper, 2, (min(most, plan.device.sms), 1, 1), (arguments, Const(config.stages)))
 
 
 def _windows(plan: Plan, operand: Operand, name: str, cols: int) -> Tiles:
@@ -98,8 +99,3 @@ def _windows(plan: Plan, operand: Operand, name: str, cols: int) -> Tiles:
     pitch, step = tiles(matrix, slot, (1, 1)).descriptor.strides[0], STEP.value
     descriptor = Tiled(slot, matrix.dtype, (matrix.rows, step, matrix.cols), (pitch, pitch, 1), (1, step, cols))
     return Tiles(descriptor, ((1, 1),), Const(True), Const(cols))
-
-
-def _add_launch(plan: Plan, kernel: Any, units: int, arguments: tuple[Any, ...]) -> None:
-    grid = (min(units, plan.device.sms), 1, 1)
-    plan.launches.append(Launch(TritonProgram(kernel, registers=168), grid, arguments, starts_early=True))
