@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 
 from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.gemm.operands import extent, padded, strided
 from warpsmith.ops.gemm.problem import Matrix
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.strided import Strided, addresses
 from warpsmith.runtime.arguments import ALIGNMENT, Const, Int, Pointer
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def copy_into(plan: Plan, matrix: Matrix, slot: int, target: Pointer, pitch: int
         return
     tile_cols = 16 if matrix.cols <= 32 else 256 if matrix.row_major and matrix.cols > 512 else 64
     tile_rows = 4096 // tile_cols
-    early, vector = plan.device.has_dependent_launch, ALIGNMENT // target.dtype.itemsize
+    vector = ALIGNMENT // target.dtype.itemsize
     arguments = (
         strided(matrix, slot),
         target,
@@ -74,7 +74,6 @@ def copy_into(plan: Plan, matrix: Matrix, slot: int, target: Pointer, pitch: int
         Int(pitch, multiple_of=1 if pitch % vector else vector),
         Const(tile_rows),
         Const(tile_cols),
-        Const(early),
     )
     blocks = matrix.distinct * ceil_div(matrix.rows, tile_rows) * ceil_div(matrix.cols, tile_cols)
-    plan.launches.append(Launch(TritonProgram(gemm_pack), (blocks, 1, 1), arguments, early))
+    add_launch(plan, gemm_pack, 4, (blocks, 1, 1), arguments)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from warpsmith.ops.common.rounding import ceil_div
+from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.gemm.config import Config
 from warpsmith.ops.gemm.epilogue import Epilogue, make_epilogue, store_tile
 from warpsmith.ops.gemm.operands import padded, strided
@@ -22,7 +23,6 @@ from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.strided import Strided
 from warpsmith.runtime.arguments import Const, Int, Pointer, Scalar
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Launch, TritonProgram
 
 
 @triton.jit
@@ -92,7 +92,6 @@ def partial_sums(plan: Plan, problem: GemmProblem, slices: int) -> tuple[GemmPro
 def sum_slices(plan: Plan, problem: GemmProblem, slices: int, slot: int, pitch: int) -> None:
     """Adds the launch that sums what `partial_sums` laid out, and applies the epilogue."""
     tile_m, tile_n = (32, 16) if problem.n <= 32 else (1, 512) if problem.m < 4 else (4, 128)
-    early = plan.device.has_dependent_launch
     arguments = (
         Pointer(slot, torch.float32, aligned=True),
         Int(problem.n + -problem.n % 4, multiple_of=4),  # whole vectors, all of which were written
@@ -104,7 +103,6 @@ def sum_slices(plan: Plan, problem: GemmProblem, slices: int, slot: int, pitch: 
         Const(tile_m),
         Const(tile_n),
         Const(8 if slices <= 8 else 32),
-        Const(early),
     )
     blocks = problem.batch * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
-    plan.launches.append(Launch(TritonProgram(gemm_sum_slices), (blocks, 1, 1), arguments, early))
+    add_launch(plan, gemm_sum_slices, 4, (blocks, 1, 1), arguments)
