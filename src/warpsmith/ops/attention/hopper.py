@@ -17,7 +17,7 @@ from warpsmith.ops.common.tiled import TiledKernel, add_launch
 from warpsmith.ops.common.walk import ABSENT, constant, scratch
 from warpsmith.primitives.division import divisor
 from warpsmith.primitives.mapping import copy
-from warpsmith.runtime.arguments import WIDE, Const, Pointer, Tiled
+from warpsmith.runtime.arguments import WIDE, Const, Tiled
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
@@ -81,7 +81,7 @@ class Forward(_Hopper):
         order, counter = work.query_order(device, config.consumers * _ROWS), ABSENT
         if work.is_uneven and order.count > device.sms:
             add_map(plan, copy, [constant(0)], [zero := scratch(plan, torch.int32, (1,))])
-            counter = Pointer(zero.slot, zero.dtype, True)  # type: ignore[assignment]
+            counter = zero.pointer  # type: ignore[assignment]
         constants = (config.consumers, config.q_stages, config.stages, config.turns == "yes")
         arguments = (tensors, work.batch(), order, work.scoring(), counter, *map(Const, constants))
         grid = (min(order.count, device.sms), 1, 1)

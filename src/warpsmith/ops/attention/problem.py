@@ -64,7 +64,7 @@ class Workload:
             self.copy(plan, name, "to make its channels contiguous")
         x = self.given[name]
         padded = 1 if name in _NUMBERS else max(16, power_of_two(x.shape[3]))
-        return Heads(_pointer(x), _stride(x, 0), _stride(x, 1), _stride(x, 2), Const(x.shape[3]), Const(padded))
+        return Heads(x.pointer, _stride(x, 0), _stride(x, 1), _stride(x, 2), Const(x.shape[3]), Const(padded))
 
     def batch(self) -> Batch:
         def pairs(name: str) -> Any:
@@ -83,12 +83,12 @@ class Workload:
             return ABSENT
         queries, keys = x.shape[2:] if name == "mask_grad" else (self.queries, self.keys)
         key = Const(1) if x.strides[3] == 1 else _stride(x, 3)
-        return Mask(_pointer(x), _stride(x, 0), _stride(x, 1), _stride(x, 2), key, queries, Int(keys, _vector(x, keys)))
+        return Mask(x.pointer, _stride(x, 0), _stride(x, 1), _stride(x, 2), key, queries, Int(keys, _vector(x, keys)))
 
     def scoring(self) -> Scoring:
         problem, seed = self.problem, self.given.get("seed")
         softcap = problem.scalar("softcap") if problem.mode("caps") else ABSENT
-        pointer, dropout = (_pointer(seed), problem.scalar("dropout_p")) if seed else (ABSENT, ABSENT)
+        pointer, dropout = (seed.pointer, problem.scalar("dropout_p")) if seed else (ABSENT, ABSENT)
         return Scoring(
             problem.scalar("scale"), softcap, self.mask("mask"), pointer, dropout, Const(problem.mode("folds"))
         )
@@ -132,10 +132,6 @@ class Workload:
             arguments = (self.heads_of(plan, name), self.batch(), *sizes, Const(of_keys), Const(name == "lse"))
             blocks = ceil_div(self.tokens[of_keys], leftovers_kernel.ROWS.value)
             add_launch(plan, leftovers_kernel.attention_leftovers, 4, (blocks, 1, 1), arguments)
-
-
-def _pointer(x: Operand) -> Pointer:
-    return Pointer(x.slot, x.dtype, x.aligned)
 
 
 def _vector(x: Operand, value: int) -> int:

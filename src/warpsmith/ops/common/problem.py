@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.ops.common.request import Op, Request, Results
-from warpsmith.runtime.arguments import ALIGNMENT, Scalar
+from warpsmith.runtime.arguments import ALIGNMENT, Pointer, Scalar
 from warpsmith.runtime.form import Buffer
 from warpsmith.runtime.memory import dense_strides
 
@@ -32,6 +32,11 @@ class Operand(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return self.aligned and self.strides == Operand.of(0, self.dtype, self.shape).strides
+
+    @property
+    def pointer(self) -> Pointer:
+        """To the start of its tensor: a kernel must add any `offset` itself."""
+        return Pointer(self.slot, self.dtype, self.aligned)
 
     def unsqueeze(self, dim: int) -> "Operand":
         shape, strides = self.shape, self.strides

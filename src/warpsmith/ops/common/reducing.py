@@ -89,7 +89,7 @@ def add_rows_and_columns(
     sums = [total and scratch(plan, torch.float32, (groups, walk.cols)) for total in totals]
     arguments = (
         *(walk.views(job.inputs), job.scalars, walk.views(job.outputs)),
-        tuple([Pointer(one.slot, one.dtype, True) if one else ABSENT for one in sums]),
+        tuple([one.pointer if one else ABSENT for one in sums]),
         *(partials, walk.tiling(tile_rows, tile_cols, across), job.op.formula),
         *(bands, groups, Int(walk.cols, 1 if walk.cols % 4 else 4, wide=True), Const(stages)),
     )

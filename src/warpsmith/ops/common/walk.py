@@ -10,7 +10,7 @@ from warpsmith.ops.common.problem import Operand
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.primitives.division import divisor
 from warpsmith.primitives.walk import Tiling, View
-from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Const, Int, Pointer
+from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Const, Int
 from warpsmith.runtime.plan import Plan
 
 ABSENT = Const(False)  # see `View`
@@ -127,7 +127,7 @@ class Walk:
             is_constant = not operand.strides
             return View(ABSENT, Const(operand.offset) if is_constant else operand.offset, (), ABSENT, self._stride(col))
         return View(
-            Pointer(operand.slot, operand.dtype, operand.aligned),
+            operand.pointer,
             self._hinted(operand.offset) if operand.offset else ABSENT,
             tuple([self._hinted(axis.strides[i], wide=True) for axis in self._batch]),
             self._hinted(0, wide=True) if self.rows == 1 else self._stride(row),  # one row needs no code of its own

@@ -10,7 +10,7 @@ from warpsmith.ops.common.walk import ABSENT
 from warpsmith.ops.conv.problem import Convolution
 from warpsmith.primitives.activations import activate
 from warpsmith.primitives.division import divide, divisor
-from warpsmith.runtime.arguments import ALIGNMENT, Const, Int, Pointer
+from warpsmith.runtime.arguments import ALIGNMENT, Const, Int
 
 
 class Array(NamedTuple):
@@ -53,9 +53,7 @@ def array(operand: Operand | None) -> Array | Const:
     if operand is None:
         return ABSENT
     strides = [Const(1) if step == 1 else hinted(step, operand, wide=True) for step in operand.strides]
-    return Array(
-        Pointer(operand.slot, operand.dtype, operand.aligned), hinted(operand.offset, operand, True), (*strides,)
-    )
+    return Array(operand.pointer, hinted(operand.offset, operand, True), (*strides,))
 
 
 def shape_of(conv: Convolution) -> Shape:

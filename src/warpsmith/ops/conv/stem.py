@@ -15,7 +15,7 @@ from warpsmith.ops.common.walk import scratch
 from warpsmith.ops.conv.images import Array, Shape, array, gather, locate, shape_of
 from warpsmith.ops.conv.problem import Convolution, Window
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
-from warpsmith.runtime.arguments import WIDE, Const, Pointer
+from warpsmith.runtime.arguments import WIDE, Const
 from warpsmith.runtime.plan import Plan
 
 _PIXELS = 256
@@ -74,12 +74,6 @@ def _add_padding(plan: Plan, conv: Convolution, image: Operand, width: int, star
     """The slot of a dense copy of `image` that is `width` wide, from its column `start`."""
     out = scratch(plan, image.dtype, (*image.shape[:2], width, 1, padded_channels(conv)))
     copying = conv._replace(x=image, out=out, windows=(_UNMOVED, Window(1, 1, start)))
-    arguments = (
-        array(image),
-        Pointer(out.slot, out.dtype, True),
-        shape_of(copying),
-        Const(_PIXELS),
-        Const(out.shape[4]),
-    )
+    arguments = (array(image), out.pointer, shape_of(copying), Const(_PIXELS), Const(out.shape[4]))
     add_launch(plan, conv_pad, 4, (ceil_div(copying.pixels, _PIXELS), 1, 1), arguments)
     return out.slot

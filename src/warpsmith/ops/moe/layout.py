@@ -12,7 +12,7 @@ from warpsmith.ops.gemm.embedded import matrix_of
 from warpsmith.ops.gemm.operands import extent, strided
 from warpsmith.ops.grouped.problem import Grouped
 from warpsmith.ops.moe.routing_kernel import moe_combine, moe_gather, moe_sort
-from warpsmith.runtime.arguments import Const, Int, Pointer
+from warpsmith.runtime.arguments import Const, Int
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig
 from warpsmith.runtime.plan import Plan
@@ -34,7 +34,7 @@ class LayerKernel(Kernel[Problem, NoConfig]):
         (total,), k = tokens.shape, Const(weights.shape[-1])
         chunk = _SHORT_CHUNK if total <= 4 * _SHORT_CHUNK else _LONG_CHUNK
         arguments = (
-            *map(_pointer, (experts, offsets, tokens, slots)),
+            *(one.pointer for one in (experts, offsets, tokens, slots)),
             Int(total, math.gcd(weights.shape[-1], 4)),
             k,
             Const(chunk),
@@ -47,15 +47,7 @@ class LayerKernel(Kernel[Problem, NoConfig]):
         self.add_product(plan, first)
         self.add_product(plan, second)
         out = out.view(-1, second.n)
-        arguments = (
-            _strided(second.out),
-            _pointer(weights),
-            _pointer(slots),
-            _strided(out),
-            _width(out),
-            k,
-            Const(_COLS),
-        )
+        arguments = (_strided(second.out), weights.pointer, slots.pointer, _strided(out), _width(out), k, Const(_COLS))
         add_launch(plan, moe_combine, 8, (out.shape[0], ceil_div(second.n, _COLS), 1), arguments)
         return plan
 
@@ -70,8 +62,9 @@ def products(plan: Plan, problem: Problem) -> tuple[Grouped, Grouped]:
 
 def gathered(plan: Plan, job: Grouped) -> Grouped:
     """The job with no `sources`, after a launch that copies those rows together."""
+    assert job.sources is not None
     rows = scratch(plan, job.a.dtype, (job.rows, job.k))
-    arguments = (_strided(job.a), _pointer(job.sources), _strided(rows), _width(rows), Const(_COLS))
+    arguments = (_strided(job.a), job.sources.pointer, _strided(rows), _width(rows), Const(_COLS))
     add_launch(plan, moe_gather, 4, (job.rows, ceil_div(job.k, _COLS), 1), arguments)
     plan.copies.append("x, once for each of its experts")
     return job._replace(a=rows, sources=None)
@@ -79,10 +72,6 @@ def gathered(plan: Plan, job: Grouped) -> Grouped:
 
 def _dense(plan: Plan, problem: Problem, name: str) -> Operand:
     return made_dense(plan, problem.operand(name), f"{name}, to make it contiguous")
-
-
-def _pointer(operand: Operand) -> Pointer:
-    return Pointer(operand.slot, operand.dtype, operand.aligned)
 
 
 def _strided(operand: Operand) -> tuple[object, ...]:

@@ -56,7 +56,7 @@ class Portable(TiledKernel):
             candidates, winners = kept, _add_narrowing(plan, levels, k, fan, largest)
         elif sizes[1:]:
             top = levels[-1].nodes
-            pyramid = View(Pointer(top.slot, top.dtype, True), ABSENT, (), Int(_pitch(sizes[1:]), wide=True), ABSENT)
+            pyramid = View(top.pointer, ABSENT, (), Int(_pitch(sizes[1:]), wide=True), ABSENT)
 
         # A sort is a long chain of steps. Where the rows are too few to hide that, more threads shorten it.
         a_thread = 2 if walk.bands(1) < 2 * plan.device.sms else 4 if sizes[1:] else 8
@@ -107,7 +107,7 @@ def _add_pyramid(plan: Plan, bottom: Level, sizes: list[int], fan: int, largest:
             tile_cols *= 4
         tile_rows, tile_cols = max(1, tile_rows * tile_cols // max(tile_cols, fan)), max(tile_cols, fan)
         across = ceil_div(walk.cols, tile_cols)
-        level = View(Pointer(pyramid.slot, torch.int32, True), start, (), Int(pitch, wide=True), ABSENT)
+        level = View(pyramid.pointer, start, (), Int(pitch, wide=True), ABSENT)
         arguments = (*walk.views([below]), level, size, walk.tiling(tile_rows, tile_cols, across), Const(fan), largest)
         add_launch(plan, climb, warps, walk.grid(tile_rows, across), arguments)
         nodes = pyramid.narrow(1, start, size)
