@@ -11,6 +11,7 @@ import torch
 from warpsmith.ops.attention.choose import prefer
 from warpsmith.ops.attention.pytorch import forward_of
 from warpsmith.ops.common.library import define, gradients
+from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.recording import Kept
 from warpsmith.ops.common.replay import Replay
 from warpsmith.ops.common.request import FLOATS, Op, Request, Results
@@ -21,6 +22,10 @@ WIDEST_HEAD = 256
 _LONGEST = 2**28  # so that sums of a few positions fit 32 bits
 _SCORING = "float scale, float softcap, float dropout_p, bool is_causal, int? left, int? right, bool caps, bool folds"
 _GRADS = "Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse"
+
+
+def has_window(problem: Problem) -> bool:
+    return problem.mode("left") is not None or problem.mode("right") is not None
 
 
 def _laid_out_like(x: Tensor, width: int, place: torch.device) -> Tensor:

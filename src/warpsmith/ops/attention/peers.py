@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from warpsmith.ops.attention import pytorch
+from warpsmith.ops.attention.operators import has_window
 from warpsmith.ops.common import peers
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.replay import stamps
@@ -76,7 +77,7 @@ class Flash2(_Fused):
     backend = SDPBackend.FLASH_ATTENTION
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        return "it takes no mask" if _has_mask(problem) or _has_window(problem) else super().refusal(problem, device)
+        return "it takes no mask" if _has_mask(problem) or has_window(problem) else super().refusal(problem, device)
 
 
 class Flex(_Fused):
@@ -109,7 +110,3 @@ class Flex(_Fused):
 
 def _has_mask(problem: Problem) -> bool:
     return any(problem.operands("mask key_range"))
-
-
-def _has_window(problem: Problem) -> bool:
-    return problem.mode("left") is not None or problem.mode("right") is not None

@@ -6,6 +6,7 @@ import torch
 
 from warpsmith.ops.attention import leftovers_kernel, statistics
 from warpsmith.ops.attention.heads import Heads
+from warpsmith.ops.attention.operators import has_window
 from warpsmith.ops.attention.order import Order, make_order
 from warpsmith.ops.attention.scoring import Mask, Scoring
 from warpsmith.ops.attention.statistics import Statistics
@@ -51,8 +52,7 @@ class Workload:
     @property
     def is_uneven(self) -> bool:
         """Whether its tiles may differ in cost."""
-        reach = (self.problem.mode("is_causal"), self.problem.mode("left") is not None, self.problem.mode("right"))
-        return self.is_packed or "key_range" in self.given or reach != (False, False, None)
+        return self.is_packed or "key_range" in self.given or self.problem.mode("is_causal") or has_window(self.problem)
 
     def copy(self, plan: Plan, name: str, why: str) -> None:
         self.given[name] = add_dense_copy(plan, self.given[name], f"{name}, {why}")

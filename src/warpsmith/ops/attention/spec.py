@@ -109,9 +109,8 @@ class AttentionSpec(_AttentionSpec):
 
     def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
         buffers = problem.buffers()
-        has_window = problem.mode("left") is not None or problem.mode("right") is not None
         extras = [buffers.pop(name) for name in ("mask", "key_range", "seed", "lse")]
-        if any(extras) or has_window or problem.mode("caps"):
+        if any(extras) or operators.has_window(problem) or problem.mode("caps"):
             raise NotImplementedError("it takes no mask, window, softcap or dropout, and gives no log-sum-exp")
         if problem.mode("is_causal") and "causal" not in wanted:
             raise NotImplementedError("it is not causal")
