@@ -1,30 +1,22 @@
 """Lets the kernels for Packed factors use the GEMM's schedule, epilogue and split of K."""
 
 import math
-import operator
 
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.gemm.embedded import Addends, problem_of
 from warpsmith.ops.gemm.problem import SLOTS, GemmProblem
-from warpsmith.runtime.device import Device
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.program import Runner
 
 EXTRA = SLOTS  # the first slot of the tensors that only this op has
 
 
-class PackedPlan(Plan):
-    """Its slots are the GEMM's, and then the op's tensors named in `extras`."""
-
-    def __init__(self, device: Device, problem: Problem, *extras: str) -> None:
-        super().__init__(device, SLOTS + len(extras))
-        names = [*(name for name, _ in problem.tensors), *problem.scalars, "out"]
-        order = ("a", "b", "bias", "c", "out", "out", "alpha", "beta", *extras)  # nothing is SAVED
-        self._reorder = operator.itemgetter(*map(names.index, order))
-
-    def load(self) -> Runner:
-        run, reorder = super().load(), self._reorder
-        return lambda operands: run(reorder(operands))
+def in_slots_of(problem: Problem, plan: Plan, *extras: str) -> Plan:
+    """The op's own plan, from one whose slots are the GEMM's and then those of the tensors named in `extras`."""
+    names = [*(name for name, _ in problem.tensors), *problem.scalars, "out"]
+    order = ("a", "b", "bias", "c", "out", "out", "alpha", "beta", *extras)  # nothing is SAVED
+    own = Plan(plan.device, problem.slots)
+    own.include(plan, [names.index(name) for name in order])
+    return own
 
 
 def as_matrix(operand: Operand) -> Operand:

@@ -8,11 +8,12 @@ from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.rounding import power_of_two
 from warpsmith.ops.gemm.config import SiblingConfig, count_tiles, schedule_variations
 from warpsmith.ops.gemm.hopper_operands import gluon_fault, readable
+from warpsmith.ops.gemm.packed_plan import EXTRA, in_slots_of
 from warpsmith.ops.gemm.problem import A, B, Matrix
 from warpsmith.ops.gemm.sibling import Arrangement, Sibling, add_sibling
 from warpsmith.ops.gemm.split_k import in_units
 from warpsmith.ops.quantized.hopper_kernel import sum_integers, sum_promoted, sum_widened
-from warpsmith.ops.quantized.problem import Factors, make_plan
+from warpsmith.ops.quantized.problem import SCALES, Factors
 from warpsmith.ops.quantized.scales import is_shared, is_stepped
 from warpsmith.runtime.device import KIB, Device
 from warpsmith.runtime.kernel import Kernel, Settings
@@ -51,14 +52,14 @@ class Hopper(Kernel[Problem, SiblingConfig]):
         return [*schedule_variations(config), {"stages": config.stages - 1}, {"stages": config.stages // 2}]
 
     def plan(self, problem: Problem, config: SiblingConfig, device: Device) -> Plan:
-        plan, factors = make_plan(problem, device), Factors.of(problem)
+        plan, factors = Plan(device, EXTRA + len(SCALES)), Factors.of(problem)
         a, b = _readable(plan, factors.gemm.a, A), _readable(plan, factors.gemm.b.transposed(), B)
         arrangement = _arrangement(factors, config)
         loop = sum_widened if factors.is_weight_only else sum_integers if factors.is_exact else sum_promoted
         scales = factors.scales()[:: -1 if arrangement.swapped else 1]
         with in_units(plan, factors.gemm, config) as units:
             add_sibling(plan, Sibling(loop, a, b, scales, arrangement), units, config)
-        return plan
+        return in_slots_of(problem, plan, *SCALES)
 
 
 def _readable(plan: Plan, matrix: Matrix, slot: int) -> tuple[Matrix, int]:

@@ -6,12 +6,13 @@ from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.tiled import add_launch
 from warpsmith.ops.gemm.config import SiblingConfig, count_tiles, schedule_variations
 from warpsmith.ops.gemm.operands import extent, strided
+from warpsmith.ops.gemm.packed_plan import EXTRA, in_slots_of
 from warpsmith.ops.gemm.problem import A, B
 from warpsmith.ops.gemm.split_k import in_units
 from warpsmith.ops.quantized.convert import held_as
 from warpsmith.ops.quantized.formats import NAMES, STEP
 from warpsmith.ops.quantized.portable_kernel import gemm_quantized
-from warpsmith.ops.quantized.problem import Factors, make_plan
+from warpsmith.ops.quantized.problem import SCALES, Factors
 from warpsmith.runtime.arguments import Const
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
@@ -48,7 +49,7 @@ class Portable(Kernel[Problem, SiblingConfig]):
         return [*schedule_variations(config), *sides, {"stages": config.stages - 1}, {"stages": config.stages + 1}]
 
     def plan(self, problem: Problem, config: SiblingConfig, device: Device) -> Plan:
-        plan, factors = make_plan(problem, device), Factors.of(problem)
+        plan, factors = Plan(device, EXTRA + len(SCALES)), Factors.of(problem)
         gemm = factors.gemm
         a, b = (x._replace(dtype=held_as(x.dtype, device)) for x in (gemm.a, gemm.b))
         sizes = extent(gemm.m, a.transposed()), extent(gemm.n, b), extent(gemm.k, a, b.transposed())
@@ -57,7 +58,7 @@ class Portable(Kernel[Problem, SiblingConfig]):
             arguments = (strided(a, A), strided(b, B), *factors.scales(), sizes, *units.through_pointers())
             warps, grid = 8 if config.tile_m * config.tile_n > 64 * STEP else 4, (units.schedule.count, 1, 1)
             add_launch(plan, gemm_quantized, warps, grid, (*arguments, *map(Const, constants)), stages=config.stages)
-        return plan
+        return in_slots_of(problem, plan, *SCALES)
 
 
 def _widens(factors: Factors, device: Device) -> bool:

@@ -7,13 +7,15 @@ import torch
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm.config import SiblingConfig, raster, slices_to_fill
-from warpsmith.ops.gemm.packed_plan import EXTRA, PackedPlan, as_gemm
+from warpsmith.ops.gemm.packed_plan import EXTRA, as_gemm
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.ops.quantized.formats import STEP
 from warpsmith.ops.quantized.operators import LONGEST_EXACT
 from warpsmith.ops.quantized.scales import is_stepped, make_scales
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
+
+SCALES = ("a_scale", "b_scale")  # in the slots from EXTRA on
 
 
 class Factors(NamedTuple):
@@ -23,7 +25,7 @@ class Factors(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Factors":
-        scales = [x if x and 0 not in x.shape else None for x in problem.operands("a_scale b_scale")]  # K may be 0
+        scales = [x if x and 0 not in x.shape else None for x in map(problem.operand, SCALES)]  # K may be 0
         return cls(as_gemm(problem), *scales)
 
     @property
@@ -47,7 +49,3 @@ class Factors(NamedTuple):
         else:
             slices = settings.get("split_k") or slices_to_fill(self.gemm, config, device, ceil_div(self.gemm.k, STEP))
         return config._replace(split_k=slices, **raster(self.gemm, config.tile_m, config.tile_n, settings))
-
-
-def make_plan(problem: Problem, device: Device) -> PackedPlan:
-    return PackedPlan(device, problem, "a_scale", "b_scale")

@@ -13,7 +13,7 @@ from warpsmith.ops.common.rounding import ceil_div
 from warpsmith.ops.gemm import split_k
 from warpsmith.ops.gemm.config import slices_to_fill
 from warpsmith.ops.gemm.pack import pack
-from warpsmith.ops.gemm.packed_plan import EXTRA, PackedPlan, as_gemm
+from warpsmith.ops.gemm.packed_plan import EXTRA, as_gemm, in_slots_of
 from warpsmith.ops.gemm.problem import ALPHA, BIAS, OUT, A, B, GemmProblem
 from warpsmith.ops.sparse.packing import DEPTH
 from warpsmith.runtime.arguments import WIDE
@@ -74,7 +74,7 @@ class SparseKernel(Kernel[Problem, SparseConfig]):
         return [{key: value + change} for key, value in list(config._asdict().items())[2:] for change in (-1, 1)]
 
     def plan(self, problem: Problem, config: SparseConfig, device: Device) -> Plan:
-        plan, gemm = PackedPlan(device, problem, "metadata"), as_gemm(problem)
+        plan, gemm = Plan(device, EXTRA + 1), as_gemm(problem)
         height, half = problem.operand("b").shape
         x, x_slot, pitch = gemm.a, A, gemm.k
         if not (x.is_dense and gemm.k % 8 == 0):
@@ -98,7 +98,7 @@ class SparseKernel(Kernel[Problem, SparseConfig]):
         add_launch(plan, self._source, constants, Form(integers, buffers, {"alpha": ALPHA}))
         if not direct:
             split_k.sum_slices(plan, gemm, slices, slot, product.out.row)
-        return plan
+        return in_slots_of(problem, plan, "metadata")
 
     def _shape(self, rows: int, cols: int) -> tuple[int, ...]:
         """Only a tensor map needs one."""
