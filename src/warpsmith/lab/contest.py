@@ -79,7 +79,7 @@ def add_timing(
     if cost is not None and seconds:
         record.tflops, record.gbps = (float(f"{rate / seconds:.5g}") for rate in (cost.flops / 1e12, cost.bytes / 1e9))
         if not device.emulated:
-            kind = "2:4" if record.op == "gemm_sparse" else record.problem["dtype"]
+            kind = "2:4" if registry.find_spec(record.op).is_sparse else record.problem["dtype"]
             record.suspect = roofline.impossibility(cost, seconds, kind, device)
 
 

@@ -90,6 +90,7 @@ class Spec(ABC, Generic[Case]):
     default_shapes: Sequence[tuple[int, ...]]
     default_dtypes: Sequence[str]
     dtypes: Mapping[str, torch.dtype]  # of the inputs, by the names that a case and `--dtype` give them
+    is_sparse = False  # its FLOPs are a dense product's, of which the sparse tensor cores skip half
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process finds it by name."""

@@ -31,6 +31,7 @@ class GemmSparseSpec(PackedSpec[SparseCase]):
     summary = "linear with a 2:4 Sparse weight; its FLOPs are those of the dense product"
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16}  # noqa: RUF012
     default_dtypes = ("bf16",)
+    is_sparse = True
     suites = {  # noqa: RUF012
         "gemm-sparse": Suite([SparseCase(size, size, size) for size in (4096, 8192)], "cusparselt"),
         "gemm-sparse-others": Suite(
