@@ -1,6 +1,7 @@
 """An op is described once, in its Spec. Tests, the checker and the benchmarks all read that."""
 
 import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,12 @@ class Call(NamedTuple):
     def bound(self) -> Callable[[], Any]:
         """The call with none of this class's own time in it."""
         return functools.partial(self.function, *self.args, **self.kwargs)
+
+    def named(self) -> dict[str, Any]:
+        """Every argument of the function by name, with the defaults of those that are left out."""
+        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
 
     def but(self, *args: Any, **kwargs: Any) -> "Call":
         """The call with other first arguments, or other options."""

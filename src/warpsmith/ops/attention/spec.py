@@ -11,7 +11,7 @@ from warpsmith.ops.attention import api, cases, operators, reference, request
 from warpsmith.ops.attention.cases import AttentionCase
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, sizes
+from warpsmith.ops.common.spec import BackwardSpec, RequestSpec, Stresses, seeded_normal, sizes
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.plan import Plan
@@ -173,8 +173,7 @@ class _GradientSpec(BackwardSpec[AttentionCase], _AttentionSpec):
         request = self.forward.request(forward := forward.but(return_lse=True))
         with torch.no_grad():
             out, lse = request.blanks if request.first.is_meta else forward.run()
-        generator = None if out.is_meta else torch.Generator(out.device).manual_seed(seed + 1)
-        grad = torch.randn(out.shape, dtype=out.dtype, device=out.device, generator=generator)
+        grad = seeded_normal(out.dtype, out.device, seed + 1)(out.shape)
         known = [value for name, value in request.arguments.items() if name not in ("with_lse", "trains")]
         return self.call(grad, None, out, lse, *known, False, False, *[False] * ("mask" in request.tensors))
 

@@ -14,7 +14,7 @@ from warpsmith.ops.common import solve
 from warpsmith.ops.common.bounds import FLOAT32, rounded
 from warpsmith.ops.common.problem import Problem
 from warpsmith.ops.common.request import Op, Request, Results
-from warpsmith.ops.common.spec import RequestSpec
+from warpsmith.ops.common.spec import RequestSpec, without_kernel
 from warpsmith.runtime import files, registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.form import Form
@@ -81,7 +81,7 @@ class FileSpec(RequestSpec[Any]):
         return "torch"
 
     def request(self, call: Call) -> Request:
-        given = {name: value for name, value in call.kwargs.items() if name != "kernel"}
+        given = without_kernel(call.kwargs)
         tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
         scalars = {name: x for name, x in given.items() if isinstance(x, float)}
         integers = {name: x for name, x in given.items() if name not in tensors | scalars}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -23,6 +22,16 @@ Case = TypeVar("Case")
 Stresses = Iterator[tuple[str | None, str, Call]]
 
 
+def without_kernel(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name != "kernel"}
+
+
+def seeded_normal(dtype: torch.dtype, place: torch.device, seed: int) -> Callable[..., torch.Tensor]:
+    """`torch.randn`, with a generator of its own."""
+    generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
+    return functools.partial(torch.randn, dtype=dtype, device=place, generator=generator)
+
+
 class RequestSpec(Spec[Case]):
     dtypes: Mapping[str, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
     suites: Mapping[str, Suite[Case]] = {}
@@ -33,10 +42,7 @@ class RequestSpec(Spec[Case]):
     def flops(self, request: Request) -> int: ...
 
     def request(self, call: Call) -> Request:
-        bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
-        bound.apply_defaults()
-        del bound.arguments["kernel"]
-        return type(self).make_request(**bound.arguments)
+        return type(self).make_request(**without_kernel(call.named()))
 
     def native(self, call: Call) -> Callable[[], Any]:
         if (namesake := type(self).namesake) is None:
@@ -84,8 +90,7 @@ class RequestSpec(Spec[Case]):
         return dtype
 
     def normal(self, dtype: str, place: torch.device, seed: int) -> Callable[..., torch.Tensor]:
-        generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
-        return functools.partial(torch.randn, dtype=self.dtypes[dtype], device=place, generator=generator)
+        return seeded_normal(self.dtypes[dtype], place, seed)
 
 
 class BackwardSpec(RequestSpec[Case]):
@@ -101,7 +106,7 @@ class BackwardSpec(RequestSpec[Case]):
         return Call(self._solve, (), self.op.request(*arguments).arguments)
 
     def request(self, call: Call) -> Request:
-        return self.op.request(*(value for name, value in call.kwargs.items() if name != "kernel"))
+        return self.op.request(*without_kernel(call.kwargs).values())
 
     def stresses(self, call: Call) -> Stresses:
         grad = call.kwargs["grad"]

@@ -1,7 +1,6 @@
 """What the specs of the products by Packed factors share."""
 
 import dataclasses
-import inspect
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import RequestSpec, Stresses
+from warpsmith.ops.common.spec import RequestSpec, Stresses, without_kernel
 from warpsmith.ops.gemm import api, reference
 from warpsmith.ops.gemm.packed_call import product_of
 from warpsmith.ops.gemm.request import Request as DenseRequest
@@ -49,10 +48,9 @@ class PackedSpec(RequestSpec[Case]):
             yield "strides", "with its input stored transposed", call.but(x.T.contiguous().T)
 
     def request(self, call: Call) -> Request:
-        bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
-        bound.apply_defaults()
-        arguments = {name: x for name, x in bound.arguments.items() if name != "kernel"}
-        operands = (api.packed_linear if call.function is api.linear else api.packed_gemm)(**arguments)
+        operands = (api.packed_linear if call.function is api.linear else api.packed_gemm)(
+            **without_kernel(call.named())
+        )
         make_request, arrays, options = product_of(*operands)
         return make_request(*arrays, *options)
 

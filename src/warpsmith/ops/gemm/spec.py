@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 
+from warpsmith.ops.common.spec import seeded_normal
 from warpsmith.ops.gemm import api, eager, reference
 from warpsmith.ops.gemm.cases import SUITES, GemmCase, product_sizes
 from warpsmith.ops.gemm.choose import choose
@@ -56,10 +56,8 @@ class GemmSpec(Spec[GemmCase]):
         return dataclasses.replace(case, m=m, n=n, k=k)
 
     def make(self, case: GemmCase, place: torch.device, seed: int = 0) -> Call:
-        generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
         dtype = _DTYPES[case.dtype]
-        drawn = torch.float16 if dtype == FP8 else dtype
-        normal = functools.partial(torch.randn, dtype=drawn, device=place, generator=generator)
+        normal = seeded_normal(torch.float16 if dtype == FP8 else dtype, place, seed)
         a = normal(case.m, case.k) if case.layout[0] == "n" else normal(case.k, case.m).T
         b = normal(case.k, case.n) if case.layout[1] == "n" else normal(case.n, case.k).T
         options: dict[str, Any] = {}
@@ -157,10 +155,9 @@ class GemmSpec(Spec[GemmCase]):
 
 def _arguments(call: Call) -> dict[str, Any]:
     """By name, with the operands first and in the order of a Request's."""
-    bound = inspect.signature(call.function).bind(*call.args, **call.kwargs)
-    bound.apply_defaults()
+    named = call.named()
     first = ("x", "weight", "bias") if call.function is api.linear else Request._fields[:5]
-    return {name: bound.arguments[name] for name in first} | bound.arguments
+    return {name: named[name] for name in first} | named
 
 
 def _request(call: Call) -> Request:

@@ -9,7 +9,7 @@ import torch
 
 from warpsmith.ops.common.bounds import FLOAT32, exact, rounded
 from warpsmith.ops.common.request import Request
-from warpsmith.ops.common.spec import MatrixCase, MatrixSpec, Stresses
+from warpsmith.ops.common.spec import MatrixCase, MatrixSpec, Stresses, seeded_normal
 from warpsmith.ops.gemm.api import linear
 from warpsmith.ops.gemm.cases import product_sizes
 from warpsmith.ops.gemm.packed_spec import PackedSpec
@@ -173,11 +173,8 @@ class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
         return list(dict.fromkeys([case, *(dataclasses.replace(case, granularity=x, weight_only=y) for x, y in kinds)]))
 
     def make(self, case: QuantizedCase, place: torch.device, seed: int = 0) -> Call:
-        generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
-        x, weight = (
-            uneven(torch.randn(rows, case.k, dtype=torch.bfloat16, device=place, generator=generator))
-            for rows in (case.m, case.n)
-        )
+        normal = seeded_normal(torch.bfloat16, place, seed)
+        x, weight = (uneven(normal(rows, case.k)) for rows in (case.m, case.n))
         of_input = "group" if case.granularity == "block" else case.granularity
         given = x if case.weight_only else quantized_by_pytorch(x, case.dtype, of_input)
         return Call(linear, (given, quantized_by_pytorch(weight, case.dtype, case.granularity)), {})
