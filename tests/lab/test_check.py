@@ -67,7 +67,7 @@ def test_tf32_fails_where_fp32_was_asked_for():
 
 
 def test_a_fault_is_placed_across_the_references_chunks(monkeypatch):
-    monkeypatch.setattr(reference, "_CHUNK_ELEMENTS", 200)
+    monkeypatch.setattr(reference, "CHUNK_ELEMENTS", 200)
     assert "for element (23, 39)" in fault_of(with_corner(lambda x: x + 1), FP32, k=8)
 
 

@@ -9,6 +9,7 @@ import torch
 from warpsmith.runtime.spec import Expected
 
 FLOAT32 = 2.0**-24  # half the spacing of float32 at 1
+STEEPEST = 1.13  # no activation's slope is greater
 CHUNK_ELEMENTS = 2**24  # of a reference, at a time
 
 

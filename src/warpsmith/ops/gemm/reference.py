@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from warpsmith.ops.common.bounds import CHUNK_ELEMENTS, FLOAT32, STEEPEST
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.ops.gemm.request import ACTIVATIONS, FP8, Request
 from warpsmith.runtime.spec import Expected
@@ -13,12 +14,9 @@ from warpsmith.runtime.spec import Expected
 # How products are summed: on CUDA cores; on tensor cores; or on those after a loss of their own.
 Rounding = Literal["ieee", "truncated", "tf32", "fp8", "split"]
 
-_FLOAT32 = 2.0**-24  # half the spacing of float32 at 1
 _TF32 = 2.0**-11
 _FP8_SUMS = 2.0**-9  # fp8 tensor cores keep about 14 bits of a sum, and may add 128 products to it
 _HALVES = 2.0**-19  # 2^-22 for each split, the lows' product and faint elements; the rest for truncation
-_STEEPEST = 1.13  # no activation's slope is greater
-_CHUNK_ELEMENTS = 2**24
 
 
 def expected(request: Request, shape: tuple[int, ...], rounding: Rounding) -> Iterator[Expected]:
@@ -29,7 +27,7 @@ def expected(request: Request, shape: tuple[int, ...], rounding: Rounding) -> It
         pieces: list[tuple[tuple[Any, ...], torch.Tensor]] = [((), a)]
     else:
         width = max(1, math.prod(shape), a.numel()) // max(1, a.shape[-2])
-        height = max(1, _CHUNK_ELEMENTS // max(1, width))
+        height = max(1, CHUNK_ELEMENTS // max(1, width))
         cuts = [slice(top, top + height) for top in range(0, a.shape[-2], height)]
         pieces = [((..., cut, slice(None))[: 1 + min(2, b.dim())], a[..., cut, :]) for cut in cuts]
 
@@ -45,7 +43,7 @@ def expected(request: Request, shape: tuple[int, ...], rounding: Rounding) -> It
             if addend is not None:
                 term = scale * addend.detach().expand(shape)[index].double()
                 value = value + term
-                bound = bound + 2 * _FLOAT32 * (term.abs() + value.abs())
+                bound = bound + 2 * FLOAT32 * (term.abs() + value.abs())
         value, bound = through_activation(value, bound, request.activation)
         if request.result_dtype == torch.int32:
             yield Expected(index, value, 0 * bound)
@@ -57,7 +55,7 @@ def expected(request: Request, shape: tuple[int, ...], rounding: Rounding) -> It
 def through_activation(value: torch.Tensor, bound: torch.Tensor, name: str | None) -> tuple[torch.Tensor, torch.Tensor]:
     if name is None:
         return value, bound
-    return ACTIVATIONS[name](value), _STEEPEST * bound + 16 * _FLOAT32 * value.abs()  # special functions, each to 2 ulp
+    return ACTIVATIONS[name](value), STEEPEST * bound + 16 * FLOAT32 * value.abs()  # special functions, each to 2 ulp
 
 
 def rounding_of(problem: GemmProblem) -> Rounding:
@@ -71,7 +69,7 @@ def summation_bound(spread: torch.Tensor, size: torch.Tensor, depth: int, roundi
     roundings = 4 * math.sqrt(depth)  # errors of either sign add up as a random walk
     if rounding not in ("ieee", "split"):
         roundings += depth / 4  # but tensor cores truncate, and those errors all point toward zero
-    bound = roundings * _FLOAT32 * (spread + size)
+    bound = roundings * FLOAT32 * (spread + size)
     if rounding == "fp8":
         return bound + _FP8_SUMS * (spread + size)
     return bound + _TF32 * (8 * spread + 4 * size) if rounding == "tf32" else bound

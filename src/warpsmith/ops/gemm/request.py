@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
+from warpsmith.ops.common.request import FLOATS
 from warpsmith.runtime.dispatch import is_direct, needs_gradient, operand_fault
 from warpsmith.runtime.memory import is_same, may_overlap, may_overlap_itself
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
 PRECISIONS = ("ieee", "tf32", "split")
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -112,9 +112,9 @@ def unsupported(request: Request) -> str | None:
     """Why no kernel takes this call, valid though it may be, or None."""
     fp8 = request.a.dtype == FP8 and request.kernel is not None  # which only a kernel that is asked for takes
     for operand in request[2:5] if fp8 else request[:5]:
-        if operand is not None and operand.dtype not in DTYPES:
+        if operand is not None and operand.dtype not in FLOATS:
             return f"the kernels take float16, bfloat16 and float32, not {operand.dtype}"
-    if request.result_dtype not in DTYPES:
+    if request.result_dtype not in FLOATS:
         return f"the kernels give float16, bfloat16 and float32, not {request.result_dtype}: see out_dtype"
     return operand_fault(request[:5])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from warpsmith.ops.common.bounds import dot_error, rounded, wide
+from warpsmith.ops.common.bounds import STEEPEST, dot_error, rounded, wide
 from warpsmith.ops.common.request import Request
 from warpsmith.ops.common.spec import RequestSpec, Stresses, capped, sizes
 from warpsmith.ops.moe import api
@@ -99,7 +99,7 @@ class MoeSpec(RequestSpec[MoeCase]):
             tokens, choices = (experts == expert).nonzero().T
             (gate, up), errors = (one.tensor_split(2, -1) for one in _product(x[tokens], wide(gate_up, (expert,))))
             hidden, matrix = functional.silu(gate) * up, wide(down, (expert,))
-            error = 1.13 * errors[0] * up.abs() + errors[1] * gate.abs() + 8 * rounding * hidden.abs() + least
+            error = STEEPEST * errors[0] * up.abs() + errors[1] * gate.abs() + 8 * rounding * hidden.abs() + least
             output, output_error = _product(hidden, matrix)
             output_error += (error.square() @ matrix.square().T).sqrt() + 3 * rounding * output.abs() + least
             total.index_add_(0, tokens, weights[tokens, choices, None] * output)
