@@ -7,8 +7,8 @@ from typing import NamedTuple
 from warpsmith.lab import selection
 from warpsmith.lab.compilers import Build, Compilers
 from warpsmith.lab.inspection import target
-from warpsmith.lab.jobs import Job, select_jobs, suited
-from warpsmith.runtime import files, registry
+from warpsmith.lab.jobs import Job, select_jobs
+from warpsmith.runtime import files
 from warpsmith.runtime.device import NOWHERE, Device
 from warpsmith.runtime.kernel import selector
 
@@ -53,8 +53,7 @@ def _builds(job: Job, device: Device, every_config: bool) -> list[Build]:
     spec, case = job.spec, job.cases[0]
     kernels = list(job.kernels)
     if every_config:
-        library = suited(spec.name, registry.library_names(spec.name), case.dtype)
-        for name in [name for kernel in job.kernels for name in ([kernel] if kernel else library)]:
+        for name in job.named_kernels():
             try:
                 route = spec.route(spec.make(case, NOWHERE).using(name), dataclasses.replace(device, place=NOWHERE))
             except NotImplementedError:

@@ -12,7 +12,7 @@ import torch
 from warpsmith.lab import roofline, timer
 from warpsmith.lab.checker import Reference, check
 from warpsmith.lab.compilers import compile_call
-from warpsmith.lab.jobs import COPY, Job, suited
+from warpsmith.lab.jobs import COPY, Job
 from warpsmith.lab.results import Record
 from warpsmith.lab.selection import Progress
 from warpsmith.lab.trial import compile_fault, reason_of
@@ -87,8 +87,7 @@ def _without_gpu(job: Job, device: Device, progress: Progress | None) -> list[Re
     """Checks a small version of the problem on the CPU, and compiles the real one for an H100."""
     spec, case = job.spec, job.cases[0]
     small, unplaced = spec.shrink(case), spec.make(case, NOWHERE)
-    library = suited(spec.name, registry.library_names(spec.name), case.dtype)
-    kernels = [name for kernel in job.kernels for name in ([kernel] if kernel else library)]
+    kernels = job.named_kernels()
     _compile_together(job, kernels, H100, progress)
     records = []
     for kernel in dict.fromkeys([*kernels, spec.peer(small, device)]):

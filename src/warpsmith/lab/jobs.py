@@ -34,6 +34,11 @@ class Job:
     def label(self) -> str:
         return str(self.cases[0]) + (f" to {self.cases[-1]}" if self.cases[1:] else "")
 
+    def named_kernels(self) -> list[str]:
+        """With each library kernel that suits the dtype in place of None."""
+        library = suited(self.spec.name, registry.library_names(self.spec.name), self.cases[0].dtype)
+        return [name for kernel in self.kernels for name in ([kernel] if kernel else library)]
+
     def record(self, kernel: str | None) -> Record:
         name, settings = files.split_selector(kernel or "default")
         problem = dataclasses.asdict(self.cases[0])
