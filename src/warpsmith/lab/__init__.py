@@ -17,22 +17,22 @@ if TYPE_CHECKING:
 
 __all__ = ["bench", "build", "check", "clean", "compare", "inspect", "new", "profile", "report", "tune"]
 
-_MODULES = (
-    "benchmark",
-    "building",
-    "judge",
-    "logs",
-    "comparison",
-    "inspection",
-    "starters",
-    "profiler",
-    "reporting",
-    "tuner",
-)
+_MODULES = {
+    "bench": "benchmark",
+    "build": "building",
+    "check": "judge",
+    "clean": "logs",
+    "compare": "comparison",
+    "inspect": "inspection",
+    "new": "starters",
+    "profile": "profiler",
+    "report": "reporting",
+    "tune": "tuner",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports each when it is first used, so that `import warpsmith` stays quick."""
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[__all__.index(name)]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
