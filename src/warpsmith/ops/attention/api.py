@@ -28,7 +28,7 @@ def attention(
 
     Args:
         query: Shape (B, H, L, D), or with any other leading dimensions.
-        key: Shape (B, H, S, D).
+        key: Shape (B, H, S, D). With `enable_gqa`, it and `value` may have a divisor of H heads.
         value: Shape (B, H, S, Dv).
         attn_mask: True where a query may see a key, or what to add to their score. It broadcasts to (B, H, L, S).
         dropout_p: The share of the weights to drop. It follows PyTorch's seed.
@@ -40,6 +40,9 @@ def attention(
         return_lse: Also return the natural log-sum-exp of each query's scores, as float32 of shape (B, H, L).
         key_range: Integers of shape (B, 2): each sample's first key, and the one after its last. The rest is padding.
         kernel: As for `gemm`.
+
+    Returns:
+        Shape (B, H, L, Dv), in the dtype of `query`; with `return_lse`, that and the log-sum-exp.
     """
     options = (dropout_p, is_causal, scale, enable_gqa, window, softcap, return_lse)
     results = solve(dense_request, kernel, (query, key, value, attn_mask, key_range, None), *options)
@@ -69,16 +72,26 @@ def attention_varlen(
     """Attention within each of several sequences that are packed end to end.
 
     Causality and the window are bottom-right: a sequence's last query lines up with its last key.
+    Where the kernels give NaN for bad offsets, PyTorch's path for CPU tensors raises ValueError.
 
     Args:
         q: Shape (tokens, H, D).
         k: Shape (key tokens, H or a divisor of it, D).
-        v: As `k`, with any width.
+        v: As `k`, with any width Dv.
         q_offsets: B + 1 rising integers: where each sequence starts, and where the last ends. Other tokens get zeros.
         k_offsets: The same for the keys. If either is out of order or range, the kernels' whole result is NaN.
         max_q: At least the longest sequence's queries, or the result is NaN too.
         max_k: The same for the keys.
-        is_causal: As for `attention`, and so are the rest. The log-sum-exp has shape (tokens, H).
+        is_causal: A query sees the keys up to the one that it lines up with.
+        scale: As for `attention`.
+        window: As for `attention`, counted from that key.
+        softcap: As for `attention`.
+        dropout_p: As for `attention`.
+        return_lse: As for `attention`.
+        kernel: As for `gemm`.
+
+    Returns:
+        Shape (tokens, H, Dv); with `return_lse`, that and the log-sum-exp, of shape (tokens, H).
     """
     options = (max_q, max_k, is_causal, scale, window, softcap, dropout_p, return_lse)
     return _shown(solve(varlen_request, kernel, (q, k, v, q_offsets, k_offsets, None), *options), return_lse)
@@ -101,15 +114,24 @@ def attention_decode(
     """Attention of the newest few tokens against a cache that already holds their keys and values. For inference.
 
     Causality and the window are bottom-right: the last query lines up with the last key.
+    Where the kernels give NaN for bad lengths or pages, PyTorch's path for CPU tensors raises ValueError.
 
     Args:
         q: Shape (B, H, L, D).
         k_cache: Shape (B, H or a divisor of it, S, D); or with a `page_table`, (pages, heads, page size, D).
-        v_cache: As `k_cache`, with any width.
+        v_cache: As `k_cache`, with any width Dv.
         lengths: B integers: how many keys each sample has. What lies past them is never read.
         page_table: Integers of shape (B, most pages): each sample's pages in order. A length or a page that lies
             outside the cache makes that sample's result NaN.
-        is_causal: As for `attention`, and so are the rest.
+        is_causal: A query sees the keys up to the one that it lines up with.
+        scale: As for `attention`.
+        window: As for `attention`, counted from that key.
+        softcap: As for `attention`.
+        return_lse: As for `attention`.
+        kernel: As for `gemm`.
+
+    Returns:
+        Shape (B, H, L, Dv); with `return_lse`, that and the log-sum-exp, of shape (B, H, L).
     """
     options = (is_causal, scale, window, softcap, return_lse)
     return _shown(solve(decode_request, kernel, (q, k_cache, v_cache, lengths, page_table), *options), return_lse)

@@ -31,12 +31,23 @@ def conv2d(
     precision: Precision | None = None,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.conv2d`, with a fused activation. The result is channels-last if the input is.
+    """As `torch.nn.functional.conv2d`, with a fused activation.
 
     Args:
+        input: Shape (N, C, H, W) or (C, H, W).
+        weight: Shape (K, C / groups, R, S).
+        bias: Shape (K,).
+        stride: An integer, or a pair for the rows and the columns.
+        padding: The same, of zeros on both sides; or "valid"; or with a stride of 1, "same".
+        dilation: As `stride`, between the taps of a filter.
+        groups: Cuts the channels and the filters into this many convolutions of their own.
         activation: As for `gemm`.
-        precision: For float32, "ieee" or "tf32". By default, PyTorch's setting for cuDNN's convolutions.
+        precision: For float32, "ieee" or "tf32"; "split" means "ieee" here. By default, PyTorch's setting for
+            cuDNN's convolutions.
         kernel: As for `gemm`.
+
+    Returns:
+        Shape (N, K, P, Q), with no N if the input has none. It is channels-last if the input is.
     """
     options: dict[str, Any] = {"precision": precision, "kernel": kernel}
     if getattr(input, "ndim", 4) == 3:

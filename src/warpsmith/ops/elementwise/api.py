@@ -15,41 +15,41 @@ from warpsmith.runtime.interop import to_tensors
 
 
 def add(input: Any, other: Any, *, alpha: float = 1, kernel: str | None = None) -> Any:
-    """`input + alpha * other`, as `torch.add`."""
+    """Returns `input + alpha * other`, broadcast and promoted as by `torch.add`. `other` may be a number."""
     return solve(add_request, kernel, (input, other), alpha)
 
 
 def relu(input: Any, inplace: bool = False, *, kernel: str | None = None) -> Any:
-    """As `torch.nn.functional.relu`."""
+    """Returns `max(input, 0)`, as `torch.nn.functional.relu` does: with `inplace`, in `input` itself."""
     if inplace and _is_watched(input):
         return _write_back(relu, input, kernel)
     return solve(relu_request, kernel, (input,), inplace)
 
 
 def sigmoid(input: Any, *, kernel: str | None = None) -> Any:
-    """As `torch.sigmoid`."""
+    """Returns `1 / (1 + exp(-input))`, as `torch.sigmoid` does."""
     return solve(sigmoid_request, kernel, (input,))
 
 
 def gelu(input: Any, approximate: Literal["none", "tanh"] = "none", *, kernel: str | None = None) -> Any:
-    """As `torch.nn.functional.gelu`."""
+    """Returns `input` times the normal distribution's share below it, as `torch.nn.functional.gelu` does."""
     return solve(gelu_request, kernel, (input,), approximate)
 
 
 def silu(input: Any, inplace: bool = False, *, kernel: str | None = None) -> Any:
-    """As `torch.nn.functional.silu`."""
+    """Returns `input * sigmoid(input)`, as `torch.nn.functional.silu` does: with `inplace`, in `input` itself."""
     if inplace and _is_watched(input):
         return _write_back(silu, input, kernel)
     return solve(silu_request, kernel, (input,), inplace)
 
 
 def swiglu(gate: Any, up: Any, *, kernel: str | None = None) -> Any:
-    """`silu(gate) * up`, rounded once. They have one shape and dtype, and may be the halves of one tensor."""
+    """Returns `silu(gate) * up`, rounded once. They have one shape and dtype, and may be the halves of one tensor."""
     return solve(swiglu_request, kernel, (gate, up))
 
 
 def transpose(x: Any, *, kernel: str | None = None) -> Any:
-    """A contiguous copy of `x` with its last two dimensions swapped."""
+    """Returns a contiguous copy of `x` with its last two dimensions swapped."""
     return solve(transpose_request, kernel, (x,))
 
 

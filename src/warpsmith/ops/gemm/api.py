@@ -57,10 +57,14 @@ def gemm(
         alpha: Scales the product.
         beta: Scales `c`. When it is 0, `c` is not read.
         c: Broadcasts to the result's shape.
-        out: Receives the result. It may be `c`, and may overlap no other operand.
-        out_dtype: The result's dtype. By default that of `out`, or else of `a`.
+        out: Receives the result, if no operand needs a gradient. It may be `c`, and may overlap no other operand.
+        out_dtype: The result's dtype. By default that of `out`, or else of `a`: of a `Quantized`, its
+            `source_dtype`.
         precision: For float32, "ieee", "split" or "tf32". By default, PyTorch's setting for matrix products.
         kernel: A kernel's name, such as "portable", or a name and settings: "hopper:tile_m=128".
+
+    Returns:
+        `out` if it is given, or else a new array of shape (..., M, N). A vector operand leaves out its M or N.
     """
     key = None
     if out is None and kernel is None and type(alpha) is float and type(beta) is float:
@@ -98,6 +102,9 @@ def linear(
         activation: As for `gemm`.
         precision: As for `gemm`.
         kernel: As for `gemm`.
+
+    Returns:
+        Shape (..., N), or (...) if the weight is a vector. It has the dtype of `x`, or its `source_dtype`.
     """
     key = call_key((x, weight, bias), ("linear", activation, precision)) if kernel is None else None
     if key is not None and (prepared := plans.get(key)) is not None:

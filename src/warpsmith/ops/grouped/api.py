@@ -20,6 +20,9 @@ def grouped_gemm(a: Any, b: Any, offsets: Any, *, kernel: str | None = None) -> 
         offsets: Shape (groups,), in int32 or int64: the row at which each group ends. The rows after the last group
             come out as zeros. An offset counts as at least the one before it, and as at most `rows`.
         kernel: As for `gemm`.
+
+    Returns:
+        Shape (rows, N), in the dtype of `a`.
     """
     return solve(grouped_request, kernel, (a, b, offsets))
 

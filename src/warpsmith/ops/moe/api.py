@@ -23,7 +23,7 @@ def route(logits: Any, k: int, *, renormalize: bool = True, kernel: str | None =
         kernel: As for `gemm`, for both of those ops.
 
     Returns:
-        The weights in float32 or wider, and the experts in int64, both of shape (..., k).
+        The weights in float32, or float64 for such logits, and the experts in int64: both of shape (..., k).
     """
     dtype = None if "float64" in str(getattr(logits, "dtype", "")) else torch.float32
     if not renormalize:
@@ -36,12 +36,15 @@ def moe(x: Any, weights: Any, experts: Any, gate_up: Any, down: Any, *, kernel: 
     """For each token, the weighted sum of its experts' SwiGLU MLPs. No token is dropped, and the host never waits.
 
     Args:
-        x: Shape (..., hidden). The result has its shape and dtype.
+        x: Shape (..., hidden).
         weights: Shape (..., k), in any floating-point dtype.
         experts: Shape (..., k), in int32 or int64. One outside [0, E) adds nothing.
         gate_up: Shape (E, 2 * inner, hidden): each expert's gate projection, and then its up projection.
         down: Shape (E, hidden, inner).
         kernel: As for `gemm`.
+
+    Returns:
+        The shape and dtype of `x`.
     """
     return solve(moe_request, kernel, (x, weights, experts, gate_up, down))
 

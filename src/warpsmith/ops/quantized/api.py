@@ -21,8 +21,6 @@ def quantize(
 ) -> Quantized:
     """Divides `x` by its scales, and rounds to 8 bits: to nearest, ties to even, and saturating.
 
-    The result is an operand of `gemm` and `linear`, with the last dimension of `x` along K.
-
     Args:
         x: In float32, float16 or bfloat16, with any strides.
         dtype: `torch.int8`, `torch.float8_e4m3fn` or `torch.float8_e5m2`; or "int8", "e4m3" or "e5m2".
@@ -31,6 +29,9 @@ def quantize(
         scale: A positive number, or a tensor that broadcasts to the scales. By default, each takes its
             largest element to the format's largest value.
         kernel: As for `gemm`.
+
+    Returns:
+        An operand of `gemm` and `linear`, with the shape of `x` and its last dimension along K.
     """
     (x,) = to_tensors(("x",), (x,), required=1)
     given = _given(x, scale, granularity)

@@ -9,7 +9,7 @@ from warpsmith.runtime.interop import to_tensors
 
 
 def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False, kernel: str | None = None) -> Any:
-    """Rotates pairs of channels by an angle that depends on the position. The result has the dtype and layout of `x`.
+    """Rotates pairs of channels by an angle that depends on the position.
 
     Args:
         x: Shape (B, H, S, D), with any strides.
@@ -18,6 +18,9 @@ def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False, kernel: str |
         sin: Of the same shape.
         interleaved: Whether channel 2i pairs with 2i + 1, and not channel i with i + R / 2.
         kernel: As for `gemm`.
+
+    Returns:
+        The shape and dtype of `x`, with its dimensions in the same order in memory.
     """
     return solve(rope_request, kernel, (x, cos, sin), interleaved)
 

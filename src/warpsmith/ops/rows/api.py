@@ -13,12 +13,12 @@ from warpsmith.runtime.interop import to_dtype, to_tensors
 
 
 def softmax(input: Any, dim: int, dtype: Any = None, *, kernel: str | None = None) -> Any:
-    """As `torch.softmax`."""
+    """Returns `exp(input)`, scaled to sum to 1 along `dim`, as `torch.softmax` does: in `dtype`, if that is given."""
     return solve(softmax_request, kernel, (input,), dim, dtype)
 
 
 def log_softmax(input: Any, dim: int, dtype: Any = None, *, kernel: str | None = None) -> Any:
-    """As `torch.log_softmax`."""
+    """Returns the logarithm of `softmax`, as `torch.log_softmax` does: in `dtype`, if that is given."""
     return solve(log_softmax_request, kernel, (input,), dim, dtype)
 
 
@@ -31,7 +31,10 @@ def layer_norm(
     *,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.layer_norm`. The weight and the bias may have another dtype than the input."""
+    """Returns `(input - mean) / sqrt(variance + eps) * weight + bias`, as `torch.nn.functional.layer_norm` does.
+
+    The weight and the bias may have another dtype than the input.
+    """
     return solve(layer_norm_request, kernel, (input, weight, bias), _as_tuple(normalized_shape), eps)
 
 
@@ -43,12 +46,15 @@ def rms_norm(
     *,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.rms_norm`. The weight may have another dtype than the input."""
+    """Returns `input / sqrt(mean(input * input) + eps) * weight`, as `torch.nn.functional.rms_norm` does.
+
+    The weight may have another dtype than the input. By default `eps` is float32's epsilon, or for float64 its own.
+    """
     return solve(rms_norm_request, kernel, (input, weight), _as_tuple(normalized_shape), eps)
 
 
 def add_rms_norm(x: Any, residual: Any, weight: Any, eps: float | None = None, *, kernel: str | None = None) -> Any:
-    """`rms_norm(x + residual)` along the last dimension, and `x + residual`, in one pass.
+    """Adds a residual and takes `rms_norm` of the sum along its last dimension, in one pass.
 
     Args:
         x: Shape (..., N).
@@ -56,6 +62,9 @@ def add_rms_norm(x: Any, residual: Any, weight: Any, eps: float | None = None, *
         weight: Shape (N,), or None.
         eps: As for `rms_norm`.
         kernel: As for `gemm`.
+
+    Returns:
+        `rms_norm(x + residual)` and `x + residual`, both of the shape of `x`.
     """
     return solve(add_rms_norm_request, kernel, (x, residual, weight), eps)
 

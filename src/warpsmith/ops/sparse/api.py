@@ -40,7 +40,7 @@ class Sparse(Packed):
         return self.values.dtype
 
     def to_dense(self) -> Tensor:
-        """The weight with its zeros."""
+        """The weight with its zeros, as a contiguous tensor of shape (N, K)."""
         return packing.unpack(self.values, self.metadata, *self._shape).contiguous()
 
     def extra_repr(self) -> str:
@@ -69,6 +69,9 @@ def sparsify(weight: Any, *, prune: bool = False) -> Sparse:
         weight: Shape (N, K), in float16 or bfloat16.
         prune: Whether to keep only the two largest of each four neighbours along K. Otherwise, a weight that has
             more than two nonzeros in any four is refused.
+
+    Returns:
+        A weight for `linear`. N is padded to a multiple of 256 and K of 128, which takes memory too.
     """
     (weight,) = to_tensors(("weight",), (weight,), required=1)
     if weight.dtype not in (torch.float16, torch.bfloat16):

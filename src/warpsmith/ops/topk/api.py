@@ -14,7 +14,10 @@ from warpsmith.runtime.interop import to_tensors
 def topk(
     input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, kernel: str | None = None
 ) -> Any:
-    """As `torch.topk`. The kernels always sort, and among equal values they take the first."""
+    """Returns the `values` and `indices` of the `k` largest, or smallest, along `dim`, as `torch.topk` does.
+
+    The kernels always sort, and among equal values they take the first.
+    """
     return torch.return_types.topk(tuple(solve(topk_request, kernel, (input,), k, dim, largest, sorted)))
 
 
