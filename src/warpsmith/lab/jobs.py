@@ -36,7 +36,7 @@ class Job:
 
     def named_kernels(self) -> list[str]:
         """With each library kernel that suits the dtype in place of None."""
-        library = suited(self.spec.name, registry.library_names(self.spec.name), self.cases[0].dtype)
+        library = suited_library(self.spec.name, self.cases[0].dtype)
         return [name for kernel in self.kernels for name in ([kernel] if kernel else library)]
 
     def record(self, kernel: str | None) -> Record:
@@ -50,16 +50,20 @@ def suited(op: str, names: Sequence[str], dtype: str) -> list[str]:
 
     def suits(name: str) -> bool:
         try:
-            return registry.find_kernel(op, files.split_selector(name)[0]).suits(dtype)
+            return registry.kernel_of(op, name).suits(dtype)
         except NotImplementedError:
             return True
 
     return [name for name in names if suits(name)]
 
 
+def suited_library(op: str, dtype: str) -> list[str]:
+    return suited(op, registry.library_names(op), dtype)
+
+
 def ladder(op: str, dtype: str, courses: Collection[str] | None = None) -> list[str | None]:
     """The lessons in order, and then the library's choice."""
-    library = [None] if suited(op, registry.library_names(op), dtype) else []
+    library = [None] if suited_library(op, dtype) else []
     return [*suited(op, registry.lesson_names(op, courses), dtype), *library]
 
 

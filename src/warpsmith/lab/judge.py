@@ -12,7 +12,7 @@ from warpsmith.lab.checker import Verdict
 from warpsmith.lab.jobs import check_memory, suited
 from warpsmith.lab.trial import compile_errors, trial
 from warpsmith.lab.worker import Worker, WorkerLostError
-from warpsmith.runtime import files, registry
+from warpsmith.runtime import registry
 from warpsmith.runtime.cuda.kernel import CudaKernel
 from warpsmith.runtime.device import Device, default_device
 from warpsmith.runtime.spec import Spec
@@ -127,7 +127,7 @@ class Judge:
             yield case, (finding := self._try(spec, kernel, case, self.device.emulated))
             taken += [case] * bool(finding.passed)
         # A race may never show in a GPU's results, and a stray read seldom does. The emulator sees both.
-        found = registry.find_kernel(spec.name, files.split_selector(kernel)[0])
+        found = registry.kernel_of(spec.name, kernel)
         if not self.device.emulated and isinstance(found, CudaKernel) and not found.source.has_host_code:
             for case in [case for case in taken if spec.shrink(case) == case][:_MOST_EMULATED]:
                 finding = self._try(spec, kernel, case, emulated=True)

@@ -13,7 +13,7 @@ from typing import Any
 from warpsmith._version import __version__
 from warpsmith.lab import racing, selection
 from warpsmith.lab.compilers import Compilers
-from warpsmith.lab.jobs import suited
+from warpsmith.lab.jobs import suited_library
 from warpsmith.lab.results import Record
 from warpsmith.lab.worker import Worker, WorkerLostError
 from warpsmith.runtime import cache, files, registry, tuning
@@ -51,10 +51,6 @@ class Tuned:
         return [*filter(None, [self.winner, self.heuristic]), *self.trials]
 
 
-def find(spec: Spec[Any], name: str) -> Kernel[Any, Any]:
-    return registry.find_kernel(spec.name, files.split_selector(name)[0])
-
-
 @dataclass
 class Search:
     spec: Spec[Any]
@@ -69,10 +65,12 @@ class Search:
     def __post_init__(self) -> None:
         spec = self.spec
         self._call = spec.make(self.case, NOWHERE)
-        library = suited(spec.name, registry.library_names(spec.name), self.case.dtype)
+        library = suited_library(spec.name, self.case.dtype)
         self._names = self.chosen or library
-        self._has_ordinary = bool(library) and any(find(spec, name).name in library for name in self._names)
-        identities = [(name, find(spec, name).identity) for name in self._names]
+        self._has_ordinary = bool(library) and any(
+            registry.kernel_of(spec.name, name).name in library for name in self._names
+        )
+        identities = [(name, registry.kernel_of(spec.name, name).identity) for name in self._names]
         about = (spec.name, files.stamp(spec.name), repr(self.case), identities, self.device.name, __version__)
         self._journal = cache.directory() / "tuning" / hashlib.sha256(repr(about).encode()).hexdigest()
         self._trials = _read_journal(self._journal)
@@ -145,7 +143,7 @@ class Search:
 
     def _try(self, names: Sequence[str]) -> None:
         names = [name for name in dict.fromkeys(names) if name not in self._trials]
-        compiled = [name for name in names if not isinstance(find(self.spec, name), PythonKernel)]
+        compiled = [name for name in names if not isinstance(registry.kernel_of(self.spec.name, name), PythonKernel)]
         self._tell(0, len(names), "compiling")
         errors = dict(
             zip(compiled, self.compilers.compile([(self.spec, self.case, one) for one in compiled]), strict=True)
@@ -177,7 +175,7 @@ class Search:
         base = final.get(heuristic or "")
         if base and (best.median_us or 0) * (1 + (best.noise or 0) + (base.noise or 0)) >= (base.median_us or 0):
             best = base
-        kernel = find(self.spec, best.kernel)
+        kernel = registry.kernel_of(self.spec.name, best.kernel)
         ordinary = self._has_ordinary and heuristic == first and kernel.name in registry.library_names(self.spec.name)
         entry = {
             "op": self.spec.stored_name,

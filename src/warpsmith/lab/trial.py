@@ -81,7 +81,7 @@ def _tests(spec: Spec[Any], call: Call, other: Call, device: Device) -> Verdict:
 
 
 def _first_fault_under_stress(spec: Spec[Any], call: Call) -> Verdict | None:
-    kernel = registry.find_kernel(spec.name, files.split_selector(call.kwargs["kernel"])[0])
+    kernel = registry.kernel_of(spec.name, call.kwargs["kernel"])
     for option, words, harder in spec.stresses(call):
         with contextlib.suppress(NotImplementedError):  # it may refuse
             if (option is None or kernel.takes(option)) and not (verdict := check(spec, harder)).passed:
@@ -112,5 +112,5 @@ def _on_a_busy_stream(spec: Spec[Any], call: Call, values: dict[str, torch.Tenso
 def _describe(error: Exception, spec: Spec[Any], kernel: str) -> str:
     if "CUDA error" in (text := str(error)) or text.startswith("CUDA_ERROR"):
         return f"faulted on the GPU: {text.splitlines()[0]}. --sanitize finds the line"
-    name = registry.find_kernel(spec.name, files.split_selector(kernel)[0]).name
+    name = registry.kernel_of(spec.name, kernel).name
     return f"raised {files.describe(error, Path(name))}"

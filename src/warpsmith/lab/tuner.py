@@ -5,7 +5,7 @@ import contextlib
 from warpsmith.lab import logs, selection
 from warpsmith.lab.compilers import Compilers
 from warpsmith.lab.jobs import check_memory, default_dtypes
-from warpsmith.lab.search import Search, Tuned, find
+from warpsmith.lab.search import Search, Tuned
 from warpsmith.lab.worker import Worker
 from warpsmith.runtime import registry, tuning
 from warpsmith.runtime.device import default_device
@@ -32,7 +32,8 @@ def tune(
         raise ValueError(f"{spec.name} has no library kernel: name a lesson or a file with --kernel")
     if peers := [name for name in chosen if registry.is_peer(spec.name, name)]:
         raise ValueError(f"{peers[0]} is a peer, and has nothing to tune")
-    if device.emulated and not (chosen and all(isinstance(find(spec, name), PythonKernel) for name in chosen)):
+    found = (registry.kernel_of(spec.name, name) for name in chosen)
+    if device.emulated and not (chosen and all(isinstance(kernel, PythonKernel) for kernel in found)):
         raise ValueError("tune needs a GPU: on a CPU, only a .py kernel has a speed of its own")
     if not time_limit > 0:
         raise ValueError(f"the time limit must be a positive number of seconds, got {time_limit}")

@@ -169,6 +169,11 @@ def _find_kernel(op: str, name: str, _stamp: object) -> Kernel[Any, Any]:
         raise NotImplementedError(f"kernel {name!r} cannot load: {package_fault() or error}") from error
 
 
+def kernel_of(op: str, selector: str) -> Kernel[Any, Any]:
+    """The kernel that a `kernel=` argument names, whatever settings follow."""
+    return find_kernel(op, files.split_selector(selector)[0])
+
+
 def select(op: str, selector: str, problem: Any, device: Device) -> Choice:
     """The choice that a `kernel=` argument such as "hopper" or "hopper:tile_m=128,stages=4" makes."""
     name, text = files.split_selector(selector)
