@@ -1,10 +1,10 @@
 """The CUTLASS kernels: files with host code of their own, whose headers come from an optional package."""
 
-import importlib.util
 import os
 from pathlib import Path
 
 from warpsmith.runtime.cuda.host import HostKernel
+from warpsmith.runtime.files import package_folders
 
 
 def include_folder() -> Path | None:
@@ -12,8 +12,7 @@ def include_folder() -> Path | None:
     if root := os.environ.get("CUTLASS_PATH"):
         folders = [Path(root, "include"), Path(root)]
     else:
-        spec = importlib.util.find_spec("cutlass_library")
-        folders = [Path(place, "source", "include") for place in (spec and spec.submodule_search_locations) or ()]
+        folders = [place / "source" / "include" for place in package_folders("cutlass_library")]
     return next((folder.resolve() for folder in folders if (folder / "cutlass" / "cutlass.h").is_file()), None)
 
 

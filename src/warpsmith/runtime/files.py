@@ -1,6 +1,7 @@
-"""The files that users hand us: kernels, specs, shapes and results."""
+"""Files that are not ours: users' kernels, specs, shapes and results, and other packages' folders."""
 
 import codecs
+import importlib.util
 import os
 import re
 import traceback
@@ -56,6 +57,12 @@ def user_path(variable: str, xdg_variable: str, xdg_default: str, *parts: str) -
         return path.expanduser()
     except RuntimeError:  # this user has no home, as in some containers
         return Path("/nonexistent", *path.parts[1:])
+
+
+def package_folders(name: str) -> list[Path]:
+    """Where an installed package lies, without importing it. There are none if it is missing."""
+    spec = importlib.util.find_spec(name)
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
 
 
 def describe(error: BaseException, path: Path) -> str:

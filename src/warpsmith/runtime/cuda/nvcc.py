@@ -1,7 +1,6 @@
 """Builds a `.cu` file that has its own host code into a shared library, with nvcc."""
 
 import functools
-import importlib.util
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from warpsmith.runtime import cache
 from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.cuda import headers
 from warpsmith.runtime.device import Device
+from warpsmith.runtime.files import package_folders
 
 
 class Built(NamedTuple):
@@ -28,8 +28,7 @@ class Built(NamedTuple):
 @functools.cache
 def find() -> Path | None:
     """The one that CUDA_HOME names, or that is on the PATH, or that pip installed."""
-    spec = importlib.util.find_spec("nvidia")
-    from_pip = [str(Path(root, "cu13", "bin")) for root in (spec and spec.submodule_search_locations) or ()]
+    from_pip = [str(root / "cu13" / "bin") for root in package_folders("nvidia")]
     home = [str(Path(os.environ["CUDA_HOME"], "bin"))] if os.environ.get("CUDA_HOME") else []
     found = shutil.which("nvcc", path=os.pathsep.join([*home, *os.get_exec_path(), *from_pip, "/usr/local/cuda/bin"]))
     return Path(found) if found else None

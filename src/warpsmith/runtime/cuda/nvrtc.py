@@ -6,7 +6,6 @@ We need the one that the driver takes, and a PyTorch built for CUDA 12 brings th
 
 import ctypes
 import functools
-import importlib.util
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ from warpsmith.runtime import cache
 from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.cuda import headers
 from warpsmith.runtime.device import Device, package_fault
+from warpsmith.runtime.files import package_folders
 
 _STANDARD = Path(__file__).with_name("standard.h")
 # Including one of these gives `standard.h`, or what NVRTC has built in.
@@ -64,14 +64,9 @@ def compile_cuda(text: str, path: Path, entry: str, device: Device) -> Binary:
     return Binary.from_bytes(cache.fetch(identity, build))
 
 
-def _package_folders(name: str) -> list[Path]:
-    spec = importlib.util.find_spec(name)
-    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
-
-
 def _toolkits() -> list[Path]:
     """The folders that may hold a `lib` and an `include`: those from pip, and then an installed toolkit."""
-    folders = [root / name for root in _package_folders("nvidia") for name in ("cu13", "cuda_nvrtc")]
+    folders = [root / name for root in package_folders("nvidia") for name in ("cu13", "cuda_nvrtc")]
     nvcc = shutil.which("nvcc")
     installed = (os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda")
     return folders + [Path(folder) for folder in installed if folder]
@@ -90,7 +85,7 @@ def _find(cuda_major: int | None) -> Path | None:
 
 
 def _cuda_headers() -> list[Path]:
-    triton = [folder / "backends" / "nvidia" / "include" for folder in _package_folders("triton")]
+    triton = [folder / "backends" / "nvidia" / "include" for folder in package_folders("triton")]
     cccl = [toolkit / "include" / "cccl" for toolkit in _toolkits()]
     return triton + [folder for folder in cccl if folder.is_dir()][:1]
 
