@@ -1,4 +1,4 @@
-"""Checks, times, inspects, profiles, tunes and compares kernels. Each command of `warpsmith` is a function here."""
+"""Checks, times, inspects, profiles, tunes and compares kernels. The commands that do so are functions here."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

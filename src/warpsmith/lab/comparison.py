@@ -24,9 +24,11 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """Attributes:
-    changes: One for each of our kernels on each problem. Peers are left out.
-    differences: What differs between the two machines or their software, in words.
+    """What changed between two results files.
+
+    Attributes:
+        changes: One for each of our kernels on each problem. Peers are left out.
+        differences: What differs between the two machines or their software, in words.
     """
 
     changes: list[Change]

@@ -21,17 +21,19 @@ _TIME_LIMIT = 300.0
 
 @dataclass
 class Profile:
-    """Attributes:
-    record: The call's time, as `bench` gives it.
-    roofs: The `gbps` of a copy and the `tflops` of cuBLAS on this GPU.
-    roof: "memory" or "arithmetic": which of those is this problem's limit.
-    share: Of that limit, that the call reaches.
-    launch: The name of its longest launch, which the rest describes.
-    busy: How busy each part of the GPU was, in percent of its peak.
-    bound: What holds it back.
-    lesson: Where to read about that.
-    report: The `.ncu-rep` file, for Nsight Compute's window.
-    unavailable: Why there are no counters, if there are none.
+    """What bounds one call.
+
+    Attributes:
+        record: The call's time, as `bench` gives it.
+        roofs: The `gbps` of a copy and the `tflops` of cuBLAS on this GPU.
+        roof: "memory" or "arithmetic": which of those is this problem's limit.
+        share: Of that limit, that the call reaches.
+        launch: The name of its longest launch, which the rest describes.
+        busy: How busy each part of the GPU was, in percent of its peak.
+        bound: What holds it back.
+        lesson: Where to read about that.
+        report: The `.ncu-rep` file, for Nsight Compute's window.
+        unavailable: Why there are no counters, if there are none.
     """
 
     record: Record

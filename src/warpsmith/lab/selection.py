@@ -54,7 +54,7 @@ def shapes_of(shapes: Shapes) -> list[tuple[int, ...]]:
 
 
 def sweep(text: str) -> list[int]:
-    """ "256,512" is those, "256:4096" doubles from one to the other, and "256:4096:256" goes in steps."""
+    """From `--sizes`: "256,512" is those, "256:4096" doubles from one to the other, and "256:4096:256" steps."""
     sizes: list[int] = []
     for part in text.split(","):
         if not re.fullmatch(r"\s*[1-9]\d{0,11}(\s*:\s*[1-9]\d{0,11}){0,2}\s*", part, re.ASCII):

@@ -78,10 +78,6 @@ def call_key(tensors: tuple[Any, ...], modes: tuple[Any, ...]) -> tuple[Any, ...
         if tensors[0].dtype is torch.float32:
             key.append(float32_precision())
         hash(modes)
-    except (
-        AttributeError,
-        RuntimeError,
-        TypeError,
-    ):  # a missing, sparse or batched tensor, or an unhashable mode
+    except (AttributeError, RuntimeError, TypeError):  # a missing, sparse or batched tensor, or an unhashable mode
         return None
     return tuple(key)
