@@ -20,7 +20,7 @@ def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False, kernel: str |
         kernel: As for `gemm`.
 
     Returns:
-        The shape and dtype of `x`, with its dimensions in the same order in memory.
+        The shape and dtype of `x`. The kernels also keep the order of its dimensions in memory.
     """
     return solve(rope_request, kernel, (x, cos, sin), interleaved)
 
