@@ -2,7 +2,25 @@ site_name: Warpsmith
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  features: [content.code.copy, navigation.footer, navigation.tabs, navigation.top]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            separate_signature: true
+            line_length: 88
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            inherited_members: true
+            filters: ["!^_", "!^OP$", "!extra_"]
+            merge_init_into_class: true
+            docstring_section_style: list
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -11,8 +29,12 @@ markdown_extensions:
       check_paths: true
   - toc: { permalink: true }
 nav:
-  - Learn:
+  - Start:
       - index.md
+      - install.md
+      - quickstart.md
+  - Learn:
+      - learn/index.md
       - GEMM on CUDA cores: learn/cuda-cores.md
       - GEMM on tensor cores: learn/tensor-cores.md
       - GEMM on Hopper: learn/hopper.md
@@ -22,29 +44,45 @@ nav:
       - Attention: learn/attention.md
       - Attention in the library: learn/attention-kernels.md
       - Convolution: learn/convolution.md
-  - Ideas:
-      - learn/roofline.md
-      - learn/coalescing.md
-      - learn/bank-conflicts.md
-      - learn/occupancy.md
-  - Models:
+      - Ideas:
+          - learn/roofline.md
+          - learn/coalescing.md
+          - learn/bank-conflicts.md
+          - learn/occupancy.md
+  - Guides:
       - models.md
-      - accelerate.md
       - distributed.md
-  - Lab:
       - guide.md
       - own-kernels.md
       - tuning.md
-      - lab.md
-  - Reference:
+  - Ops:
       - gemm.md
       - precision.md
       - ops.md
       - attention.md
       - conv.md
       - moe.md
+      - accelerate.md
+  - Reference:
+      - api.md
+      - commands.md
+      - lab.md
       - kernel-files.md
       - emulator.md
       - cpp.md
+  - Results:
       - benchmarks.md
+      - accuracy.md
+      - support.md
+  - Project:
       - architecture.md
+      - contributing.md
+  - 中文:
+      - zh/install.md
+      - zh/quickstart.md
+      - zh/cuda-cores.md
+      - zh/tensor-cores.md
+      - zh/hopper.md
+      - zh/memory.md
+      - zh/attention.md
+      - zh/tuning.md

@@ -2,10 +2,12 @@
 
 import io
 import itertools
+from statistics import geometric_mean
 
 import matplotlib as mpl
 import numpy as np
 from doc_lessons import ceilings, problems_of, profiles_of, rate, short
+from doc_tables import ours
 from matplotlib.figure import Figure
 
 mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "docs", "font.size": 9, "axes.titlesize": 10})
@@ -16,6 +18,43 @@ PASTELS = mpl.colormaps["Set3"].colors
 def panels(rows, cols, width, height, **options):
     figure = Figure(figsize=(width, height), layout="constrained")
     return figure, figure.subplots(rows, cols, squeeze=False, **options).ravel()
+
+
+SUITES = {
+    "gemm-square": "GEMM, square, 16 bits",
+    "gemm-ragged": "GEMM, unaligned",
+    "gemm-pitch": "GEMM, pitch of 16 bytes",
+    "gemm-split": "float32 on tensor cores",
+    "gemm-fp8": "fp8 GEMM",
+    "gemm-weight-only": "8-bit weights, few tokens",
+    "gemm-sparse": "2:4 sparse",
+    "attention-forward": "attention",
+    "attention-backward": "attention, backward",
+    "conv-nhwc": "convolution, dense",
+    "conv-others": "convolution, other kinds",
+    "moe": "mixture of experts",
+    "rows-forward": "softmax and norms",
+    "topk": "top-k",
+}
+PEERS = {"cublas": "cuBLAS", "cudnn": "cuDNN", "cusparselt": "cuSPARSELt", "torch": "PyTorch", "copy": "a copy"}
+
+
+def suites():
+    figure, (plot,) = panels(1, 1, 7, 0.24 * len(SUITES) + 0.7)
+    for row, suite in enumerate(SUITES):
+        ratios = [one.ratio for one in ours(suite)]
+        mean = geometric_mean(ratios)
+        plot.plot([min(ratios), max(ratios)], [row, row], color=GREY)
+        plot.plot(mean, row, "o", color=BLUE if round(mean, 2) >= 1 else ORANGE)
+        plot.annotate(f"{mean:.2f}", (max(ratios), row), (7, 0), textcoords="offset points", va="center")
+    plot.axvline(1, color="black", linewidth=0.6)
+    plot.set_xscale("log", base=2)
+    plot.set_xticks(ticks := [0.25, 0.5, 1, 2, 4, 8], [f"{tick:g}x" for tick in ticks])
+    plot.set_yticks(range(len(SUITES)), [f"{name}, vs {PEERS[ours(suite)[0].peer]}" for suite, name in SUITES.items()])
+    plot.set_xlabel("speed-up on an H100: geometric mean, and worst to best")
+    plot.invert_yaxis()
+    plot.spines[["top", "right"]].set_visible(False)
+    return figure
 
 
 def ladder(suite, *ops):
@@ -161,7 +200,7 @@ def everything():
         "ladder-reductions": ladder("lessons-memory", "softmax", "layer_norm", "rms_norm"),
         "ladder-attention": ladder("lessons-attention"),
     }
-    for draw in (roofline, sectors, outer_product, banks, tile_order, buffering, pingpong, stream_k):
+    for draw in (suites, roofline, sectors, outer_product, banks, tile_order, buffering, pingpong, stream_k):
         figures[draw.__name__.replace("_", "-")] = draw()
     texts = {}
     for name, figure in figures.items():

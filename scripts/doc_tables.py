@@ -65,6 +65,15 @@ def models(*suites: str) -> str:
     return table("step|ms:|GiB:|peer|its ms:|its GiB:|ratio:", (row for one in suites for row in rows(one)))
 
 
+def errors(*suites: str) -> str:
+    def row(suite: str) -> list[object]:
+        _, records = results.load(RESULTS / f"{suite}.json")
+        worst = (max(one.error or 0 for one in records if (one.kernel == one.peer) == side) for side in (False, True))
+        return [f"`{suite}`", f"{next(worst):.2f}", records[0].peer, f"{next(worst):.2f}"]
+
+    return table("suite|ours:|peer|its:", map(row, suites))
+
+
 def precisions() -> str:
     rows = (
         [one["name"], f"{one['us_4096']:.0f}", f"{one['us_16']:.1f}", f"{one['error']:.1e}", f"{one['bits']:.1f}"]

@@ -9,15 +9,18 @@ from pathlib import Path
 
 import pytest
 
+import warpsmith as ws
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+CHINESE = [page for page in PAGES if "zh" in page.relative_to(ROOT).parts or page.stem.endswith(".zh")]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [x for x in PAGES if examples(x) and x not in CHINESE], ids=lambda page: page.name)
 def test_examples_run(page, fallback_allowed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -40,6 +43,30 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("page", CHINESE, ids=lambda page: page.name)
+def test_a_chinese_page_says_how_it_was_made_and_shares_the_code_tables_and_figures(page):
+    def shared(text):
+        fences = re.findall(r"^```.*?^```", text, re.DOTALL | re.MULTILINE)
+        code = [re.sub(r" +# .*", "", fence) for fence in fences]
+        return code, re.findall(r"<!-- generated: .*", text), re.findall(r"figures/\S+svg", text)
+
+    original = re.search(r"本页由模型翻译自\[英文原文\]\((.*?)\)", text := page.read_text())[1]
+    assert shared(text) == shared((page.parent / original).read_text())
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: warpsmith\.(.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted([*listed, "__version__"]) == sorted(ws.__all__)
+
+
+def test_the_support_table_is_of_todays_kernels(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from record_support import PATH, cells, kernel_for
+
+    recorded = {(one["op"], one["dtype"], one["arch"]): one["kernel"] for one in json.loads(PATH.read_text())}
+    assert recorded == {cell: kernel_for(*cell) for cell in cells()}, "run scripts/record_support.py"
 
 
 def test_every_lesson_is_on_a_page():
