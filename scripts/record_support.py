@@ -32,12 +32,11 @@ def cells() -> Iterator[Cell]:
 
 def kernel_for(op: str, dtype: str, arch: int) -> str | None:
     """The one that an ordinary call of the op's default shape takes, if any does."""
-    spec = registry.find_spec(op)
-    try:
-        choice = spec.route(spec.make(spec.case(spec.default_shapes[0], dtype), NOWHERE), KNOWN_GPUS[arch]).choice
-    except NotImplementedError:
+    spec, gpu = registry.find_spec(op), KNOWN_GPUS[arch]
+    route = spec.route(spec.make(spec.case(spec.default_shapes[0], dtype), NOWHERE), gpu)
+    if route.choice is None or route.choice.kernel.refusal(route.problem, gpu):
         return None
-    return choice and choice.kernel.name
+    return route.choice.kernel.name
 
 
 def compiled(op: str, dtype: str, arch: int) -> dict[str, object]:

@@ -22,7 +22,7 @@ from warpsmith.runtime.program import KernelFault
 
 _OP = "An op, such as gemm, or a spec's .py file."
 _KERNEL = "A kernel, or a .cu or .py file; NAME:key=value,... gives settings."
-_DTYPE = "bf16, fp16 or fp32; for gemm also tf32 or fp8."
+_DTYPE = "bf16, fp16 or fp32; for gemm also tf32, split or fp8; for gemm_quantized int8, e4m3 or e5m2."
 _SHAPE = "MxNxK, ROWSxCOLS, or for attention BxHxLxD."
 
 

@@ -88,7 +88,8 @@ def _gpus() -> Iterator[Finding]:
 def _self_test() -> Iterator[Finding]:
     device, spec = default_device(), registry.find_spec("gemm")
     for kernel in registry.library_names("gemm"):
-        call = spec.make(spec.case((144,), "fp32" if kernel == "simt" else "fp16"), device.place)
+        dtype = next(one for one in ("fp16", "fp32", "split") if registry.find_kernel("gemm", kernel).suits(one))
+        call = spec.make(spec.case((144,), dtype), device.place)
         topic = f"gemm {kernel}"
         try:
             fault = check(spec, call.using(kernel)).fault

@@ -26,7 +26,10 @@ def cross_entropy(
     *,
     kernel: str | None = None,
 ) -> Any:
-    """As `torch.nn.functional.cross_entropy`. On a GPU, a label out of range makes its loss and gradients NaN."""
+    """Returns the loss, as `torch.nn.functional.cross_entropy` does.
+
+    On a GPU, a label out of range makes its loss and gradients NaN.
+    """
     options = (size_average, ignore_index, reduce, reduction, label_smoothing)
     return solve(cross_entropy_request, kernel, (input, target, weight), *options)
 
@@ -41,7 +44,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     kernel: str | None = None,
 ) -> Any:
-    """The cross-entropy of the logits `x @ weight.T`, of which the kernels hold only a part at a time.
+    """Returns the cross-entropy of the logits `x @ weight.T`, of which the kernels hold only a part at a time.
 
     Args:
         x: Shape (..., H).
