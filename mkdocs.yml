@@ -1,4 +1,6 @@
 site_name: Warpsmith
+use_directory_urls: false # so that site/index.html works with no server
+extra_css: [style.css]
 theme:
   name: material
   font: false

@@ -46,7 +46,7 @@ def suites():
         mean = geometric_mean(ratios)
         plot.plot([min(ratios), max(ratios)], [row, row], color=GREY)
         plot.plot(mean, row, "o", color=BLUE if round(mean, 2) >= 1 else ORANGE)
-        plot.annotate(f"{mean:.2f}", (max(ratios), row), (7, 0), textcoords="offset points", va="center")
+        plot.annotate(f"{mean:.2f}", (1.01, row), xycoords=("axes fraction", "data"), va="center")
     plot.axvline(1, color="black", linewidth=0.6)
     plot.set_xscale("log", base=2)
     plot.set_xticks(ticks := [0.25, 0.5, 1, 2, 4, 8], [f"{tick:g}x" for tick in ticks])
