@@ -35,6 +35,8 @@ SUITES = {
     "moe": "mixture of experts",
     "rows-forward": "softmax and norms",
     "topk": "top-k",
+    "model-train": "Llama, training",
+    "model-decode": "Llama, decoding",
 }
 PEERS = {"cublas": "cuBLAS", "cudnn": "cuDNN", "cusparselt": "cuSPARSELt", "torch": "PyTorch", "copy": "a copy"}
 

@@ -38,7 +38,8 @@ def summary(*suites: str) -> str:
 
 
 def problems(*suites: str) -> str:
-    return _problems(record for suite in suites for record in ours(suite))
+    """Each is SUITE, or SUITE/PEER."""
+    return _problems(record for suite in suites for record in ours(*suite.split("/")))
 
 
 def three_peers(*suites: str) -> str:

@@ -3,18 +3,24 @@
 #   scripts/record_gpu_tests.sh FOLDER [PART...]
 # A part that is not named keeps the summary that it had.
 set -uo pipefail
-all=(tests memcheck-attention memcheck-precision memcheck-conv-moe memcheck-others racecheck racecheck-gluon)
+all=(tests triton-pinned triton-newest memcheck-attention memcheck-precision memcheck-conv-moe memcheck-others racecheck racecheck-gluon)
 summary=${1:?name a folder}/tests.txt
 shift
 logs=$(mktemp -d)
 status=0
+
+machine() {
+    python3 -c 'import torch, triton
+print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}")'
+}
+machine >/dev/null || exit 2
 
 # Runs a command, and keeps what matters of its output in $logs/$part.txt. Like reports are counted as one.
 run() {
     local log=$logs/$part.log result=0
     "$@" >"$log" 2>&1 || result=$?
     {
-        echo "== $part: $(date -u +%F), $machine"
+        echo "== $part: $(date -u +%F), $(machine)"
         printf '$ %s\n' "${*@Q}" | sed -E "s/'([^' |]*)'/\1/g"
         grep -E '^(FAILED|ERROR|SKIPPED) |[0-9]+ (passed|failed)|SUMMARY' "$log"
         grep -E 'Race reported|Invalid __|  and (Read|Write)' "$log" | sed -E 's/^.*=+ +//; s/\+0x\w+//; s/ \[.*//' |
@@ -41,15 +47,21 @@ racecheck() {
     run "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" "$@"
 }
 
-machine=$(python3 -c '
-import torch, triton
-print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}")
-') || exit 2
+# Each release of Triton places its barriers differently. It is installed in $TRITONS/$part, unless that is there already.
+# The heavy tests stay out, since PyTorch's compiler needs its own Triton.
+under_triton() {
+    local folder=${TRITONS:-$logs}/$part
+    [ -d "$folder" ] || python3 -m pip install --quiet --no-deps --target "$folder" "$1" || return
+    PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} \
+        run "${pytest[@]}" -n auto --dist worksteal -m "gpu and not heavy" --ignore=tests/{lab,lessons}
+}
 
 # One after another: together they need more memory than the GPU has.
 for part in "${@:-${all[@]}}"; do
     case $part in
     tests) run "${pytest[@]}" -n auto --dist worksteal -m gpu ;;
+    triton-pinned) under_triton "$(grep -o '^triton==[0-9.]*' requirements-dev.txt)" ;;
+    triton-newest) under_triton triton ;;
     memcheck-attention) memcheck tests/attention ;;
     memcheck-precision) memcheck tests/precision ;;
     memcheck-conv-moe) memcheck tests/conv tests/moe ;;

@@ -185,6 +185,7 @@ class SwigluBackwardSpec(_GradientSpec):
 
 class SwigluAgainBackwardSpec(SwigluBackwardSpec):
     op = operators.SWIGLU_AGAIN_BACKWARD
+    suites = {name: Suite(one.cases, "copy") for name, one in _GradientSpec.suites.items()}  # noqa: RUF012
 
     def __init__(self) -> None:
         super().__init__()
