@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
+# Nothing is compiled when it is installed, so without the bytecode cache each of the tests' processes would parse PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: bench test coverage lint hooks docs site
 
 bench: $(READY)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -89,6 +90,14 @@ def route_of(a, b, gpu=H100, **options):
 def plan_of(a, b, gpu=H100, **options):
     _, choice, problem, _, _ = route_of(a, b, gpu, **options)
     return choice.kernel.plan(problem, choice.config, gpu)
+
+
+def under_each_triton(values, *chosen):
+    """As parameters, of which only the chosen have the mark `compiles`."""
+    marks = [[pytest.mark.compiles] * (one in chosen) for one in values]
+    assert sum(map(len, marks)) == len(chosen)
+    spread = [one if isinstance(one, tuple) else (one,) for one in values]
+    return [pytest.param(*one, marks=own) for one, own in zip(spread, marks, strict=True)]
 
 
 def barrier_offsets(binary):

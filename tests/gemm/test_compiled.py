@@ -3,12 +3,10 @@
 import re
 
 import pytest
-from support import BF16, FP16, FP32, Target, route_of, sound_binaries
+from support import BF16, FP16, FP32, Target, route_of, sound_binaries, under_each_triton
 
 from warpsmith.ops.gemm.hopper_choice import TILES
 from warpsmith.runtime.device import H100, KNOWN_GPUS
-
-pytestmark = pytest.mark.compiles
 
 META = Target("meta")
 TENSOR_CORES = {75: "FFMA", 80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
@@ -22,7 +20,9 @@ def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
     return {binary.name: binary for binary in binaries}
 
 
-@pytest.mark.parametrize(("tile_m", "tile_n", "step_bytes", "consumers"), TILES)
+@pytest.mark.parametrize(
+    ("tile_m", "tile_n", "step_bytes", "consumers"), under_each_triton(TILES, TILES[1], TILES[6], TILES[-1])
+)
 def test_every_hopper_tile(tile_m, tile_n, step_bytes, consumers):
     kernel = f"hopper:tile_m={tile_m},tile_n={tile_n},tile_k={step_bytes // 2},consumers={consumers},split_k=1"
     binary = compile_call(*META.factors(4096, 4096, 4096, "nt"), kernel=kernel)["gemm_hopper"]
@@ -34,13 +34,22 @@ def test_every_hopper_tile(tile_m, tile_n, step_bytes, consumers):
     ("shape", "layout", "dtype", "options", "launches"),
     [
         ((4096, 4096, 4096), "tn", FP16, {}, ["hopper"]),
-        ((4096, 4096, 4096), "nn", FP32, {"precision": "tf32"}, ["pack", "hopper"]),
+        pytest.param(
+            (4096, 4096, 4096), "nn", FP32, {"precision": "tf32"}, ["pack", "hopper"], marks=pytest.mark.compiles
+        ),
         ((4095, 4097, 4093), "nt", BF16, {}, ["pack", "hopper"]),
         ((8192, 50257, 768), "nt", BF16, {"bias": True}, ["hopper"]),
         ((8192, 3072, 768), "nt", BF16, {"bias": True, "activation": "gelu_tanh", "saves": True}, ["hopper"]),
         ((8192, 8192, 8192), "nt", BF16, {"bias": True, "activation": "gelu", "c": True}, ["hopper"]),
         ((4096, 4097, 4096), "nt", BF16, {"bias": True, "activation": "silu", "c": True}, ["hopper"]),
-        ((256, 256, 65536), "nt", BF16, {"bias": True, "activation": "relu"}, ["hopper", "sum_slices"]),
+        pytest.param(
+            (256, 256, 65536),
+            "nt",
+            BF16,
+            {"bias": True, "activation": "relu"},
+            ["hopper", "sum_slices"],
+            marks=pytest.mark.compiles,
+        ),
         ((5, 8192, 4096), "nt", BF16, {"bias": True, "c": True, "out_dtype": FP32}, ["hopper"]),
         ((1, 4096, 4095), "nt", BF16, {}, ["portable", "sum_slices"]),
     ],
@@ -69,27 +78,15 @@ def test_portable_on_every_architecture(arch, dtype, request):
     assert re.search(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128" if arch >= 80 else r"LDG\.E\.128", binary.sass)
 
 
-@pytest.mark.parametrize("arch", KNOWN_GPUS)
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [
-        ((2048, 2048, 2048), BF16),
-        ((2048, 2048, 2048), FP32),
-        ((1023, 1025, 77), FP16),
-        ((8, 512, 4096), FP16),
-        ((512, 8, 4096), FP16),
-    ],
-    ids=str,
-)
-def test_portable_with_an_epilogue(arch, shape, dtype, request):
-    a, b = META.factors(*shape, "nn", dtype)
-    options = {
-        "bias": META.randn(shape[1]),
-        "activation": "gelu_tanh",
-        "precision": "tf32",
-        "kernel": "portable",
-    }
+@pytest.mark.parametrize("arch", under_each_triton(KNOWN_GPUS, 75, 80, 100, 120))
+def test_portable_with_an_epilogue(arch, request):
+    """By default, another architecture than sm_90 gets only the first case."""
     every_config = request.config.getoption("--every-config")
-    assert compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, **options)[
-        "gemm_portable"
-    ].matrix_instruction
+    cases = [((2048, 2048, 2048), FP32), ((2048, 2048, 2048), BF16)]
+    cases += [(shape, FP16) for shape in ((1023, 1025, 77), (8, 512, 4096), (512, 8, 4096))]
+    options = {"activation": "gelu_tanh", "precision": "tf32", "kernel": "portable", "every_config": every_config}
+    for shape, dtype in cases if every_config or arch == 90 else cases[:1]:
+        binaries = compile_call(
+            *META.factors(*shape, "nn", dtype), KNOWN_GPUS[arch], bias=META.randn(shape[1]), **options
+        )
+        assert binaries["gemm_portable"].matrix_instruction

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import MEMORY_BOUND, sound_binaries
+from support import MEMORY_BOUND, sound_binaries, under_each_triton
 
 from warpsmith.runtime import registry
 from warpsmith.runtime.arguments import split
@@ -16,8 +16,13 @@ def plan_for(op, shape=None, gpu=H100, dtype="bf16", kernel=None):
     return route.choice.plan(route.problem, gpu)
 
 
-@pytest.mark.compiles
-@pytest.mark.parametrize("op", [op for op in MEMORY_BOUND if not op.startswith("linear")])
+@pytest.mark.parametrize(
+    "op",
+    under_each_triton(
+        [op for op in MEMORY_BOUND if not op.startswith("linear")],
+        *("gelu", "softmax", "layer_norm_backward", "cross_entropy", "rope", "topk"),
+    ),
+)
 def test_each_moves_whole_vectors(op):
     plan = plan_for(op)
     _, main = max(zip(plan.launches, sound_binaries(plan), strict=True), key=lambda step: step[0].grid)

@@ -88,11 +88,10 @@ def _gpus() -> Iterator[Finding]:
 def _self_test() -> Iterator[Finding]:
     device, spec = default_device(), registry.find_spec("gemm")
     for kernel in registry.library_names("gemm"):
-        dtype = next(one for one in ("fp16", "fp32", "split") if registry.find_kernel("gemm", kernel).suits(one))
-        call = spec.make(spec.case((144,), dtype), device.place)
         topic = f"gemm {kernel}"
         try:
-            fault = check(spec, call.using(kernel)).fault
+            dtype = next(filter(registry.find_kernel("gemm", kernel).suits, ("fp16", "fp32", "split")))
+            fault = check(spec, spec.make(spec.case((144,), dtype), device.place).using(kernel)).fault
         except NotImplementedError as refusal:
             yield Finding(topic, f"not run: {str(refusal).partition(': ')[2]}")
             continue

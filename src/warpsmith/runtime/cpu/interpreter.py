@@ -7,6 +7,7 @@ leaves `triton.language` patched.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -37,10 +38,15 @@ def interpret(function: Any, grid: Grid, arguments: tuple[Any, ...], values: Seq
             function(*bound)
 
 
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    return upstream.InterpretedFunction(function).rewrite()
+
+
 @contextlib.contextmanager
 def _interpreting(builder: InterpreterBuilder) -> Iterator[None]:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return upstream.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+        return _rewritten(function.fn)(*args, **kwargs)
 
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, upstream, "interpreter_builder", upstream.interpreter_builder)
@@ -100,7 +106,7 @@ def _scalar(value: float, storage: type, dtype: tl.dtype) -> tl.tensor:
 
 
 def _is_bfloat16(operand: Any) -> bool:
-    return isinstance(operand, TensorHandle) and operand.dtype.scalar == tl.bfloat16
+    return isinstance(operand, TensorHandle) and operand.dtype.scalar.name == "bf16"  # quicker than ==
 
 
 def _widened(operand: Any) -> Any:
@@ -157,7 +163,9 @@ class _Builder(InterpreterBuilder):
         super().create_masked_store(pointers, value, mask, *rest, **named)
 
     def _check_bounds(self, access: str, pointers: TensorHandle, mask: TensorHandle) -> None:
-        addresses = pointers.data[np.broadcast_to(mask.data != 0, pointers.data.shape)]
+        addresses = pointers.data
+        if not mask.data.all():
+            addresses = addresses[np.broadcast_to(mask.data != 0, addresses.shape)]
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             if not any(low in memory and high in memory for memory in self._spans):
