@@ -8,6 +8,7 @@ services:
     volumes:
       - .:/warpsmith
       - cache:/root/.cache
+      - state:/root/.local # tuned configs and logs
     deploy:
       resources:
         reservations:
@@ -18,3 +19,4 @@ services:
 
 volumes:
   cache:
+  state:

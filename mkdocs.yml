@@ -1,6 +1,7 @@
 site_name: Warpsmith
 use_directory_urls: false # so that site/index.html works with no server
 extra_css: [style.css]
+hooks: [scripts/site_hooks.py]
 theme:
   name: material
   font: false

@@ -50,7 +50,7 @@ def test_a_chinese_page_says_how_it_was_made_and_shares_the_code_tables_and_figu
     def shared(text):
         fences = re.findall(r"^```.*?^```", text, re.DOTALL | re.MULTILINE)
         code = [re.sub(r" +# .*", "", fence) for fence in fences]
-        return code, re.findall(r"<!-- generated: .*", text), re.findall(r"figures/\S+svg", text)
+        return code, re.findall(r"<!-- generated: .*", text), re.findall(r"figures/\S+svg|src/warpsmith/\S+\)", text)
 
     original = re.search(r"本页由模型翻译自\[英文原文\]\((.*?)\)", text := page.read_text())[1]
     assert shared(text) == shared((page.parent / original).read_text())
@@ -70,7 +70,9 @@ def test_the_support_table_is_of_todays_kernels(monkeypatch):
 
 
 def test_every_lesson_is_on_a_page():
-    included = set(re.findall(r'--8<-- "(lessons/.*)"', "".join(page.read_text() for page in PAGES)))
+    included = set(
+        re.findall(r"\]\(\.\./\.\./src/warpsmith/(lessons/.*)\)", "".join(page.read_text() for page in PAGES))
+    )
     package = ROOT / "src" / "warpsmith"
     assert included == {str(path.relative_to(package)) for path in package.glob("lessons/*/*.cu*")}
 

@@ -26,8 +26,10 @@ jobs:
       - name: Test
         run: scripts/record_gpu_tests.sh measured
       - name: Measure
+        if: ${{ !cancelled() }}
         run: python scripts/record_suites.py measured
       - name: Compare
+        if: ${{ !cancelled() }}
         run: |
           status=0
           for new in measured/*.json; do

@@ -61,6 +61,11 @@ def test_comparing_runs_with_nothing_in_common_is_an_error(tmp_path, new):
     assert (result.exit_code, "no kernel that both timed" in result.output) == (2, True)
 
 
+def test_comparing_runs_with_no_gpu_says_so(tmp_path):
+    path = saved(tmp_path / "old.json", record(median_us=None, code={"registers": 32}))
+    assert "a run with no GPU" in command("compare", path, path).output
+
+
 @pytest.mark.parametrize(
     "text", ["", "[]", '{"format": 1}', '{"format": 1, "environment": {}, "records": [{"op": 3}]}']
 )

@@ -141,6 +141,13 @@ def test_measuring_leaves_a_growing_rope_table_as_it_was():
     assert_same_step(*pair(model, example_inputs=batch()), batch())
 
 
+def test_options_that_a_second_call_cannot_heed_warn():
+    report = ws.accelerate(model := tiny("llama"))
+    assert "on the CPU" in str(report)
+    with pytest.warns(UserWarning, match=r"undo\(\) its report first"):
+        ws.accelerate(model, skip="loss")
+
+
 def test_undo_after_something_has_wrapped_a_forward():
     report = ws.accelerate(model := tiny("llama"), force=True)
     model.forward, model.lm_head.forward = model.forward, model.lm_head.forward
@@ -257,10 +264,11 @@ def test_a_prompt_in_two_parts(place, cache):
     assert_near(ours(ids[:, 8:], mask, past_key_values=past).logits, theirs(ids, mask).logits[:, 8:])
 
 
-def test_by_default_pytorch_keeps_float32_and_dropout(h100, attention_calls):
+def test_by_default_pytorch_keeps_float32_dropout_and_training_wide_heads(h100, attention_calls):
     ours, theirs = pair(tiny("mistral"), force=False)
     assert_same_step(ours, theirs, batch())
     pair(tiny("llama", dtype=BF16, attention_dropout=0.1), force=False)[0](**batch())
+    pair(tiny("llama", dtype=BF16, head_dim=192), force=False)[0](**batch())
     assert not attention_calls
     with torch.autocast("cpu", BF16):
         assert ours(**batch()).logits is None

@@ -61,8 +61,12 @@ def print_results(console: Console, records: Sequence[Record], device: Device, b
     if device.emulated and is_model:
         console.print("No GPU was timed. A small model was checked, with every kernel emulated.")
     elif device.emulated:
-        console.print("No GPU was timed. Checks and counts are of a small size; the code is compiled for an H100.")
-        console.print("`--kernel NAME` shows a lesson's counts by line. `warpsmith doctor` says what a GPU run needs.")
+        sizes = {one.note for one in records if one.passed and one.note}
+        small = f"Each was {sizes.pop()}" if len(sizes) == 1 else "Checks and counts are of a small size"
+        console.print(f"No GPU was timed. {small}; the code is compiled for an H100.")
+        if not by_line:
+            console.print("`--kernel NAME` shows a lesson's counts by line.")
+        console.print("`warpsmith doctor` says what a GPU run needs.")
     else:
         peers = " or ".join(dict.fromkeys(record.peer for record in records))
         console.print(f"ratio: the time of {peers} over the kernel's on {device.name}, so above 1 is faster.")

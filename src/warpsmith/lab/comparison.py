@@ -44,6 +44,11 @@ def compare(old: selection.Name, new: selection.Name, *, tolerance: float = TOLE
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"the tolerance is a share of the time, such as 0.05; got {tolerance}")
     (was, before), (now, after) = (results.load(Path(path)) for path in (old, new))
+    for path, records in ((old, before), (new, after)):
+        if any(one.code for one in records) and not any(one.median_us for one in records):
+            raise ValueError(
+                f"{path} is of a run with no GPU, so it holds no times: compare the counts that bench shows"
+            )
     changes = [_change(one, other, tolerance) for one, other in _pairs(before, after)]
     if not any(change.verdict not in ("missing", "new") for change in changes):
         raise ValueError(f"{old} and {new} have no kernel that both timed on the same problem, in the same way")

@@ -55,7 +55,7 @@ def examine() -> Iterator[Finding]:
         ("ncu", ncu.find(), "profile"),
         ("compute-sanitizer", sanitizer.find(), "check --sanitize"),
     ):
-        yield Finding(tool, found or "missing", "" if found else f"for `{use}`, install the CUDA toolkit")
+        yield Finding(tool, found or "missing", "" if found else f"for `{use}` on a GPU, install the CUDA toolkit")
     headers, fault = cutlass_kernel.include_folder(), cutlass_kernel.fault()
     yield Finding("CUTLASS", str(headers or "missing"), f"for the cutlass kernels, {fault}" if fault else "")
     yield Finding("logs", str(logs.directory()))

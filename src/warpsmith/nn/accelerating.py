@@ -1,5 +1,6 @@
 """`accelerate`."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -8,7 +9,7 @@ import torch
 
 from warpsmith.nn.eight_bit import WEIGHTS
 from warpsmith.nn.findings import KINDS, Finding, Kind, Setting
-from warpsmith.nn.patches import Patch, switch_all
+from warpsmith.nn.patches import Mixin, Patch, switch_all
 from warpsmith.nn.report import Entry, Report
 from warpsmith.nn.rules import survey
 from warpsmith.nn.trial import Step, compare
@@ -45,6 +46,9 @@ def accelerate(
     """
     skipped = {skip} if isinstance(skip, str) else set(skip or ())
     _check(model, weights, precision, skipped)
+    if (skipped or example_inputs is not None) and any(isinstance(one, Mixin) for one in model.modules()):
+        words = "this model is accelerated already, and skip and example_inputs leave that be: undo() its report first"
+        warnings.warn(words, stacklevel=2)
     step = None if example_inputs is None else Step(model, example_inputs)
     setting = Setting(model, _gpu_name(model), force, WEIGHTS[weights] if weights else None, precision)
     found = list(survey(setting))
@@ -69,7 +73,7 @@ def accelerate(
     applied = {name: patch for name, patch in patches.items() if patch.is_applied}
     entries = [Entry(name, type(one).__name__, findings[name].kind, findings[name].reason) for name, one, _ in found]
     replaced, others = ([one for one in entries if (one.name in applied) == side] for side in (True, False))
-    return Report(replaced, others, applied, seconds)
+    return Report(replaced, others, applied, seconds, all(x.is_cpu for x in model.parameters()))
 
 
 def _check(model: Any, weights: Any, precision: Any, skipped: set[Any]) -> None:

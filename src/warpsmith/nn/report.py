@@ -32,9 +32,10 @@ class Report:
         left_alone: Sequence[Entry],
         patches: Mapping[str, Patch],
         seconds: tuple[float, float] | None,
+        is_on_cpu: bool,
     ) -> None:
         self.replaced, self.left_alone, self.seconds = tuple(replaced), tuple(left_alone), seconds
-        self._patches = dict(patches)
+        self._patches, self._is_on_cpu = dict(patches), is_on_cpu
 
     def undo(self) -> None:
         """Gives each module its own code back. Its weights stay as they now are."""
@@ -51,6 +52,8 @@ class Report:
         if self.seconds:
             before, after = self.seconds
             lines.append(f"A step took {before * 1e3:.2f} ms, and now takes {after * 1e3:.2f}: {before / after:.2f}x.")
+        if self._is_on_cpu:
+            lines.append("The model was on the CPU, where the ops are PyTorch's own. It gains only on a GPU.")
         return "\n".join(lines)
 
 

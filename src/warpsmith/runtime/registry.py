@@ -162,6 +162,8 @@ def _find_kernel(op: str, name: str, _stamp: object) -> Kernel[Any, Any]:
         hint = (
             f"{owners[0]} has one, so name that op" if owners and "/" in name else f"its kernels are {known}, or a file"
         )
+        if f"lesson/{name}" in kernel_names(op):
+            hint = f"did you mean lesson/{name}?"
         raise ValueError(f"{op} has no kernel {name!r}; {hint}")
     try:
         return pkgutil.resolve_name(_kernels(op)[name])()

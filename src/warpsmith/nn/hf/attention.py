@@ -14,8 +14,10 @@ from warpsmith.nn.hf.masks import Band, make_mask
 from warpsmith.nn.patches import Patch
 from warpsmith.ops.attention.api import attention
 from warpsmith.ops.attention.operators import WIDEST_HEAD
+from warpsmith.runtime.dispatch import needs_gradient
 
 WHERE_FASTER, ALWAYS = "warpsmith", "warpsmith_forced"
+_WIDEST_TRAINED = 128  # the backward pass of a wider head runs the portable kernel, which loses
 
 
 def attend(
@@ -41,7 +43,7 @@ def attend(
     else:
         band = attention_mask if isinstance(attention_mask, Band) else Band(mask=attention_mask)
     is_faster = computes_in_16_bits(q) and not dropout and not isinstance(attention_mask, Tensor)
-    if always or (is_faster and q.shape[-1] <= WIDEST_HEAD):
+    if always or (is_faster and q.shape[-1] <= (_WIDEST_TRAINED if needs_gradient((q, k, v)) else WIDEST_HEAD)):
         out = attention(q, k, v, dropout_p=dropout, scale=scaling, enable_gqa=True, **band.options())
         return out.transpose(1, 2), None
     mask = band.dense(q.shape[2], k.shape[2], q.device)
