@@ -69,13 +69,13 @@ def test_batches_with_several_axes():
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
-@pytest.mark.parametrize("dtype", [FP16, BF16, FP32], ids=str)
-def test_portable_on_every_architecture(arch, dtype, request):
+def test_portable_on_every_architecture(arch, request):
     every_config = arch == 90 or request.config.getoption("--every-config")
-    a, b = META.factors(4096, 4096, 4096, "nt", dtype)
-    binary = compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, kernel="portable")["gemm_portable"]
-    assert binary.matrix_instruction.startswith("FFMA" if dtype == FP32 else TENSOR_CORES[arch])
-    assert re.search(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128" if arch >= 80 else r"LDG\.E\.128", binary.sass)
+    for dtype in (BF16, FP16, FP32) if every_config else (BF16,):
+        a, b = META.factors(4096, 4096, 4096, "nt", dtype)
+        binary = compile_call(a, b, KNOWN_GPUS[arch], every_config=every_config, kernel="portable")["gemm_portable"]
+        assert binary.matrix_instruction.startswith("FFMA" if dtype == FP32 else TENSOR_CORES[arch])
+        assert re.search(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128" if arch >= 80 else r"LDG\.E\.128", binary.sass)
 
 
 @pytest.mark.parametrize("arch", under_each_triton(KNOWN_GPUS, 75, 80, 100, 120))

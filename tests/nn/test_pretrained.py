@@ -62,9 +62,8 @@ def resnet18():
 
 @torch.no_grad()
 def test_resnet18_gives_the_same_logits(launches, monkeypatch):
-    monkeypatch.setattr(
-        Implicit, "_first_choice", lambda *_: ProductConfig(64, 128, 64, 2, 4)
-    )  # fewer tiles to interpret
+    wide = ProductConfig(16, 256, 128, 2, 4)  # fewer tiles to interpret
+    monkeypatch.setattr(Implicit, "_first_choice", lambda *_: wide)
     model, image = resnet18(), torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     ws.accelerate(ours := copy.deepcopy(model), force=True)
     with ws.emulate(), torch.backends.cudnn.flags(allow_tf32=False):
