@@ -81,6 +81,7 @@ def test_no_formatter_has_taken_a_listings_marker_for_code():
     assert [page.name for page in PAGES if "--8 <" in page.read_text()] == []
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(capsys):
     cells = json.loads((ROOT / "notebooks/lessons.ipynb").read_text())["cells"]
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})

@@ -41,6 +41,7 @@ def test_hopper(op):
 
 
 @pytest.mark.parametrize(("op", "d"), [("attention", 64), ("attention", 256), ("attention_backward", 64)])
+@pytest.mark.slow
 def test_hopper_at_other_widths(op, d):
     assert_hopper(op, d)
 

@@ -34,6 +34,7 @@ def test_every_layer_equals_one_process(kind, ranks):
     assert [output.count(check.__name__) for check in CHECKS] == [ranks] * len(CHECKS)
 
 
+@pytest.mark.slow
 def test_the_benchmark():
     output = torchrun(2, "-m", "warpsmith.distributed", "--tokens", "8", CUDA_VISIBLE_DEVICES="")
     assert output.count("passed") == 6

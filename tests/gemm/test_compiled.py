@@ -69,6 +69,7 @@ def test_batches_with_several_axes():
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)
+@pytest.mark.slow
 def test_portable_on_every_architecture(arch, request):
     every_config = arch == 90 or request.config.getoption("--every-config")
     for dtype in (BF16, FP16, FP32) if every_config else (BF16,):

@@ -172,6 +172,7 @@ def test_a_fault_on_the_gpu_is_named_and_the_sanitizer_finds_its_line(tmp_path):
     assert "mine.cu:10" in judgement.findings[1].note
 
 
+@pytest.mark.slow
 def test_from_new_to_a_verdict_that_replays(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert command("new", "gemm", "my gemm.cu").exit_code == 0
@@ -211,6 +212,7 @@ def test_an_op_with_no_lesson_says_what_to_write(worker, tmp_path):
 
 @needs_nvcc
 @pytest.mark.parametrize(("op", "shape"), [("gemm", (35, 79, 19)), ("attention", (1, 2, 35, 40))])
+@pytest.mark.slow
 def test_a_file_with_host_code_and_a_header(worker, op, shape, tmp_path):
     ws.lab.new(op, path := tmp_path / "mine.cu", host=True)
     (tmp_path / "mine.h").write_text("static_assert(FLAG == 3);")

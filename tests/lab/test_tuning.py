@@ -83,6 +83,7 @@ def test_variations_reach_order_band_stages_and_split(name):
     assert {key for change in kernel.variations(config) for key in change} >= {"order", "band", "stages", "split_k"}
 
 
+@pytest.mark.slow
 def test_tuning_a_file(tmp_path):
     (path := tmp_path / "mine.py").write_text(KERNEL)
     arguments = ["tune", "sigmoid", "--kernel", str(path), "--shape", "256x1024", "--json", str(tmp_path / "r.json")]

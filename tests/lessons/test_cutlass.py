@@ -23,6 +23,7 @@ FACTORS = Target("meta").factors(4096, 4096, 4096)
         ("blackwell", 100, ("UTCHMMA.2CTA",)),
     ],
 )
+@pytest.mark.slow
 def test_it_compiles_to_its_instructions(name, arch, instructions):
     (binary,) = plan_of(*FACTORS, KNOWN_GPUS[arch], kernel=f"cutlass/{name}").binaries()
     assert [one for one in instructions if one not in binary.sass] == []

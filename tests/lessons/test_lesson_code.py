@@ -73,6 +73,7 @@ def test_on_an_h100(op, name, request):
 
 
 @pytest.mark.parametrize(("op", "name"), RUNGS)
+@pytest.mark.slow
 def test_on_other_gpus(op, name, request):
     """The oldest, the one that the courses aim at, and the newest; or all of them."""
     for arch in KNOWN_GPUS if request.config.getoption("--every-config") else (75, 80, 120):

@@ -13,7 +13,7 @@ from torch import nn
 import warpsmith as ws
 from warpsmith.ops.conv.portable import Implicit, ProductConfig
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 
 @torch.no_grad()

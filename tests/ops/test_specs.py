@@ -34,6 +34,7 @@ def test_hard_shapes(device, op):
 
 
 @pytest.mark.parametrize("op", MEMORY_BOUND)
+@pytest.mark.slow
 def test_hard_calls(device, op):
     spec, call = call_on(device, op, registry.find_spec(op).hard_shapes(True)[1], "fp32")
     for _, words, harder in spec.stresses(call):
