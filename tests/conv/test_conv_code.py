@@ -68,6 +68,7 @@ def test_each_loads_asynchronously_for_the_tensor_cores(op, shape, words):
     assert any(all(word in binary.sass for word in words) for binary in sound_binaries(plan_for(op, shape)))
 
 
+@pytest.mark.slow
 def test_winograd_and_depthwise_spill_nothing():
     assert len(sound_binaries(plan_for("conv2d", WIDE, "fp32"))) == 4
     assert "LDG.E.128" in sound_binaries(plan_for("conv2d", WIDE, kind="depthwise"))[-1].sass

@@ -23,6 +23,7 @@ def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
 @pytest.mark.parametrize(
     ("tile_m", "tile_n", "step_bytes", "consumers"), under_each_triton(TILES, TILES[1], TILES[6], TILES[-1])
 )
+@pytest.mark.slow
 def test_every_hopper_tile(tile_m, tile_n, step_bytes, consumers):
     kernel = f"hopper:tile_m={tile_m},tile_n={tile_n},tile_k={step_bytes // 2},consumers={consumers},split_k=1"
     binary = compile_call(*META.factors(4096, 4096, 4096, "nt"), kernel=kernel)["gemm_hopper"]
@@ -80,6 +81,7 @@ def test_portable_on_every_architecture(arch, request):
 
 
 @pytest.mark.parametrize("arch", under_each_triton(KNOWN_GPUS, 75, 80, 100, 120))
+@pytest.mark.slow
 def test_portable_with_an_epilogue(arch, request):
     """By default, another architecture than sm_90 gets only the first case."""
     every_config = request.config.getoption("--every-config")

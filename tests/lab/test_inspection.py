@@ -57,6 +57,7 @@ def test_inspect_a_lesson():
     assert (".target sm_86" in code.ptx, "HMMA" in code.sass, code.best_block_size) == (True, True, 256)
 
 
+@pytest.mark.slow
 def test_inspect_for_the_debugger_and_the_command_that_it_gives():
     result = command("inspect", "add", "--kernel", "lesson/naive", "--shape", "8", "--debug", "--ptx")
     assert ", debug" in result.output
@@ -73,6 +74,7 @@ def test_inspect_for_the_debugger_and_the_command_that_it_gives():
         pytest.param("mine.cu", True, marks=pytest.mark.skipif(not nvcc.version(), reason="needs nvcc")),
     ],
 )
+@pytest.mark.slow
 def test_inspect_triton_and_host_code(tmp_path, file, host):
     ws.lab.new("gemm", tmp_path / file, host=host)
     (code,) = ws.lab.inspect("gemm", tmp_path / file, shape=256, dtype=None if host else "fp16", arch=90)

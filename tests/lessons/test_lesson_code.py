@@ -61,6 +61,7 @@ def compiled(plan, gpu):
 
 
 @pytest.mark.parametrize(("op", "name"), RUNGS)
+@pytest.mark.slow
 def test_on_an_h100(op, name, request):
     every_config = request.config.getoption("--every-config")
     found = list(plans(op, f"lesson/{name}", H100, every_config, every_dtype=True))

@@ -23,6 +23,7 @@ def plan_for(op, shape=None, gpu=H100, dtype="bf16", kernel=None):
         *("gelu", "softmax", "layer_norm_backward", "cross_entropy", "rope", "topk"),
     ),
 )
+@pytest.mark.slow
 def test_each_moves_whole_vectors(op):
     plan = plan_for(op)
     _, main = max(zip(plan.launches, sound_binaries(plan), strict=True), key=lambda step: step[0].grid)

@@ -73,6 +73,7 @@ def test_wide_rows_and_many_rows(op, shape):
 
 @pytest.mark.parametrize("op", MEMORY_BOUND)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_a_spec_passes_its_kernel_and_fails_what_is_wrong(op, dtype):
     spec = registry.find_spec(op)
     call = spec.make(spec.case(spec.hard_shapes(True)[1], dtype), CPU.place)

@@ -42,6 +42,7 @@ def test_each_uses_hoppers_own_instruction(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_other_architectures(name, request):
     every = request.config.getoption("--every-config")
     for arch in KNOWN_GPUS if every else {"fp8": [89], "int8": [80, 75], "split": [100]}.get(name, [86]):
