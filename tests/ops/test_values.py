@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import BF16, FP16, FP32, Target, assert_right
 from torch import inf, nan
 from torch.nn import functional
@@ -181,7 +183,7 @@ def test_rope_by_sample_and_narrower_than_the_head(device, interleaved):
 
 @pytest.mark.races
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize(("cols", "k"), [(100, 20), (3000, 20), (9000, 150)])
+@pytest.mark.parametrize(("cols", "k"), [(100, 7), (100, 20), (3000, 20), (9000, 150)])
 def test_topk_of_ties_and_special_values(device, largest, cols, k):
     x = device.randn(6, cols).round()
     x[1], x[2], x[3, 5::40], x[4, 3:], x[5, :9] = nan, -inf, nan, -inf, inf
@@ -189,6 +191,15 @@ def test_topk_of_ties_and_special_values(device, largest, cols, k):
     ranked = x.cpu().sort(descending=largest, stable=True)
     torch.testing.assert_close(values.cpu(), ranked.values[:, :k], rtol=0, atol=0, equal_nan=True)
     assert torch.equal(indices.cpu(), ranked.indices[:, :k])
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 1500), st.integers(1, 40), st.sampled_from([2, 4, 8]), st.sampled_from([0.5, 30, 1e38]))
+def test_topk_is_a_stable_sort_through_any_pyramid(cols, k, fan, spread):
+    x = (torch.randn(2, cols, generator=torch.Generator().manual_seed(cols)) * spread).round()
+    with ws.emulate():
+        indices = ws.topk(x, min(k, cols), kernel=f"portable:fan={fan}").indices
+    assert torch.equal(indices, x.sort(descending=True, stable=True).indices[:, :k])
 
 
 @pytest.mark.gpu

@@ -2,18 +2,16 @@
 
 Cut a row into groups. Its k largest elements all lie in the k groups with the largest maxima: any other group is
 beaten by k elements. Finding those groups is the same problem again, on a row that is FAN times shorter. So `climb`
-builds ever shorter levels, at the speed of memory, and `descend` comes back down, sorting just K * FAN candidates
-on each. That needs no atomics and no histogram.
+builds ever shorter levels, at the speed of memory, and `descend` comes back down, looking at just k * FAN candidates
+on each. That needs no atomics and no histogram. A short row needs no pyramid either: see `pick`.
 """
 
 import triton
 import triton.language as tl
 
+from warpsmith.ops.topk.selecting import LAST, LOW_BITS, best, narrow
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.walk import Tile, Tiling, View, locate, reach, read, with_cols, write
-
-LAST = tl.constexpr(-(2**31))  # the key of what lies beyond a row
-LOW_BITS = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -24,6 +22,7 @@ def read_keys(view: View, tile: Tile, LARGEST: tl.constexpr) -> tl.tensor:
         bits = keys.to(tl.int32, bitcast=True)
         size = bits & LOW_BITS
         keys = tl.where(keys != keys, LOW_BITS, tl.where(bits < 0, -size, size))
+        keys >>= 23 - view.base.dtype.element_ty.fp_mantissa_width  # bits that are always zero would lengthen a search
         if not LARGEST:
             keys = -keys
     return tl.where(tile.col_inside & tile.row_inside, keys, LAST)
@@ -50,61 +49,71 @@ def climb(
 
 
 @triton.jit
-def best(keys: tl.tensor, nodes: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The K nodes with the highest keys, in order. A key carries its node, so the first of equal keys wins."""
-    ranked = tl.topk((keys.to(tl.int64) << 32) | (nodes ^ LOW_BITS).to(tl.int64), K)
-    return ranked.to(tl.int32) ^ LOW_BITS
+def write_best(x: View, outputs: tl.tuple, tile: Tile, kept: tl.tensor, k: tl.tensor) -> None:
+    ranks = tl.arange(0, kept.shape[1])[None, :]
+    addresses, inside = reach(x, with_cols(tile, kept, ranks < k))
+    write(outputs[0], with_cols(tile, ranks, ranks < k), tl.load(addresses, mask=inside))
+    write(outputs[1], with_cols(tile, ranks, ranks < k), kept)
+
+
+@triton.jit
+def pick(
+    x: View,
+    outputs: tl.tuple,
+    k: tl.tensor,
+    tiling: Tiling,
+    K: tl.constexpr,
+    SELECT: tl.constexpr,
+    LARGEST: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+) -> None:
+    """For rows that fit in a tile. `outputs` are the values and the indices, and K is k rounded up."""
+    tile = locate(tiling, tl.program_id(0))
+    wait_for_previous_kernel(STARTS_EARLY)
+    write_best(x, outputs, tile, SELECT(read_keys(x, tile, LARGEST), tile.cols, K), k)
 
 
 @triton.jit
 def descend(
     x: View,
-    pyramid: View,
-    winners: tl.tensor,
-    values: View,
-    indices: View,
-    width: tl.tensor,
-    levels: tl.tensor,
+    outputs: tl.tuple,
     k: tl.tensor,
     tiling: Tiling,
+    pyramid: View,
+    winners: tl.tensor,
+    width: tl.tensor,
+    levels: tl.tensor,
     K: tl.constexpr,
     LOG_FAN: tl.constexpr,
+    THREADS: tl.constexpr,
     LARGEST: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """A line of `pyramid` holds a row's levels, the highest first. That one has at most K * FAN nodes.
+    """A block takes one row. Its line of `pyramid` holds its levels, the highest first, which fits in a tile.
 
-    If `narrow` has come down it already, only its `winners` are left to sort.
+    `winners` has room for k nodes of each level, and of the row itself.
     """
-    ROWS: tl.constexpr = tiling.ROWS
     FAN: tl.constexpr = 1 << LOG_FAN
     tile = locate(tiling, tl.program_id(0))
+    places = tl.arange(0, THREADS)[:, None] + THREADS * tl.arange(0, tiling.COLS // THREADS)[None, :]
     ranks = tl.arange(0, K)[None, :]
+    winners += tl.program_id(0).to(tl.int64) * (levels + 1) * k
     wait_for_previous_kernel(STARTS_EARLY)
 
-    if winners is not None:
-        nodes = tl.load(winners + tile.lines * k + ranks, mask=tile.row_inside & (ranks < k), other=0)
-        kept = best(read_keys(x, with_cols(tile, nodes, ranks < k), LARGEST), nodes, K)
-    elif pyramid is None:
-        kept = best(read_keys(x, tile, LARGEST), tile.cols, K)
-    else:
-        kept = tl.broadcast_to(ranks, (ROWS, K))
-        start = pyramid.base + tile.lines * pyramid.row
-        for step in range(levels + 1):
-            level = levels - step
+    # Clamped indices keep the loads from being vectorised, so that a thread holds one row, as `narrow` wants.
+    nodes, floor = places, tl.full((), LAST, tl.int32)
+    if pyramid is not None:
+        start = pyramid.base + tl.program_id(0) * pyramid.row
+        for level in range(levels, 0, -1):
             size = ((width - 1) >> level * LOG_FAN) + 1
-            nodes = tl.reshape(kept[:, :, None] * FAN + tl.arange(0, FAN)[None, None, :], (ROWS, K * FAN))
-            if level > 0:
-                keys = tl.load(start + nodes, mask=tile.row_inside & (nodes < size), other=LAST)
-            else:
-                keys = read_keys(x, with_cols(tile, nodes, nodes < size), LARGEST)
-            kept = best(keys, nodes, K)
-            start += size
+            keys = tl.load(start + tl.minimum(nodes, size), mask=nodes < size, other=LAST)
+            floor = narrow(keys, nodes, k, floor, winners)
+            parents = tl.load(winners + places // FAN, mask=places // FAN < k, other=size)
+            nodes, start, winners = parents * FAN + places % FAN, start + size, winners + k
+    narrow(read_keys(x, with_cols(tile, tl.minimum(nodes, width), nodes < width), LARGEST), nodes, k, floor, winners)
 
-    wanted = with_cols(tile, ranks, ranks < k)
-    addresses, inside = reach(x, with_cols(tile, kept, ranks < k))
-    write(values, wanted, tl.load(addresses, mask=inside))
-    write(indices, wanted, kept)
+    chosen = tl.load(winners + ranks, mask=ranks < k, other=0)
+    write_best(x, outputs, tile, best(read_keys(x, with_cols(tile, chosen, ranks < k), LARGEST), chosen, K), k)
 
 
 @triton.jit
