@@ -105,6 +105,8 @@ class Backward(TiledKernel):
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TileConfig:
         work, device = Workload(problem), plan.device
         start = TileConfig(64, 64 if _width(work) <= 64 else 32, 4 if _width(work) <= 128 else 8, 3)
+        if _width(work) > 128 and device.arch == 90 and not work.given.keys() & {"mask", "seed"}:
+            start = start._replace(streamed=64)  # two warpgroups share each tile, and wait for each other at every step
         config = _fitted(start, work, device, settings, kept_tensors=2)
         statistics, _ = work.add_statistics(plan)
         q, k, v, grad, q_grad, k_grad, v_grad = (
