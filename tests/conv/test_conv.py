@@ -66,6 +66,49 @@ def test_hopper(hopper, op, options):
     assert_case(hopper, op, (3, 72, 9, 40, 3, 1), "fp16", "hopper", **options)
 
 
+@pytest.mark.parametrize("op", OPS)
+def test_hopper_at_stride_2(hopper, op):
+    for shape, options in [
+        ((3, 72, 10, 40, 3, 2), {"fused": True}),
+        ((5, 40, 2, 32, 3, 2), {}),
+        ((2, 64, 16, 64, 4, 2), {"layout": "nchw"}),
+        ((9, 32, 30, 136, 5, 2), {"kind": "dilated"}),
+    ]:
+        assert_case(hopper, op, shape, "bf16", "hopper", **options)
+
+
+@pytest.mark.races
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [
+        ((2, 3, 38, 72, 7, 2), "nhwc"),
+        ((1, 3, 32, 20, 7, 2), "nchw"),
+        ((1, 4, 19, 10, 6, 2), "nchw"),
+        ((9, 1, 17, 5, 3, 1), "nhwc"),
+    ],
+    ids=str,
+)
+def test_stem(device, shape, layout):
+    assert_case(device, "conv2d", shape, "fp16" if layout == "nhwc" else "bf16", "stem", layout=layout, fused=True)
+
+
+def test_stem_with_uneven_sides_and_views(device):
+    x, weight, bias = device.randn(2, 2, 9, 50)[..., ::2], device.randn(9, 2, 5, 2).mT, device.randn(18)[::2]
+    assert_right(ws.conv2d, x, weight, bias, padding=(3, 1), kernel="stem")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", FORMATS)
+def test_stem_over_many_waves(layout):
+    assert_case(GPU, "conv2d", (40, 3, 150, 136, 7, 2), "bf16", "stem", layout=layout)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(("size", "taps", "stride"), [(12, 3, 1), (16, 5, 2)])
+def test_depthwise_in_several_strips(device, op, size, taps, stride):
+    assert_case(device, op, (1, 8, size, 8, taps, stride), "bf16", kind="depthwise")
+
+
 @pytest.mark.parametrize("tile", [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64)], ids=str)
 def test_hopper_tiles_over_many_waves(hopper, tile):
     for shape in [(70, 136, 14, 264, 3, 1), (9, 64, 57, 72, 5, 1)]:

@@ -37,7 +37,12 @@ def plan_for(*case, gpu=H100, **options):
         ((1, 2048, 7, 2048, 3, 1), "fp32", 90, "portable"),
         ((2800, 512, 9, 512, 3, 1), "fp32", 90, "portable"),
         (POINTWISE, "fp16", 80, "gemm"),
-        (STRIDED, "fp16", 90, "portable"),
+        (STRIDED, "fp16", 90, "hopper"),
+        ((128, 128, 57, 128, 3, 2), "fp16", 90, "portable"),
+        (STEM, "bf16", 80, "stem"),
+        (STEM, "fp16", 75, "portable"),
+        (STEM, "tf32", 90, "portable"),
+        ((128, 3, 224, 768, 16, 16), "fp16", 90, "portable"),
     ],
 )
 def test_choice(shape, dtype, arch, kernel):
@@ -49,23 +54,29 @@ def test_there_is_no_im2col_buffer():
         plan_for("conv2d", WIDE).scratch
         == plan_for("conv2d", STRIDED).scratch
         == plan_for("conv2d", POINTWISE).scratch
+        == plan_for("conv2d", STEM).scratch
         == []
     )
-    assert sum(plan_for("conv2d", STEM).scratch) < 1.4 * 128 * 3 * 224**2 * 2
+    assert sum(plan_for("conv2d", STEM, "tf32").scratch) < 1.4 * 128 * 3 * 224**2 * 4
 
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("op", "shape", "words"),
     [
-        ("conv2d", WIDE, ("HGMMA", "UTMALDG.4D", "UTMASTG.4D")),
-        ("conv2d_weight_backward", STRIDED, ("HGMMA", "LDGSTS")),
-        ("conv2d", STEM, ("HGMMA", "LDGSTS")),
-        ("conv2d_weight_backward", WIDE, ("HGMMA", "UTMALDG.4D")),
+        ("conv2d", WIDE, ("HGMMA", "UTMALDG.5D", "UTMASTG.5D")),
+        ("conv2d_weight_backward", STEM, ("HGMMA", "LDGSTS")),
+        ("conv2d_weight_backward", WIDE, ("HGMMA", "UTMALDG.5D")),
     ],
 )
 def test_each_loads_asynchronously_for_the_tensor_cores(op, shape, words):
     assert any(all(word in binary.sass for word in words) for binary in sound_binaries(plan_for(op, shape)))
+
+
+@pytest.mark.compiles
+def test_the_stem_is_one_launch_that_stores_whole_vectors():
+    (binary,) = sound_binaries(plan_for("conv2d", STEM))
+    assert all(word in binary.sass for word in ("HMMA", "STG.E.128"))
 
 
 @pytest.mark.slow
@@ -78,3 +89,4 @@ def test_other_architectures(request):
     for arch in KNOWN_GPUS if request.config.getoption("--every-config") else [86]:
         for op in ("conv2d", "conv2d_weight_backward"):
             assert plan_for(op, STRIDED, gpu=KNOWN_GPUS[arch]).compiled()
+        assert plan_for("conv2d", (8, 4, 224, 64, 7, 2), gpu=KNOWN_GPUS[arch]).compiled()

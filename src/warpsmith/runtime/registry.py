@@ -65,7 +65,7 @@ _OTHERS = {
     "grouped_gemm": "hopper=hopper:Hopper torch",
     "grouped_gemm_backward": "hopper=hopper:Backward torch",
     "moe": "hopper=hopper:Hopper torch",
-    "conv2d": f"{_CONV} torch cudnn",
+    "conv2d": f"{_CONV} stem=stem:Stem torch cudnn",
     "conv2d_backward": f"{_CONV} torch cudnn",
     "conv2d_weight_backward": "hopper=hopper:WeightGradient torch cudnn",
     "attention": "split=portable:Split hopper=hopper:Forward torch cudnn flash2 flex",

@@ -14,6 +14,7 @@ def prefer(problem: Problem, device: Device) -> tuple[str, str] | None:
     narrowest = min(conv.channels, conv.filters)
     for name, suits, reason in (
         ("gemm", True, "with a 1 x 1 filter it is a matrix product"),
+        ("stem", True, "it has too few channels for a gather to load vectors"),
         ("hopper", narrowest >= 32, f"{device.name} has TMA and wgmma"),
         ("winograd", _repays_winograd(conv), "it needs a quarter of the multiplications"),
     ):

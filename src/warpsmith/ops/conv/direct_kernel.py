@@ -1,14 +1,47 @@
 """Depthwise convolution on the CUDA cores, in Triton. A filter reads so few channels that there is no product to tile.
 
-A tile is pixels by the filters of all the groups. Its lanes run the way that the images are contiguous.
+A tile is strips by the filters of all the groups, and its lanes run the way that the images are contiguous. A strip is
+a few outputs, one below the other. Their taps overlap, so a thread loads each input once and uses it for several.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from warpsmith.ops.conv.images import Array, Shape, along_pixels, at, finish, gather, locate
+from warpsmith.ops.conv.images import Array, Pixels, Shape, along_pixels, at, finish, gather, locate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.division import Divisor, divide
+
+
+class Strips(NamedTuple):
+    """A kernel argument. The Shape beside it counts strips as its pixels."""
+
+    count: Any  # of the filters in all the groups
+    FILTERS: Any  # of a group
+    ROWS: Any  # the outputs of a strip
+    STRIDE: Any  # between those, in the input
+    TAP_ROWS: Any
+    CHANNELS_LAST: Any
+
+
+@triton.jit
+def read_column(
+    x: Array, shape: Shape, strips: Strips, pixels: Pixels, tap_col: tl.tensor, filters: tl.tensor, channel: tl.tensor
+) -> tl.tuple:
+    """All that the strips read through one column of taps, from the top down."""
+    groups, exist, column = filters // strips.FILTERS, filters < strips.count, ()
+    for line in tl.static_range((strips.ROWS - 1) * strips.STRIDE + strips.TAP_ROWS):
+        values = gather(x, shape, pixels, (line, tap_col), groups, channel, exist, strips.CHANNELS_LAST)
+        column += (values.to(tl.float32),)
+    return column
+
+
+@triton.jit
+def outputs_at(out: Array, strips: Strips, pixels: Pixels, row: tl.constexpr, filters: tl.tensor) -> tl.tensor:
+    places = (pixels.batch, pixels.row * strips.ROWS + row, pixels.col)
+    addresses = at(out, places + (filters // strips.FILTERS, filters % strips.FILTERS))
+    return addresses if strips.CHANNELS_LAST else along_pixels(addresses)
 
 
 @triton.jit
@@ -18,32 +51,33 @@ def conv_direct(
     bias: Array,
     out: Array,
     shape: Shape,
+    strips: Strips,
     tiles: Divisor,
-    count: tl.tensor,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
-    FILTERS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """There are `count` filters in all, and FILTERS in a group. `weight` is (tap, channel) x all the filters."""
+    """`weight` is tap rows x tap columns x channels x all the filters."""
     down, across = divide(tl.program_id(0), tiles)
     pixels = locate(shape, down * TILE_M + tl.arange(0, TILE_M)[:, None])
     filters = across * TILE_N + tl.arange(0, TILE_N)[None, :]
-    groups, exist = filters // FILTERS, filters < count
+    exist = filters < strips.count
     wait_for_previous_kernel(STARTS_EARLY)
 
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    totals = (tl.zeros((TILE_M, TILE_N), tl.float32),) * strips.ROWS
     for channel in range(shape.channels):
-        for tap in tl.range(shape.taps, loop_unroll_factor=3):
-            weights = tl.load(at(weight, (tap * shape.channels + channel, filters)), exist, 0.0)
-            total += gather(x, shape, pixels, tap, groups, channel, exist, CHANNELS_LAST).to(tl.float32) * weights.to(
-                tl.float32
-            )
-    addresses = at(out, (pixels.batch, pixels.row, pixels.col, groups, filters % FILTERS))
-    addresses = addresses if CHANNELS_LAST else along_pixels(addresses)
-    tl.store(addresses, finish(total, bias, filters, exist, ACTIVATION), pixels.inside & exist)
+        for tap_col in range(shape.across.value):
+            column = read_column(x, shape, strips, pixels, tap_col, filters, channel)
+            for tap_row in tl.static_range(strips.TAP_ROWS):
+                weights = tl.load(at(weight, (tap_row, tap_col, channel, filters)), exist, 0.0).to(tl.float32)
+                added = ()
+                for row in tl.static_range(strips.ROWS):
+                    added += (totals[row] + column[row * strips.STRIDE + tap_row] * weights,)
+                totals = added
+    for row in tl.static_range(strips.ROWS):
+        result = finish(totals[row], bias, filters, exist, ACTIVATION)
+        tl.store(outputs_at(out, strips, pixels, row, filters), result, pixels.inside & exist)
 
 
 @triton.jit
@@ -52,28 +86,40 @@ def conv_direct_weight(
     grad: Array,
     parts: Array,
     shape: Shape,
+    strips: Strips,
     tiles: tl.tuple,
-    count: tl.tensor,
     slice_steps: tl.tensor,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
-    FILTERS: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
+    TAP_COLS: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """A block sums one (tap, channel) of TILE_N filters over a slice of the pixels, into slices x filters x those."""
-    rest, column = divide(tl.program_id(0), tiles[0])
+    """A block sums TAP_COLS columns of taps, for one channel of TILE_N filters, over a slice of the strips.
+
+    `parts` is slices x filters x tap rows x tap columns x channels.
+    """
+    rest, share = divide(tl.program_id(0), tiles[0])
     part, across = divide(rest, tiles[1])
-    tap, channel = column // shape.channels, column % shape.channels
+    first_col, channel = share // shape.channels * TAP_COLS, share % shape.channels
     filters = across * TILE_N + tl.arange(0, TILE_N)[None, :]
-    groups, exist = filters // FILTERS, filters < count
+    exist = filters < strips.count
     wait_for_previous_kernel(STARTS_EARLY)
 
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    totals = (tl.zeros((TILE_M, TILE_N), tl.float32),) * (TAP_COLS * strips.TAP_ROWS)
     for step in range(part * slice_steps, tl.minimum((part + 1) * slice_steps, tl.cdiv(shape.pixels, TILE_M))):
         pixels = locate(shape, step * TILE_M + tl.arange(0, TILE_M)[:, None])
-        addresses = at(grad, (pixels.batch, pixels.row, pixels.col, groups, filters % FILTERS))
-        addresses = addresses if CHANNELS_LAST else along_pixels(addresses)
-        grads = tl.load(addresses, pixels.inside & exist, 0.0).to(tl.float32)
-        total += grads * gather(x, shape, pixels, tap, groups, channel, exist, CHANNELS_LAST).to(tl.float32)
-    tl.store(at(parts, (part, filters, column)), tl.sum(total, 0, keep_dims=True), exist)
+        grads, added = (), ()
+        for row in tl.static_range(strips.ROWS):
+            addresses = outputs_at(grad, strips, pixels, row, filters)
+            grads += (tl.load(addresses, pixels.inside & exist, 0.0).to(tl.float32),)
+        for tap_col in tl.static_range(TAP_COLS):
+            column = read_column(x, shape, strips, pixels, first_col + tap_col, filters, channel)
+            for tap_row in tl.static_range(strips.TAP_ROWS):
+                total = totals[tap_col * strips.TAP_ROWS + tap_row]
+                for row in tl.static_range(strips.ROWS):
+                    total += grads[row] * column[row * strips.STRIDE + tap_row]
+                added += (total,)
+        totals = added
+    for i in tl.static_range(len(totals)):
+        addresses = at(parts, (part, filters, i % strips.TAP_ROWS, first_col + i // strips.TAP_ROWS, channel))
+        tl.store(addresses, tl.sum(totals[i], 0, keep_dims=True), exist)

@@ -21,7 +21,6 @@ from warpsmith.primitives.division import divisor
 from warpsmith.runtime.arguments import Const, Tiled
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig, Settings
-from warpsmith.runtime.memory import dense_strides
 from warpsmith.runtime.plan import Plan
 
 _TILES = ((128, 256), (256, 128), (128, 128), (256, 64), (128, 64))
@@ -39,15 +38,18 @@ class HopperConfig(NamedTuple):
 
 class Hopper(ConvKernel):
     name = "hopper"
-    summary = "Gluon for sm_90: implicit GEMM at stride 1, whose gather and padding are done by TMA"
+    summary = "Gluon for sm_90: implicit GEMM at stride 1 or 2, whose gather and padding are done by TMA"
     config_type = HopperConfig
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16")
 
     def fault(self, conv: Convolution, device: Device) -> str | None:
-        if conv.x.dtype.itemsize != 2 or conv.groups > 1 or any(window.stride > 1 for window in conv.windows):
-            return "it takes float16 and bfloat16, with one group and a stride of 1"
+        if conv.x.dtype.itemsize != 2 or conv.groups > 1:
+            return "it takes float16 and bfloat16, with one group"
+        strides = {window.stride for window in conv.windows}
+        if strides != {1} and (strides != {2} or any(size % 2 for size in conv.x.shape[1:3])):
+            return "it takes a stride of 1, or of 2 over an image whose sides are even"
         if conv.channels % 8 or conv.filters % 8 or 0 in conv.x.shape:
             return "TMA needs channels and filters in multiples of 8, and a batch that is not empty"
         return hopper_fault(device)
@@ -60,7 +62,8 @@ class Hopper(ConvKernel):
         tiles = [tile for tile in _TILES if tile == (settings.get("tile_m", tile[0]), settings.get("tile_n", tile[1]))]
         if not tiles:
             raise ValueError(f"kernel 'hopper' takes the tiles {list(_TILES)}, not {dict(settings)}")
-        tile = min(tiles, key=lambda tile: _cost(conv, tile, device))
+        # Of two that tie, the larger draws less from L2. With a stride more comes from DRAM, and a deeper ring wins.
+        tile = min(tiles[:: 1 if problem.mode("stride")[0] == 1 else -1], key=lambda tile: _cost(conv, tile, device))
         most = min((device.shared_bytes - BARRIER_BYTES - _STAGING_BYTES) // (sum(tile) * _LINE), _MOST_STAGES)
         if not 2 <= (stages := settings.get("stages", most)) <= most:
             raise ValueError(f"kernel 'hopper' takes from 2 to {most} stages with this tile, not {stages}")
@@ -77,7 +80,7 @@ class Hopper(ConvKernel):
         weight = Tiled(
             dense_weight(plan, conv.weight).slot, conv.x.dtype, shape, strides, (1, config.tile_n, RUN.value)
         )
-        with written(plan, conv.out, conv.out.is_dense and not conv.out.offset) as out:
+        with written(plan, conv.out, conv.out.aligned and conv.out.strides[4] == 1) as out:
             job, patches = _job(conv._replace(out=out), config.tile_n, RUN.value), config.tile_m // PATCH.value
             tiles = ceil_div(job.count, patches) * job.across.value
             job = job._replace(weight=weight, count=tiles, PATCHES=Const(patches))
@@ -118,10 +121,14 @@ def _dense(plan: Plan, image: Operand, name: str) -> Operand:
 def _job(conv: Convolution, tile_n: int, out_run: int) -> Job:
     """With no weight, and a count of patches. `out_run` filters of the output are moved at a time."""
     box, counts = _patches(conv)
+    x, origins, origin = conv.x, 1, conv.out.offset // conv.filters
+    if conv.windows[0].stride == 2:
+        x, origins = x.take(1, range(0, x.shape[1], 2)).take(2, range(0, x.shape[2], 2)), x.shape[2] + 2
     return Job(
-        x=_boxes(conv.x, (*box, RUN.value)),
+        x=_boxes(x, origins, (*box, RUN.value)),
         weight=ABSENT,
-        out=_boxes(conv.out, (*box, out_run)),
+        out=_boxes(conv.out, origin + 1, (*box, out_run)),
+        origin=origin,
         count=math.prod(counts),
         across=divisor(ceil_div(conv.filters, tile_n)),
         line=divisor(counts[2]),
@@ -134,9 +141,11 @@ def _job(conv: Convolution, tile_n: int, out_run: int) -> Job:
     )
 
 
-def _boxes(image: Operand, box: tuple[int, ...]) -> Tiled:
-    shape = (*image.shape[:3], image.shape[4])
-    return Tiled(image.slot, image.dtype, shape, dense_strides(shape), box)
+def _boxes(image: Operand, origins: int, box: tuple[int, ...]) -> Tiled:
+    """Of a dense channels-last tensor, or of its phases. They start within its first `origins` pixels."""
+    pixel = image.shape[4]
+    strides = (pixel, *(step or pixel for step in image.strides[:3]), 1)
+    return Tiled(image.slot, image.dtype, (origins, *image.shape[:3], pixel), strides, (1, *box))
 
 
 def _patches(conv: Convolution) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -3,6 +3,9 @@
 The output is cut into patches of 64 pixels, each a box of images x rows x columns. At stride 1, what a patch reads
 through one tap is the same box of the input, moved. TMA copies that box as the 64 rows of a wgmma operand, and fills
 what lies outside the image with zeros, which is the padding. No thread computes an address or a mask.
+
+At stride 2, a tap reads every other pixel: a box of one of the image's four phases. They differ only in where they
+start, so each descriptor has a leading dimension that moves its origin by whole pixels.
 """
 
 from typing import Any, NamedTuple
@@ -28,9 +31,10 @@ RUN = gl.constexpr(64)  # channels or filters: 128 bytes
 class Job(NamedTuple):
     """A kernel argument."""
 
-    x: Any  # descriptors: N x H x W x C, taps x filters x C, and N x P x Q x filters
+    x: Any  # descriptors: origins x N x H x W x C, taps x filters x C, and origins x N x P x Q x filters
     weight: Any
     out: Any
+    origin: Any  # of the output
     count: Any  # of the tiles; or for the weight's gradient, which has no `weight`, of the patches
     across: Any  # Divisors: the tiles along the filters, and the patches along a row and down an image
     line: Any
@@ -47,14 +51,22 @@ def corner_of(job: Job, patch: gl.tensor) -> gl.tuple:
     """Its first image, row and column. A patch beyond the last lies beyond the batch, where TMA moves nothing."""
     rest, col = divide(patch, job.line)
     image, row = divide(rest, job.column)
-    return image * job.x.block_shape[0], row * job.x.block_shape[1], col * job.x.block_shape[2]
+    return image * job.x.block_shape[1], row * job.x.block_shape[2], col * job.x.block_shape[3]
+
+
+@gluon.jit
+def move_of(job: Job, tap_row: gl.tensor, tap_col: gl.tensor) -> gl.tuple:
+    """The origin of the phase that a tap reads, and the rows and columns by which it moves a box there."""
+    down, across = job.windows
+    below, beside = tap_row * down[1] + down[2], tap_col * across[1] + across[2]
+    halves = down[0] - 1  # the stride is 1 or 2, in both directions
+    return (below & halves) * 2 * job.x.shape[3] + (beside & halves), below >> halves, beside >> halves
 
 
 @gluon.jit
 def load(job: Job, pipeline: gl.tuple) -> None:
     patches, weights, ring = pipeline
     TILE_N: gl.constexpr = job.weight.block_shape[1]
-    down, across = job.windows
     step = 0
     for tile in range(gl.program_id(0), job.count, gl.num_programs(0)):
         first, part = divide(tile, job.across)
@@ -63,14 +75,14 @@ def load(job: Job, pipeline: gl.tuple) -> None:
             corners += (corner_of(job, first * job.PATCHES + i),)
         for tap_row in range(job.taps[0]):
             for tap_col in range(job.taps[1]):
-                below, beside = tap_row * down[1] + down[2], tap_col * across[1] + across[2]
+                origin, below, beside = move_of(job, tap_row, tap_col)
                 for channel in range(0, job.runs * RUN, RUN):
                     slot = claim(ring, step, (job.PATCHES * PATCH + TILE_N) * RUN * 2)
                     landed, tap = ring.full.index(slot), tap_row * job.taps[1] + tap_col
                     for i in gl.static_range(job.PATCHES):
                         image, row, col = corners[i]
                         to = patches.index(slot * job.PATCHES + i)
-                        tma_load(job.x, (image, row + below, col + beside, channel), landed, to)
+                        tma_load(job.x, (origin, image, row + below, col + beside, channel), landed, to)
                     tma_load(job.weight, (tap, part * TILE_N, channel), landed, weights.index(slot))
                     step += 1
 
@@ -107,7 +119,7 @@ def multiply(job: Job, pipeline: gl.tuple, bias: Array, ACTIVATION: gl.constexpr
             for j in gl.static_range(len(strips)):
                 buffer = staging.index(turn % 2)
                 stage(strips[j], buffer.reshape([PATCH, RUN]), 2)
-                tma_store(job.out, (image, row, col, part * TILE_N + j * RUN), buffer)
+                tma_store(job.out, (job.origin, image, row, col, part * TILE_N + j * RUN), buffer)
                 turn += 1
     tma.store_wait(0)  # shared memory must outlive the stores that read it
 

@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, corner_of
+from warpsmith.ops.conv.hopper_kernel import PATCH, RUN, Job, corner_of, move_of
 from warpsmith.ops.conv.images import Array, at
 from warpsmith.ops.gemm.hopper_kernel import CONSUMER_REGISTERS, LOADER_REGISTERS
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
@@ -24,7 +24,7 @@ def share_of(job: Job, slice_steps: gl.tensor) -> gl.tuple:
     first = gl.program_id(1) * slice_steps
     steps = gl.minimum(slice_steps, job.count - first)
     gl.assume(steps > 0)  # a path around the loop would make ptxas serialise every wgmma in it
-    return first, steps, divide(gl.program_id(0), job.across)[1] * job.out.block_shape[3]
+    return first, steps, divide(gl.program_id(0), job.across)[1] * job.out.block_shape[4]
 
 
 @gluon.jit
@@ -37,25 +37,25 @@ def run_of(job: Job, RANK: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def load(job: Job, pipeline: gl.tuple, slice_steps: gl.tensor) -> None:
     patches, grads, ring = pipeline
-    down, across = job.windows
     first, steps, left = share_of(job, slice_steps)
     moves = ()
     for i in gl.static_range(2):
         tap, channel = run_of(job, i)
-        moves += ((tap // job.taps[1] * down[1] + down[2], tap % job.taps[1] * across[1] + across[2], channel),)
+        moves += (move_of(job, tap // job.taps[1], tap % job.taps[1]) + (channel,),)
     for step in range(steps):
         image, row, col = corner_of(job, first + step)
-        slot = claim(ring, step, PATCH * (2 * RUN + job.out.block_shape[3]) * 2)
+        slot = claim(ring, step, PATCH * (2 * RUN + job.out.block_shape[4]) * 2)
         for i in gl.static_range(2):
-            corner = (image, row + moves[i][0], col + moves[i][1], moves[i][2])
+            origin, below, beside, channel = moves[i]
+            corner = (origin, image, row + below, col + beside, channel)
             tma_load(job.x, corner, ring.full.index(slot), patches.index(2 * slot + i))
-        tma_load(job.out, (image, row, col, left), ring.full.index(slot), grads.index(slot))
+        tma_load(job.out, (job.origin, image, row, col, left), ring.full.index(slot), grads.index(slot))
 
 
 @gluon.jit
 def multiply(job: Job, pipeline: gl.tuple, slice_steps: gl.tensor, parts: Array, RANK: gl.constexpr) -> None:
     patches, grads, ring = pipeline
-    TILE_N: gl.constexpr = job.out.block_shape[3]
+    TILE_N: gl.constexpr = job.out.block_shape[4]
     _, steps, left = share_of(job, slice_steps)
     total = zeros(RUN, TILE_N)
     for step in range(steps):
@@ -68,7 +68,7 @@ def multiply(job: Job, pipeline: gl.tuple, slice_steps: gl.tensor, parts: Array,
 
     tap, channel = run_of(job, RANK)
     channels, filters = indices(total, channel, left)
-    inside = (channels < job.x.shape[3]) & (filters < job.filters) & (tap < job.taps[0] * job.taps[1])
+    inside = (channels < job.x.shape[4]) & (filters < job.filters) & (tap < job.taps[0] * job.taps[1])
     gl.store(at(parts, (gl.program_id(1), filters, tap, channels)), total, mask=inside)
 
 

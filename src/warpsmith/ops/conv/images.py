@@ -103,20 +103,19 @@ def gather(
     x: Array,
     shape: Shape,
     pixels: Pixels,
-    tap: tl.tensor,
+    tap: tl.tuple,
     group: tl.tensor,
     channels: tl.tensor,
     wanted: tl.tensor,
     CHANNELS_LAST: tl.constexpr = True,
 ) -> tl.tensor:
-    """What these pixels read through these taps: a tile of the im2col matrix, which is never stored.
+    """What these pixels read through the tap at (row, column): a tile of the im2col matrix, which is never stored.
 
     An address is a sum of one term for the pixel and one for the tap, so neither is computed for each element.
     """
     down, across = shape.windows
     top, left = pixels.row * down[0] + down[2], pixels.col * across[0] + across[2]
-    tap_row, tap_col = divide(tap, shape.across)
-    below, beside = tap_row * down[1], tap_col * across[1]
+    below, beside = tap[0] * down[1], tap[1] * across[1]
     corner = at(x, (pixels.batch, top, left))
     reach = below * x.strides[1] + beside * x.strides[2] + group * x.strides[3] + channels * x.strides[4]
     # As unsigned numbers, those below zero are beyond the end.

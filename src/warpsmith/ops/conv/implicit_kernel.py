@@ -59,7 +59,7 @@ def conv_implicit(
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for run in range(at_least_one(depth.runs)):
         tap, channels, exist = run_of(depth, shape, run)
-        patch = gather(x, shape, pixels, tap, group, channels[None, :], exist[None, :])
+        patch = gather(x, shape, pixels, divide(tap, shape.across), group, channels[None, :], exist[None, :])
         rows = (tap * shape.channels + channels)[:, None]
         weights = tl.load(at(weight, (group, rows, filters)), exist[:, None] & (filters < shape.filters), 0.0)
         total = multiply(patch, weights, total, PRECISION)
@@ -98,7 +98,7 @@ def conv_implicit_weight(
     total = tl.zeros((TILE_N, depth.RUN), tl.float32)
     for step in range(at_least_one(tl.minimum(slice_steps, tl.cdiv(shape.pixels, TILE_M) - part * slice_steps))):
         pixels = locate(shape, (part * slice_steps + step) * TILE_M + tl.arange(0, TILE_M)[:, None])
-        patch = gather(x, shape, pixels, tap, group, channels[None, :], exist[None, :])
+        patch = gather(x, shape, pixels, divide(tap, shape.across), group, channels[None, :], exist[None, :])
         addresses = at(grad, (pixels.batch, pixels.row, pixels.col, group, filters))
         grads = tl.load(addresses, pixels.inside & (filters < shape.filters), 0.0)
         total = multiply(tl.trans(grads), patch, total, PRECISION)

@@ -1,6 +1,6 @@
 """Lays out the launches of the convolutions for every GPU: implicit GEMMs, and direct loops where it is depthwise.
 
-A tile is `tile_m` pixels by `tile_n` filters, and takes `tile_k` channels a step.
+A tile is `tile_m` pixels, or strips of them, by `tile_n` filters, and takes `tile_k` channels a step.
 """
 
 import math
@@ -12,9 +12,9 @@ from warpsmith.ops.common.reducing import add_sum
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
 from warpsmith.ops.common.tiled import ProductConfig, add_launch
 from warpsmith.ops.common.walk import scratch
-from warpsmith.ops.conv import stem
-from warpsmith.ops.conv.direct_kernel import conv_direct, conv_direct_weight
-from warpsmith.ops.conv.images import array, hinted, shape_of
+from warpsmith.ops.conv import runs
+from warpsmith.ops.conv.direct_kernel import Strips, conv_direct, conv_direct_weight
+from warpsmith.ops.conv.images import Shape, array, hinted, shape_of
 from warpsmith.ops.conv.implicit_kernel import Depth, conv_implicit, conv_implicit_weight
 from warpsmith.ops.conv.layout import ConvKernel, channels_last, dense_weight, is_channels_last
 from warpsmith.ops.conv.problem import Convolution, convolutions, described
@@ -25,6 +25,8 @@ from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 
 _LEAST_SLICE_STEPS, _BLOCKS_AN_SM = 8, 4
+_MOST_STRIP_ROWS, _MOST_OUTPUTS_A_THREAD = 8, 64
+_MOST_TAPS_A_BLOCK = 9  # each is a sum in registers
 
 
 class Implicit(ConvKernel):
@@ -39,10 +41,10 @@ class Implicit(ConvKernel):
         return config.variations()
 
     def prepared(self, plan: Plan, conv: Convolution) -> Operand:
-        return conv.x if stem.is_stem(conv) else super().prepared(plan, conv)
+        return conv.x if runs.has_runs(conv) else super().prepared(plan, conv)
 
     def add(self, plan: Plan, conv: Convolution, config: ProductConfig) -> None:
-        conv = stem.add_runs(plan, conv) if stem.is_stem(conv) else conv
+        conv = runs.add_runs(plan, conv) if runs.has_runs(conv) else conv
         depth = _depth(conv, config.tile_k)
         # CUDA cores read shared memory along the filters. Tensor cores read tf32 only along the channels.
         if conv.is_ieee:
@@ -84,18 +86,17 @@ class Portable(Implicit):
         return super().plan(problem, config, device)
 
     def add(self, plan: Plan, conv: Convolution, config: ProductConfig) -> None:
-        count = conv.groups * conv.filters
-        weight = dense_weight(plan, conv.weight, (2, 3, 4, 0, 1)).view(-1, count)
+        (shape, strips), count = _in_strips(conv, conv.out, config), conv.groups * conv.filters
+        weight = dense_weight(plan, conv.weight, (2, 3, 4, 0, 1)).view(*conv.weight.shape[2:], count)
         across = ceil_div(count, config.tile_n)
         arguments = (
             *map(array, (conv.x, weight, conv.bias, conv.out)),
-            *(shape_of(conv), divisor(across), hinted(count, conv.x)),
-            *map(Const, (*config[:2], conv.filters, conv.activation, is_channels_last(conv.out))),
+            *(shape, strips, divisor(across), *map(Const, (*config[:2], conv.activation))),
         )
-        add_launch(plan, conv_direct, config.warps, (ceil_div(conv.pixels, config.tile_m) * across, 1, 1), arguments)
+        add_launch(plan, conv_direct, config.warps, (ceil_div(shape.pixels, config.tile_m) * across, 1, 1), arguments)
 
     def _first_choice(self, conv: Convolution, device: Device) -> ProductConfig:
-        return _direct_tile(conv.out) if conv.is_depthwise else super()._first_choice(conv, device)
+        return _direct_tile(conv.out, 32) if conv.is_depthwise else super()._first_choice(conv, device)
 
 
 class WeightGradient(Kernel[Problem, ProductConfig]):
@@ -111,7 +112,7 @@ class WeightGradient(Kernel[Problem, ProductConfig]):
     def configure(self, problem: Problem, device: Device, settings: Settings) -> ProductConfig:
         conv = _product(described(problem))
         if conv.is_depthwise:
-            return _direct_tile(conv.x).but(settings)
+            return _direct_tile(conv.x, 16).but(settings)
         tile_n = min(max(power_of_two(conv.filters), 16), 128)
         if conv.x.dtype == torch.float32 or device.arch < 80 or conv.channels % 4:
             return ProductConfig(32, min(tile_n, 64), _run(conv, 64), 2, 4).but(settings)
@@ -125,18 +126,17 @@ class WeightGradient(Kernel[Problem, ProductConfig]):
         plan, conv = Plan(device, problem.slots), described(problem)
         if conv.is_depthwise:
             parts = _add_direct_sums(plan, conv, config)
-        elif stem.is_stem(conv):
-            parts = _add_implicit_sums(plan, stem.add_runs(plan, conv, of_weight=False), config)
-            parts = parts.view(-1, *conv.weight.shape[:4], stem.padded_channels(conv)).narrow(5, 0, conv.channels)
+        elif runs.has_runs(conv):
+            parts = _add_implicit_sums(plan, runs.add_runs(plan, conv, of_weight=False), config)
+            parts = parts.view(-1, *conv.weight.shape[:4], runs.padded_channels(conv)).narrow(5, 0, conv.channels)
         else:
             parts = _add_implicit_sums(plan, conv._replace(x=channels_last(plan, conv.x, "the input")), config)
         add_sum(plan, parts, conv.weight)
         return plan
 
 
-def _slices(plan: Plan, conv: Convolution, tile_m: int, blocks: int) -> tuple[Operand, int]:
+def _slices(plan: Plan, conv: Convolution, steps: int, blocks: int) -> tuple[Operand, int]:
     """Room for each slice's sums, and the steps of a slice. `blocks` work on one, and the SMs get a few each."""
-    steps = ceil_div(conv.pixels, tile_m)
     slice_steps = max(_LEAST_SLICE_STEPS, ceil_div(steps, max(1, _BLOCKS_AN_SM * plan.device.sms // blocks)))
     return scratch(plan, torch.float32, (max(1, ceil_div(steps, slice_steps)), *conv.weight.shape)), slice_steps
 
@@ -144,7 +144,7 @@ def _slices(plan: Plan, conv: Convolution, tile_m: int, blocks: int) -> tuple[Op
 def _add_implicit_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> Operand:
     grad, depth = channels_last(plan, conv.out, "grad"), _depth(conv, config.tile_k)
     tiles = (ceil_div(conv.filters, config.tile_n), depth.runs, conv.groups)
-    parts, slice_steps = _slices(plan, conv, config.tile_m, math.prod(tiles))
+    parts, slice_steps = _slices(plan, conv, ceil_div(conv.pixels, config.tile_m), math.prod(tiles))
     arguments = (
         *map(array, (conv.x, grad, parts.view(*parts.shape[:3], -1))),
         *(shape_of(conv), depth, tuple(map(divisor, tiles)), slice_steps),
@@ -156,31 +156,46 @@ def _add_implicit_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> 
 
 
 def _add_direct_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> Operand:
-    count = conv.groups * conv.filters
-    tiles = (conv.taps * conv.channels, ceil_div(count, config.tile_n))
-    parts, slice_steps = _slices(plan, conv, config.tile_m, ceil_div(math.prod(tiles), 2))
+    (shape, strips), count = _in_strips(conv, conv.x, config), conv.groups * conv.filters
+    tap_cols = conv.weight.shape[3] if conv.taps <= _MOST_TAPS_A_BLOCK else 1
+    tiles = (conv.weight.shape[3] // tap_cols * conv.channels, ceil_div(count, config.tile_n))
+    parts, slice_steps = _slices(plan, conv, ceil_div(shape.pixels, config.tile_m), math.prod(tiles))
     arguments = (
-        *map(array, (conv.x, conv.out, parts.view(parts.shape[0], count, -1))),
-        *(shape_of(conv), tuple(map(divisor, tiles)), hinted(count, conv.x), slice_steps),
-        *map(Const, (*config[:2], conv.filters, is_channels_last(conv.x))),
+        *map(array, (conv.x, conv.out, parts.view(parts.shape[0], count, *conv.weight.shape[2:]))),
+        *(shape, strips, tuple(map(divisor, tiles)), slice_steps, *map(Const, (*config[:2], tap_cols))),
     )
     add_launch(plan, conv_direct_weight, config.warps, (math.prod(tiles) * parts.shape[0], 1, 1), arguments)
     return parts
 
 
-def _direct_tile(image: Operand) -> ProductConfig:
-    return ProductConfig(64, 32, 16, 1, 4) if is_channels_last(image) else ProductConfig(128, 16, 16, 1, 4)
+def _in_strips(conv: Convolution, image: Operand, config: ProductConfig) -> tuple[Shape, Strips]:
+    """The longest that divide the output's height, so that none is cut short. Lanes follow the format of `image`."""
+    (down, across), height, tap_rows = conv.windows, conv.out.shape[1], conv.weight.shape[2]
+    room = _MOST_OUTPUTS_A_THREAD * 32 * config.warps // (config.tile_m * config.tile_n)
+    overlap = down.step == 1 and down.stride < tap_rows
+    most = min(_MOST_STRIP_ROWS // down.stride, room) if overlap else 1
+    rows = max((count for count in range(1, most + 1) if height % count == 0), default=1)
+    of_strips = conv._replace(
+        out=conv.out.narrow(1, 0, height // rows), windows=(down._replace(stride=down.stride * rows), across)
+    )
+    constants = (conv.filters, rows, down.stride if rows > 1 else 1, tap_rows, is_channels_last(image))
+    return shape_of(of_strips), Strips(hinted(conv.groups * conv.filters, conv.x), *map(Const, constants))
+
+
+def _direct_tile(image: Operand, strips: int) -> ProductConfig:
+    """With so many strips, if its lanes run along the filters."""
+    return ProductConfig(strips, 32, 16, 1, 4) if is_channels_last(image) else ProductConfig(32, 16, 16, 1, 4)
 
 
 def _product(conv: Convolution) -> Convolution:
     """The sizes that the implicit GEMM sees."""
-    return stem.in_runs(conv) if stem.is_stem(conv) else conv
+    return runs.in_runs(conv) if runs.has_runs(conv) else conv
 
 
 def _run(conv: Convolution, longest: int) -> int:
     """The longest that pads a tap's channels by little."""
-    runs = [run for run in (128, 64, 32) if run <= longest and -conv.channels % run <= conv.channels // 3]
-    return runs[0] if runs else 16
+    fitting = [run for run in (128, 64, 32) if run <= longest and -conv.channels % run <= conv.channels // 3]
+    return fitting[0] if fitting else 16
 
 
 def _depth(conv: Convolution, run: int) -> Depth:

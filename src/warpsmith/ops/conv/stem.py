@@ -1,79 +1,93 @@
-"""Turns a convolution of very few channels, such as a network's first, into one that loads whole vectors.
+"""Lays out the launch of `stem.cu`, the convolution of a network's first layer."""
 
-In channels-last memory, all that one row of a filter reads is contiguous: S pixels of C channels. With C padded to 4 or
-8, and the image's own padding written out, that run can pass for the channels of a filter that is one tap wide. The
-runs of neighbouring outputs overlap, so the copy is about as large as the image, not S times larger.
-"""
+import math
+from pathlib import Path
+from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
-from warpsmith.ops.common.problem import Operand
-from warpsmith.ops.common.rounding import ceil_div
-from warpsmith.ops.common.tiled import add_launch
-from warpsmith.ops.common.walk import scratch
-from warpsmith.ops.conv.images import Array, Shape, array, gather, locate, shape_of
-from warpsmith.ops.conv.problem import Convolution, Window
-from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
-from warpsmith.runtime.arguments import WIDE, Const
+from warpsmith.ops.common.mapping import made_dense
+from warpsmith.ops.common.problem import Operand, Problem
+from warpsmith.ops.conv.layout import ConvKernel, dense_weight
+from warpsmith.ops.conv.problem import Convolution, described
+from warpsmith.runtime.arguments import WIDE
+from warpsmith.runtime.cuda.binding import ACTIVATIONS, add_launch
+from warpsmith.runtime.cuda.kernel import compiler_fault
+from warpsmith.runtime.cuda.source import Source
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.form import Buffer, Form
+from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
 
-_PIXELS = 256
-_UNMOVED = Window(1, 1, 0)
+# Within these, the weights and a tile's input fit in the 48 KiB of static shared memory.
+_MOST_CHANNELS, _MOST_TAPS, _MOST_STRIDE = 4, 7, 2
+_MOST_FILTERS = 2**16
+_HALO_ROWS = 64  # a tile reads fewer, and may start that far above the image
 
 
-@triton.jit
-def conv_pad(
-    x: Array, out: tl.tensor, shape: Shape, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, STARTS_EARLY: tl.constexpr
-) -> None:
-    numbers, channels = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)[:, None], tl.arange(0, CHANNELS)[None, :]
-    pixels = locate(shape, numbers)
-    wait_for_previous_kernel(STARTS_EARLY)
-    values = gather(x, shape, pixels, 0, 0, channels, channels < shape.channels)
-    tl.store(out + numbers.to(tl.int64) * CHANNELS + channels, values, pixels.inside)
+class StemConfig(NamedTuple):
+    warps: int
+    warp_rows: int  # of 16 pixels
+    blocks: int  # on each SM
 
 
-def is_stem(conv: Convolution) -> bool:
-    is_numbered = conv.x.shape[0] * conv.x.shape[1] * _width(conv) < WIDE
-    has_runs = conv.weight.shape[3] > 1 and conv.windows[1].step == 1
-    return conv.groups == 1 and conv.channels <= 8 and has_runs and is_numbered
+class Stem(ConvKernel):
+    name = "stem"
+    summary = "CUDA C++ from sm_80, and for the emulator: mma.sync on a copy of the image in shared memory"
+    config_type = StemConfig
+
+    def __init__(self) -> None:
+        self._source = Source.read(Path(__file__).with_name("stem.cu"))
+
+    def suits(self, dtype: str) -> bool:
+        return dtype in ("bf16", "fp16")
+
+    def fault(self, conv: Convolution, device: Device) -> str | None:
+        down, across = conv.windows
+        if conv.x.dtype.itemsize != 2 or conv.groups > 1 or conv.channels > _MOST_CHANNELS:
+            return f"it takes float16 and bfloat16, with one group of up to {_MOST_CHANNELS} channels"
+        if max(conv.weight.shape[2:4]) > _MOST_TAPS or max(down.step, across.step) > 1:
+            return f"it takes an undilated filter of up to {_MOST_TAPS} x {_MOST_TAPS}"
+        if down.stride != across.stride or down.stride > _MOST_STRIDE:
+            return f"it takes one stride for both directions, of at most {_MOST_STRIDE}"
+        reach = (conv.x.shape[1] + _HALO_ROWS) * conv.x.shape[2] * conv.channels
+        if conv.filters > _MOST_FILTERS or max(reach, math.prod(conv.out.shape[1:])) >= WIDE:
+            return f"it takes up to {_MOST_FILTERS} filters, and addresses the elements of an image in 32 bits"
+        return compiler_fault(device) if device.arch >= 80 else f"it needs sm_80, and {device.name} is sm_{device.arch}"
+
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> StemConfig:
+        for key, value in settings.items():
+            if value not in (values := self._source.tunables[key.upper()].values):
+                raise ValueError(f"kernel 'stem' takes {key} from {list(values)}, not {value}")
+        return _first_choice(described(problem))._replace(**settings)
+
+    def variations(self, config: StemConfig) -> list[Settings]:
+        return [{key.lower(): value} for key, one in self._source.tunables.items() for value in one.values]
+
+    def prepared(self, plan: Plan, conv: Convolution) -> Operand:
+        image = conv.x if conv.out.is_dense else conv.x.permute(0, 3, 4, 1, 2)
+        dense = made_dense(plan, image, "the input, to make it dense")
+        return dense if conv.out.is_dense else dense.permute(0, 3, 4, 1, 2)
+
+    def add(self, plan: Plan, conv: Convolution, config: StemConfig) -> None:
+        (batch, height, width), (_, rows, cols), (down, across) = conv.x.shape[:3], conv.out.shape[:3], conv.windows
+        integers = {
+            **{"batch": batch, "height": height, "width": width, "rows": rows, "cols": cols, "filters": conv.filters},
+            **{"channels": conv.channels, "tap_rows": conv.weight.shape[2], "tap_cols": conv.weight.shape[3]},
+            **{"stride": down.stride, "pad_top": -down.start, "pad_left": -across.start},
+            "channels_last": conv.out.is_dense,
+            "in_vectors": (conv.filters if conv.out.is_dense else cols) % 8 == 0,
+            "activation": ACTIVATIONS.index(conv.activation),
+        }
+        bias = conv.bias and made_dense(plan, conv.bias, "the bias, to make it dense")
+        operands = {"x": conv.x, "weight": dense_weight(plan, conv.weight), "bias": bias, "out": conv.out}
+        buffers = {name: one and Buffer(one.slot, one.dtype, ()) for name, one in operands.items()}
+        constants = {key.upper(): value for key, value in config._asdict().items()}
+        add_launch(plan, self._source, constants, Form(integers, buffers))
 
 
-def padded_channels(conv: Convolution) -> int:
-    return 4 if conv.channels <= 4 else 8
-
-
-def in_runs(conv: Convolution) -> Convolution:
-    """The sizes of the same convolution in runs. Its input and its weight have no memory yet."""
-    _, filters, rows, cols, _ = conv.weight.shape
-    (batch, height), channels, width = conv.x.shape[:2], padded_channels(conv), _width(conv)
-    strides = (height * width * channels, width * channels, conv.windows[1].stride * channels, 0, 1)
-    x = Operand.of(-1, conv.x.dtype, (batch, height, conv.out.shape[2], 1, cols * channels), strides)
-    weight = Operand.of(-1, conv.x.dtype, (1, filters, rows, 1, cols * channels))
-    return conv._replace(x=x, weight=weight, windows=(conv.windows[0], _UNMOVED))
-
-
-def add_runs(plan: Plan, conv: Convolution, of_weight: bool = True) -> Convolution:
-    """Adds the launches that pad the input, and the weight unless that is the result."""
-    runs = in_runs(conv)
-    plan.copies.append(f"the input{' and the weight' * of_weight}, to pad the channels to {padded_channels(conv)}")
-    x = runs.x._replace(slot=_add_padding(plan, conv, conv.x, _width(conv), conv.windows[1].start))
-    if not of_weight:
-        return runs._replace(x=x)
-    slot = _add_padding(plan, conv, conv.weight.permute(1, 2, 3, 0, 4), conv.weight.shape[3], 0)
-    return runs._replace(x=x, weight=runs.weight._replace(slot=slot))
-
-
-def _width(conv: Convolution) -> int:
-    """Of the padded input. It is even, so that every row starts on 16 bytes."""
-    width = (conv.out.shape[2] - 1) * conv.windows[1].stride + conv.weight.shape[3]
-    return width + width % 2
-
-
-def _add_padding(plan: Plan, conv: Convolution, image: Operand, width: int, start: int) -> int:
-    """The slot of a dense copy of `image` that is `width` wide, from its column `start`."""
-    out = scratch(plan, image.dtype, (*image.shape[:2], width, 1, padded_channels(conv)))
-    copying = conv._replace(x=image, out=out, windows=(_UNMOVED, Window(1, 1, start)))
-    arguments = (array(image), out.pointer, shape_of(copying), Const(_PIXELS), Const(out.shape[4]))
-    add_launch(plan, conv_pad, 4, (ceil_div(copying.pixels, _PIXELS), 1, 1), arguments)
-    return out.slot
+def _first_choice(conv: Convolution) -> StemConfig:
+    """A large filter is bound by its loads from shared memory, and four rows a warp halve those of the weights."""
+    if conv.taps <= 9:
+        return StemConfig(4, 2, 3)
+    if conv.channels == _MOST_CHANNELS:  # the next tile's input would leave no registers for four rows
+        return StemConfig(4, 2, 2)
+    return StemConfig(2, 4, 4) if conv.out.is_dense else StemConfig(4, 4, 2)

@@ -17,7 +17,7 @@ from warpsmith.ops.gemm.packed_plan import EXTRA, as_gemm, in_slots_of
 from warpsmith.ops.gemm.problem import ALPHA, BIAS, OUT, A, B, GemmProblem
 from warpsmith.ops.sparse.packing import DEPTH
 from warpsmith.runtime.arguments import WIDE
-from warpsmith.runtime.cuda.binding import add_launch
+from warpsmith.runtime.cuda.binding import ACTIVATIONS, add_launch
 from warpsmith.runtime.cuda.kernel import compiler_fault
 from warpsmith.runtime.cuda.source import Source
 from warpsmith.runtime.device import Device
@@ -25,7 +25,6 @@ from warpsmith.runtime.form import Buffer, Form
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 
-_ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "sigmoid", "silu", None)  # in the order of activations.cuh
 _LONGEST_K = WIDE // 128  # offsets within a tile are 32 bits wide
 
 
@@ -86,7 +85,7 @@ class SparseKernel(Kernel[Problem, SparseConfig]):
         product, slot = (gemm, OUT) if direct else split_k.partial_sums(plan, gemm, slices)
 
         integers = {"m": gemm.m, "n": product.n, "pitch": pitch, "height": height, "depth": 2 * half}
-        integers |= {"slices": slices, "slice_depth": slice_depth, "activation": _ACTIVATIONS.index(product.activation)}
+        integers |= {"slices": slices, "slice_depth": slice_depth, "activation": ACTIVATIONS.index(product.activation)}
         buffers = {
             "x": Buffer(x_slot, x.dtype, self._shape(gemm.m, pitch)),
             "values": Buffer(B, x.dtype, self._shape(height, half)),

@@ -19,6 +19,8 @@ from warpsmith.runtime.form import Buffer, Form
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Launch
 
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "sigmoid", "silu", None)  # in the order of activations.cuh
+
 _NARROW = ("int", "unsigned", "unsigned int", "uint", "int32_t", "uint32_t")
 _WIDE = ("long", "long long", "unsigned long", "unsigned long long", "size_t", "int64_t", "uint64_t")
 _SWIZZLE_BYTES = 128
