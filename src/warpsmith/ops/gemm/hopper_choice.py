@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from warpsmith.ops.common.rounding import ceil_div
-from warpsmith.ops.gemm.config import HopperConfig, raster
+from warpsmith.ops.gemm.config import HopperConfig, count_tiles, raster
 from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
@@ -35,6 +35,7 @@ TILES = (
 )
 MOST_STAGES = 8
 _CROWDED_ELEMENTS = 64 * 192
+_ONE_WAVE_BAND = 4  # one wave has nothing to keep in L2 for the next, and measures faster in narrow bands
 
 _LAUNCH = 5.3
 _STEP = 0.01  # the barriers
@@ -68,6 +69,8 @@ class Workload(NamedTuple):
 
 def choose_config(problem: GemmProblem, device: Device, settings: Settings) -> HopperConfig:
     best = _best(workload_of(problem), device, tuple(settings.items()))
+    if count_tiles(problem, best) <= device.sms:
+        settings = {"band": _ONE_WAVE_BAND, **settings}
     return best._replace(**raster(problem, best.tile_m, best.tile_n, settings))
 
 
