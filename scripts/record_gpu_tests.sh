@@ -40,7 +40,7 @@ sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all --kernel-
 # It goes in parts, with fresh workers for each: under the sanitizer, all the tests in one go run out of GPU memory.
 memcheck() {
     run env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --tool memcheck --report-api-errors no \
-        "${pytest[@]}" -n 6 -m "gpu and not heavy" "$@"
+        "${pytest[@]}" -n 6 --dist worksteal -m "gpu and not heavy" "$@"
 }
 
 racecheck() {
@@ -66,7 +66,7 @@ for part in "${@:-${all[@]}}"; do
     memcheck-precision) memcheck tests/precision ;;
     memcheck-conv-moe) memcheck tests/conv tests/moe ;;
     memcheck-others) memcheck --ignore=tests/{attention,precision,conv,moe} ;;
-    racecheck) racecheck -n 6 -k "not gpu-hopper" ;;
+    racecheck) racecheck -n 6 --dist worksteal -k "not gpu-hopper" ;;
     racecheck-gluon) racecheck -k gpu-hopper || true ;; # docs/contributing.md says which reports to expect
     *) echo "there is no part $part; the parts are ${all[*]}" >&2 && exit 2 ;;
     esac || status=1

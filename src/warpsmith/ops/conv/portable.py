@@ -68,9 +68,8 @@ class Implicit(ConvKernel):
             return ProductConfig(64, min(tile_n, 64), 16, 1, 4)
         tile_m = 128 if ceil_div(conv.pixels, 128) * ceil_div(conv.filters, tile_n) * conv.groups >= device.sms else 64
         run = _run(conv, 128 // conv.x.dtype.itemsize)
-        return ProductConfig(
-            tile_m, tile_n, run, 3 if run * conv.x.dtype.itemsize > 64 else 2, 8 if tile_m * tile_n > 128 * 64 else 4
-        )
+        is_large = tile_m == 128 and tile_n * conv.x.dtype.itemsize > 128
+        return ProductConfig(tile_m, tile_n, run, 3 if run * conv.x.dtype.itemsize > 64 else 2, 8 if is_large else 4)
 
 
 class Portable(Implicit):

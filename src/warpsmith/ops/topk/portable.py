@@ -29,48 +29,34 @@ class TopkConfig(NamedTuple):
     warps: int = 1  # of the last launch
 
 
+class Job(NamedTuple):
+    walk: Walk
+    x: Operand
+    outputs: list[Operand]
+    k: int
+    kept: int  # k, rounded up to a power of two
+    largest: Const
+    is_few: bool  # the rows are too few to hide a long chain of steps, so more threads should shorten it
+
+
 class Portable(TiledKernel):
     summary = "Triton for sm_75 to sm_120, and for the CPU's interpreter: a pyramid of maxima, bisection, and a sort"
     config_type = TopkConfig
 
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TopkConfig:
-        dim, k, largest = problem.mode("dim"), int(problem.mode("k")), Const(problem.mode("largest"))
-        x, values, indices = (_with_columns(one, dim) for one in problem.operands("x out indices"))
-        walk = Walk(x.shape, [x, values, indices], [dim])
+        dim, k = problem.mode("dim"), int(problem.mode("k"))
+        x, *outputs = (_with_columns(one, dim) for one in problem.operands("x out indices"))
+        walk = Walk(x.shape, [x, *outputs], [dim])
         kept, cols = max(2, power_of_two(k)), power_of_two(walk.cols)
         fan = settings.get("fan", _fan(kept, cols))
         if fan < 2 or fan & (fan - 1) or kept * fan > _MOST_CANDIDATES:
             raise ValueError(f"for k = {k}, fan must be a power of two from 2 to {_MOST_CANDIDATES // kept}, got {fan}")
-        of_x, *outputs = walk.views([x, values, indices])
-        # Either kernel is a long chain of steps. Where the rows are too few to hide that, more threads shorten it.
-        is_few = walk.bands(1) < 2 * plan.device.sms
-
+        job = Job(walk, x, outputs, k, kept, Const(problem.mode("largest")), walk.bands(1) < 2 * plan.device.sms)
         in_turn = kept <= _MOST_TURNS and kept * cols <= _MOST_TURN_KEYS
         if in_turn or cols <= max(_SORTED, kept):
-            cols, a_thread = max(cols, kept), 2 if is_few else 8
-            warps = 1 if in_turn else min(warps_for(cols, a_thread), 16)
-            rows = max(1, 32 * a_thread // cols)
-            rows, _, warps = TileConfig(rows, cols, warps).but(settings)
-            constants = (Const(kept), Const(best_in_turn if in_turn else best), largest)
-            arguments = (of_x, (*outputs,), k, walk.tiling(rows, cols, 1), *constants)
-            add_launch(plan, pick, warps, walk.grid(rows, 1), arguments)
-            return TopkConfig(fan, rows, warps)
-
-        sizes = [walk.cols]
-        while sizes[-1] > kept * fan:
-            sizes.append(ceil_div(sizes[-1], fan))
-        pyramid = _add_pyramid(plan, walk, x, sizes[1:], fan, largest) if sizes[1:] else None
-        candidates = min(kept * fan, cols)
-        warps = (
-            TileConfig(1, candidates, warps_for(candidates, 8 if kept > 1024 else 16 if is_few else 32))
-            .but(settings)
-            .warps
-        )
-        winners = Pointer(plan.allocate(4 * walk.bands(1) * len(sizes) * k), torch.int32, True)
-        arguments = (of_x, (*outputs,), k, walk.tiling(1, candidates, 1), pyramid, winners, walk.cols, len(sizes) - 1)
-        constants = (Const(kept), Const(fan.bit_length() - 1), Const(min(32 * warps, candidates)), largest)
-        add_launch(plan, descend, warps, walk.grid(1, 1), (*arguments, *constants))
-        return TopkConfig(fan, 1, warps)
+            tile = _add_pick(plan, job, in_turn, settings)
+            return TopkConfig(fan, tile.tile_rows, tile.warps)
+        return TopkConfig(fan, 1, _add_descent(plan, job, fan, settings))
 
 
 class Backward(TiledKernel):
@@ -93,6 +79,32 @@ def _with_columns(operand: Operand, dim: int) -> Operand:
     operand = operand if operand.shape else operand.unsqueeze(0)
     strides = [1 if i == dim and operand.shape[i] == 1 else step for i, step in enumerate(operand.strides)]
     return operand._replace(strides=tuple(strides))
+
+
+def _add_pick(plan: Plan, job: Job, in_turn: bool, settings: Settings) -> TileConfig:
+    walk, cols, a_thread = job.walk, max(power_of_two(job.walk.cols), job.kept), 2 if job.is_few else 8
+    start = TileConfig(max(1, 32 * a_thread // cols), cols, 1 if in_turn else min(warps_for(cols, a_thread), 16))
+    rows, _, warps = tile = start.but(settings)
+    arguments = (*walk.views([job.x]), walk.views(job.outputs), job.k, walk.tiling(rows, cols, 1))
+    constants = (Const(job.kept), Const(best_in_turn if in_turn else best), job.largest)
+    add_launch(plan, pick, warps, walk.grid(rows, 1), (*arguments, *constants))
+    return tile
+
+
+def _add_descent(plan: Plan, job: Job, fan: int, settings: Settings) -> int:
+    """With any pyramid before it. Returns its warps."""
+    walk, sizes = job.walk, [job.walk.cols]
+    while sizes[-1] > job.kept * fan:
+        sizes.append(ceil_div(sizes[-1], fan))
+    pyramid = _add_pyramid(plan, walk, job.x, sizes[1:], fan, job.largest) if sizes[1:] else None
+    winners = Pointer(plan.allocate(4 * walk.bands(1) * len(sizes) * job.k), torch.int32, True)
+    candidates = min(job.kept * fan, power_of_two(walk.cols))
+    a_thread = 8 if job.kept > 1024 else 16 if job.is_few else 32  # with so large a k, the sort takes longest
+    warps = TileConfig(1, candidates, warps_for(candidates, a_thread)).but(settings).warps
+    arguments = (*walk.views([job.x]), walk.views(job.outputs), job.k, walk.tiling(1, candidates, 1), pyramid, winners)
+    constants = (*map(Const, (job.kept, fan.bit_length() - 1, min(32 * warps, candidates))), job.largest)
+    add_launch(plan, descend, warps, walk.grid(1, 1), (*arguments, walk.cols, len(sizes) - 1, *constants))
+    return warps
 
 
 def _fan(kept: int, cols: int) -> int:
