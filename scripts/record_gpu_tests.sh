@@ -43,6 +43,9 @@ memcheck() {
         "${pytest[@]}" -n 6 --dist worksteal -m "gpu and not heavy" "$@"
 }
 
+# The tests that run Gluon kernels. A backward pass chooses its own kernel, whichever ran the forward one.
+gluon='gpu-hopper or test_empty_groups_and_rows'
+
 racecheck() {
     run "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" "$@"
 }
@@ -66,8 +69,8 @@ for part in "${@:-${all[@]}}"; do
     memcheck-precision) memcheck tests/precision ;;
     memcheck-conv-moe) memcheck tests/conv tests/moe ;;
     memcheck-others) memcheck --ignore=tests/{attention,precision,conv,moe} ;;
-    racecheck) racecheck -n 6 --dist worksteal -k "not gpu-hopper" ;;
-    racecheck-gluon) racecheck -k gpu-hopper || true ;; # docs/contributing.md says which reports to expect
+    racecheck) racecheck -n 6 --dist worksteal -k "not ($gluon)" ;;
+    racecheck-gluon) racecheck -k "$gluon" || true ;; # docs/contributing.md says which reports to expect
     *) echo "there is no part $part; the parts are ${all[*]}" >&2 && exit 2 ;;
     esac || status=1
 

@@ -97,6 +97,13 @@ def test_stem_with_uneven_sides_and_views(device):
     assert_right(ws.conv2d, x, weight, bias, padding=(3, 1), kernel="stem")
 
 
+@every_format
+def test_stem_copies_no_dense_input_for_one_filter(device, layout):
+    x, weight = device.randn(2, 3, 5, 7).to(memory_format=layout), device.randn(1, 3, 3, 3)
+    assert not any("input" in copy for copy in ws.explain(ws.conv2d, x, weight).copies)
+    assert_right(ws.conv2d, x, weight)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", FORMATS)
 def test_stem_over_many_waves(layout):
@@ -107,6 +114,11 @@ def test_stem_over_many_waves(layout):
 @pytest.mark.parametrize(("size", "taps", "stride"), [(12, 3, 1), (16, 5, 2)])
 def test_depthwise_in_several_strips(device, op, size, taps, stride):
     assert_case(device, op, (1, 8, size, 8, taps, stride), "bf16", kind="depthwise")
+
+
+def test_a_tall_depthwise_filter_goes_in_pieces(device):
+    inputs = [device.randn(*shape, dtype=FP32) for shape in [(1, 4, 9, 3), (4, 2, 14, 2)]]
+    assert_as_pytorch(inputs, groups=2, padding=(4, 1))
 
 
 @pytest.mark.parametrize("tile", [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64)], ids=str)

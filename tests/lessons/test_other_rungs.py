@@ -123,6 +123,20 @@ def test_attention_with_scores_far_from_zero(device, name, scale):
     assert_right(ws.attention, q + 3, k - 3, v, is_causal=True, scale=scale, kernel=name)
 
 
+@pytest.mark.parametrize("name", lessons("attention"))
+def test_equal_keys_weigh_the_same_however_large_their_scores(device, name):
+    q, k = (torch.full((1, length, 64), 3000, dtype=FP16, device=device.place) for length in (2, 128))
+    v = torch.ones_like(k)
+    v[:, :32] = -3
+    assert not ws.attention(q, k, v, kernel=name).any()
+
+
+def test_attention_as_scores_rise_within_the_headroom_and_beyond(device):
+    q, k, v = (device.randn(1, length, 64, dtype=FP16) for length in (5, 200, 200))
+    rising = k + torch.linspace(0, 3, 200, dtype=FP16, device=device.place)[:, None]
+    assert_right(ws.attention, q.abs(), rising, v, kernel="lesson/tensor_cores")
+
+
 @pytest.mark.parametrize("name", lessons("attention")[:2])
 def test_attention_in_float32(device, name):
     assert_right(ws.attention, *(device.randn(2, 37, 32, dtype=FP32) for _ in "qkv"), kernel=name)

@@ -193,6 +193,12 @@ def test_topk_of_ties_and_special_values(device, largest, cols, k):
     assert torch.equal(indices.cpu(), ranked.indices[:, :k])
 
 
+@pytest.mark.parametrize(("cols", "k"), [(2048, 1), (50000, 1000)])
+def test_topk_fits_settings_to_the_row(cols, k):
+    config = ws.explain(ws.topk, torch.ones(4, cols), k, kernel="portable:tile_rows=8,warps=1").config
+    assert (config["tile_rows"], config["warps"]) == ((2, 1) if k == 1 else (1, 2))
+
+
 @settings(max_examples=10)
 @given(st.integers(1, 1500), st.integers(1, 40), st.sampled_from([2, 4, 8]), st.sampled_from([0.5, 30, 1e38]))
 def test_topk_is_a_stable_sort_through_any_pyramid(cols, k, fan, spread):

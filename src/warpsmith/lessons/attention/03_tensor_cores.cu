@@ -14,7 +14,8 @@ constexpr int WARPS = 4;   // tune: 4, 8
 constexpr int STRIPS = 2;  // tune: 1, 2
 constexpr int KEYS = 32;   // tune: 32, 64, 128
 constexpr int QUERIES = 16 * STRIPS * WARPS, THREADS = 32 * WARPS;
-constexpr float HEADROOM = 8;  // a weight may reach 2^8
+constexpr float HEADROOM = 8;   // a weight may reach 2^8
+constexpr float MODEST = 1024;  // beyond this, a scaled score's rounding would show in its weight
 
 constexpr Launch launch(int heads, int queries, int keys, int d, Gpu gpu) {
   if (gpu.arch < 80) return refuse("cp.async and this shape of mma need sm_80");
@@ -78,7 +79,8 @@ __global__ __launch_bounds__(THREADS) void attention(const T* q, const T* k, con
     };
     bool holds = scale > 0 && first + KEYS <= (CAUSAL ? at_most(top + y, keys) : keys);  // and no key is masked
 #pragma unroll
-    for (int row = 0; row < 2 * STRIPS; ++row) holds &= fmaf(highest(row), scale, -largest[row]) <= HEADROOM;
+    for (int row = 0; row < 2 * STRIPS; ++row)
+      holds &= fmaf(highest(row), scale, -largest[row]) <= HEADROOM && fabsf(largest[row]) < MODEST;
     float factor = scale;
     if (!__all_sync(ALL_LANES, holds)) {
       factor = 1;
@@ -96,7 +98,8 @@ __global__ __launch_bounds__(THREADS) void attention(const T* q, const T* k, con
     }
 #pragma unroll
     for (int row = 0; row < 2 * STRIPS; ++row)
-      for (int i = 0; i < KEYS / 4; ++i) sums[row] += score(row, i) = fast_exp2(fmaf(score(row, i), factor, -largest[row]));
+      for (int i = 0; i < KEYS / 4; ++i)
+        sums[row] += score(row, i) = fast_exp2(fmaf(score(row, i), factor, -largest[row]));
 
 #pragma unroll
     for (int j = 0; j < KEYS / 16; ++j) {

@@ -174,6 +174,6 @@ def attention_merge(
     totals = tl.load(parts.totals + slots, mask=inside, other=0.0)
     peak = tl.max(peaks, 0, keep_dims=True)
     shrink = shrinkage(peaks, peak, FOLDS)
-    found = (tl.sum(sums * shrink, 0, keep_dims=True), peak, tl.sum(totals * shrink, 0, keep_dims=True))
+    found = (tl.sum(sums * shrink, 0, keep_dims=True), peak, tl.sum(totals * shrink))
     query = tl.full((1, 1), 0, tl.int32) + work.rank
     finish(found, out, lse, (work.batch, work.head, query), query >= 0, FOLDS)

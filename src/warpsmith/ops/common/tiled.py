@@ -12,7 +12,7 @@ from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Grid, Launch, TritonProgram
 
-_MOST_A_THREAD = 128  # elements
+MOST_A_THREAD = 128  # elements
 
 
 class TileConfig(NamedTuple):
@@ -25,8 +25,8 @@ class TileConfig(NamedTuple):
         config = self._replace(**{key: settings[key] for key in self._fields if key in settings})
         if any(value & (value - 1) for value in config) or config.warps > 32:
             raise ValueError(f"tile_rows, tile_cols and warps must be powers of two, and warps at most 32: {config}")
-        if config.tile_rows * config.tile_cols > 32 * config.warps * _MOST_A_THREAD:
-            raise ValueError(f"a thread can hold at most {_MOST_A_THREAD} elements of a tile: {config}")
+        if config.tile_rows * config.tile_cols > 32 * config.warps * MOST_A_THREAD:
+            raise ValueError(f"a thread can hold at most {MOST_A_THREAD} elements of a tile: {config}")
         return config
 
 

@@ -21,18 +21,19 @@ class Strips(NamedTuple):
     FILTERS: Any  # of a group
     ROWS: Any  # the outputs of a strip
     STRIDE: Any  # between those, in the input
-    TAP_ROWS: Any
+    TAP_ROWS: Any  # that are taken at a time
+    pieces: Any  # of that many rows, which make up a filter
     CHANNELS_LAST: Any
 
 
 @triton.jit
 def read_column(
-    x: Array, shape: Shape, strips: Strips, pixels: Pixels, tap_col: tl.tensor, filters: tl.tensor, channel: tl.tensor
+    x: Array, shape: Shape, strips: Strips, pixels: Pixels, tap: tl.tuple, filters: tl.tensor, channel: tl.tensor
 ) -> tl.tuple:
-    """All that the strips read through one column of taps, from the top down."""
+    """All that the strips read through TAP_ROWS taps, from the one at (row, column) down."""
     groups, exist, column = filters // strips.FILTERS, filters < strips.count, ()
     for line in tl.static_range((strips.ROWS - 1) * strips.STRIDE + strips.TAP_ROWS):
-        values = gather(x, shape, pixels, (line, tap_col), groups, channel, exist, strips.CHANNELS_LAST)
+        values = gather(x, shape, pixels, (tap[0] + line, tap[1]), groups, channel, exist, strips.CHANNELS_LAST)
         column += (values.to(tl.float32),)
     return column
 
@@ -66,11 +67,12 @@ def conv_direct(
     wait_for_previous_kernel(STARTS_EARLY)
 
     totals = (tl.zeros((TILE_M, TILE_N), tl.float32),) * strips.ROWS
-    for channel in range(shape.channels):
+    for share in range(shape.channels * strips.pieces):
+        channel, top = share // strips.pieces, share % strips.pieces * strips.TAP_ROWS
         for tap_col in range(shape.across.value):
-            column = read_column(x, shape, strips, pixels, tap_col, filters, channel)
+            column = read_column(x, shape, strips, pixels, (top, tap_col), filters, channel)
             for tap_row in tl.static_range(strips.TAP_ROWS):
-                weights = tl.load(at(weight, (tap_row, tap_col, channel, filters)), exist, 0.0).to(tl.float32)
+                weights = tl.load(at(weight, (top + tap_row, tap_col, channel, filters)), exist, 0.0).to(tl.float32)
                 added = ()
                 for row in tl.static_range(strips.ROWS):
                     added += (totals[row] + column[row * strips.STRIDE + tap_row] * weights,)
@@ -94,13 +96,14 @@ def conv_direct_weight(
     TAP_COLS: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
 ) -> None:
-    """A block sums TAP_COLS columns of taps, for one channel of TILE_N filters, over a slice of the strips.
+    """A block sums TAP_ROWS x TAP_COLS taps, for one channel of TILE_N filters, over a slice of the strips.
 
     `parts` is slices x filters x tap rows x tap columns x channels.
     """
     rest, share = divide(tl.program_id(0), tiles[0])
     part, across = divide(rest, tiles[1])
-    first_col, channel = share // shape.channels * TAP_COLS, share % shape.channels
+    piece, channel = share // shape.channels, share % shape.channels
+    top, left = piece % strips.pieces * strips.TAP_ROWS, piece // strips.pieces * TAP_COLS
     filters = across * TILE_N + tl.arange(0, TILE_N)[None, :]
     exist = filters < strips.count
     wait_for_previous_kernel(STARTS_EARLY)
@@ -113,7 +116,7 @@ def conv_direct_weight(
             addresses = outputs_at(grad, strips, pixels, row, filters)
             grads += (tl.load(addresses, pixels.inside & exist, 0.0).to(tl.float32),)
         for tap_col in tl.static_range(TAP_COLS):
-            column = read_column(x, shape, strips, pixels, first_col + tap_col, filters, channel)
+            column = read_column(x, shape, strips, pixels, (top, left + tap_col), filters, channel)
             for tap_row in tl.static_range(strips.TAP_ROWS):
                 total = totals[tap_col * strips.TAP_ROWS + tap_row]
                 for row in tl.static_range(strips.ROWS):
@@ -121,5 +124,5 @@ def conv_direct_weight(
                 added += (total,)
         totals = added
     for i in tl.static_range(len(totals)):
-        addresses = at(parts, (part, filters, i % strips.TAP_ROWS, first_col + i // strips.TAP_ROWS, channel))
+        addresses = at(parts, (part, filters, top + i % strips.TAP_ROWS, left + i // strips.TAP_ROWS, channel))
         tl.store(addresses, tl.sum(totals[i], 0, keep_dims=True), exist)

@@ -31,7 +31,6 @@ class Shape(NamedTuple):
     height: Any  # of the input
     width: Any
     windows: Any
-    taps: Any
     channels: Any  # of a group
     filters: Any
 
@@ -66,7 +65,6 @@ def shape_of(conv: Convolution) -> Shape:
         height,
         width,
         tuple(map(tuple, conv.windows)),
-        conv.taps,
         hinted(conv.channels, conv.x),
         hinted(conv.filters, conv.x),
     )

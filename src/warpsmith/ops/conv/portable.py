@@ -26,6 +26,7 @@ from warpsmith.runtime.plan import Plan
 
 _LEAST_SLICE_STEPS, _BLOCKS_AN_SM = 8, 4
 _MOST_STRIP_ROWS, _MOST_OUTPUTS_A_THREAD = 8, 64
+_MOST_TAP_ROWS = 11  # that are unrolled
 _MOST_TAPS_A_BLOCK = 9  # each is a sum in registers
 
 
@@ -157,7 +158,7 @@ def _add_implicit_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> 
 def _add_direct_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> Operand:
     (shape, strips), count = _in_strips(conv, conv.x, config), conv.groups * conv.filters
     tap_cols = conv.weight.shape[3] if conv.taps <= _MOST_TAPS_A_BLOCK else 1
-    tiles = (conv.weight.shape[3] // tap_cols * conv.channels, ceil_div(count, config.tile_n))
+    tiles = (conv.taps // (tap_cols * _tap_rows(conv)) * conv.channels, ceil_div(count, config.tile_n))
     parts, slice_steps = _slices(plan, conv, ceil_div(shape.pixels, config.tile_m), math.prod(tiles))
     arguments = (
         *map(array, (conv.x, conv.out, parts.view(parts.shape[0], count, *conv.weight.shape[2:]))),
@@ -169,16 +170,27 @@ def _add_direct_sums(plan: Plan, conv: Convolution, config: ProductConfig) -> Op
 
 def _in_strips(conv: Convolution, image: Operand, config: ProductConfig) -> tuple[Shape, Strips]:
     """The longest that divide the output's height, so that none is cut short. Lanes follow the format of `image`."""
-    (down, across), height, tap_rows = conv.windows, conv.out.shape[1], conv.weight.shape[2]
+    (down, across), tap_rows = conv.windows, _tap_rows(conv)
     room = _MOST_OUTPUTS_A_THREAD * 32 * config.warps // (config.tile_m * config.tile_n)
     overlap = down.step == 1 and down.stride < tap_rows
-    most = min(_MOST_STRIP_ROWS // down.stride, room) if overlap else 1
-    rows = max((count for count in range(1, most + 1) if height % count == 0), default=1)
+    rows = _largest_divisor(conv.out.shape[1], min(_MOST_STRIP_ROWS // down.stride, room) if overlap else 1)
     of_strips = conv._replace(
-        out=conv.out.narrow(1, 0, height // rows), windows=(down._replace(stride=down.stride * rows), across)
+        out=conv.out.narrow(1, 0, conv.out.shape[1] // rows), windows=(down._replace(stride=down.stride * rows), across)
     )
-    constants = (conv.filters, rows, down.stride if rows > 1 else 1, tap_rows, is_channels_last(image))
-    return shape_of(of_strips), Strips(hinted(conv.groups * conv.filters, conv.x), *map(Const, constants))
+    constants = map(Const, (conv.filters, rows, down.stride if rows > 1 else 1, tap_rows))
+    pieces = Const(1) if tap_rows == conv.weight.shape[2] else conv.weight.shape[2] // tap_rows
+    strips = Strips._make(
+        [hinted(conv.groups * conv.filters, conv.x), *constants, pieces, Const(is_channels_last(image))]
+    )
+    return shape_of(of_strips), strips
+
+
+def _tap_rows(conv: Convolution) -> int:
+    return _largest_divisor(conv.weight.shape[2], _MOST_TAP_ROWS)
+
+
+def _largest_divisor(count: int, most: int) -> int:
+    return max((one for one in range(1, most + 1) if count % one == 0), default=1)
 
 
 def _direct_tile(image: Operand, strips: int) -> ProductConfig:

@@ -81,7 +81,9 @@ __global__ __launch_bounds__(THREADS, BLOCKS) void conv_stem(const T* x, const T
 
   // A thread copies one channel of one column of the halo, or of two. All its rows are in flight at once.
   constexpr int COLUMNS = HALO_COLS * CHANNELS, PASSES = ceil_div(COLUMNS, THREADS);
-  auto column = [](int i) { return CHANNELS_LAST ? int2{i / CHANNELS, i % CHANNELS} : int2{i % HALO_COLS, i / HALO_COLS}; };
+  auto column = [](int i) {
+    return CHANNELS_LAST ? int2{i / CHANNELS, i % CHANNELS} : int2{i % HALO_COLS, i / HALO_COLS};
+  };
   const int down = ceil_div(rows, TILE_ROWS), across = ceil_div(cols, TILE_COLS), tiles = batch * down * across;
   auto locate = [&](unsigned tile) {
     return Tile{tile / (down * across), int(tile / across % down) * TILE_ROWS, int(tile % across) * TILE_COLS};
@@ -134,7 +136,8 @@ __global__ __launch_bounds__(THREADS, BLOCKS) void conv_stem(const T* x, const T
     const int row = top + warp * WARP_ROWS + pixel / TILE_COLS, col = left + pixel % TILE_COLS;
     const int filter = first_filter + index;
     auto offset = [&](int row, int col, int filter) {
-      return CHANNELS_LAST ? (int64_t(row) * cols + col) * filters + filter : (int64_t(filter) * rows + row) * cols + col;
+      if (CHANNELS_LAST) return (int64_t(row) * cols + col) * filters + filter;
+      return (int64_t(filter) * rows + row) * cols + col;
     };
     T* first = out + image * rows * cols * filters + offset(row, col, filter);
 #pragma unroll

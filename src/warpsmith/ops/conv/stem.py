@@ -63,9 +63,9 @@ class Stem(ConvKernel):
         return [{key.lower(): value} for key, one in self._source.tunables.items() for value in one.values]
 
     def prepared(self, plan: Plan, conv: Convolution) -> Operand:
-        image = conv.x if conv.out.is_dense else conv.x.permute(0, 3, 4, 1, 2)
-        dense = made_dense(plan, image, "the input, to make it dense")
-        return dense if conv.out.is_dense else dense.permute(0, 3, 4, 1, 2)
+        if _in_channels_last(conv):
+            return made_dense(plan, conv.x, "the input, to make it dense")
+        return _swapped(made_dense(plan, _swapped(conv.x), "the input, to make it dense"))
 
     def add(self, plan: Plan, conv: Convolution, config: StemConfig) -> None:
         (batch, height, width), (_, rows, cols), (down, across) = conv.x.shape[:3], conv.out.shape[:3], conv.windows
@@ -73,8 +73,8 @@ class Stem(ConvKernel):
             **{"batch": batch, "height": height, "width": width, "rows": rows, "cols": cols, "filters": conv.filters},
             **{"channels": conv.channels, "tap_rows": conv.weight.shape[2], "tap_cols": conv.weight.shape[3]},
             **{"stride": down.stride, "pad_top": -down.start, "pad_left": -across.start},
-            "channels_last": conv.out.is_dense,
-            "in_vectors": (conv.filters if conv.out.is_dense else cols) % 8 == 0,
+            "channels_last": _in_channels_last(conv),
+            "in_vectors": (conv.filters if _in_channels_last(conv) else cols) % 8 == 0,
             "activation": ACTIVATIONS.index(conv.activation),
         }
         bias = conv.bias and made_dense(plan, conv.bias, "the bias, to make it dense")
@@ -84,10 +84,20 @@ class Stem(ConvKernel):
         add_launch(plan, self._source, constants, Form(integers, buffers))
 
 
+def _swapped(image: Operand) -> Operand:
+    """With its channels before its pixels; or back again."""
+    return image.permute(0, 3, 4, 1, 2)
+
+
+def _in_channels_last(conv: Convolution) -> bool:
+    """A result of one filter or one pixel is in both formats, and then the input decides."""
+    return conv.out.is_dense and not (_swapped(conv.out).is_dense and _swapped(conv.x).is_dense)
+
+
 def _first_choice(conv: Convolution) -> StemConfig:
     """A large filter is bound by its loads from shared memory, and four rows a warp halve those of the weights."""
     if conv.taps <= 9:
         return StemConfig(4, 2, 3)
     if conv.channels == _MOST_CHANNELS:  # the next tile's input would leave no registers for four rows
         return StemConfig(4, 2, 2)
-    return StemConfig(2, 4, 4) if conv.out.is_dense else StemConfig(4, 4, 2)
+    return StemConfig(2, 4, 4) if _in_channels_last(conv) else StemConfig(4, 4, 2)

@@ -7,7 +7,7 @@ import torch
 from warpsmith.ops.common.mapping import add_map, map_tile
 from warpsmith.ops.common.problem import Operand, Problem
 from warpsmith.ops.common.rounding import ceil_div, power_of_two
-from warpsmith.ops.common.tiled import TileConfig, TiledKernel, add_launch, warps_for
+from warpsmith.ops.common.tiled import MOST_A_THREAD, TileConfig, TiledKernel, add_launch, warps_for
 from warpsmith.ops.common.walk import ABSENT, Walk, constant, scratch
 from warpsmith.ops.topk.portable_kernel import climb, descend, pick, scatter
 from warpsmith.ops.topk.selecting import best, best_in_turn
@@ -84,7 +84,7 @@ def _with_columns(operand: Operand, dim: int) -> Operand:
 def _add_pick(plan: Plan, job: Job, in_turn: bool, settings: Settings) -> TileConfig:
     walk, cols, a_thread = job.walk, max(power_of_two(job.walk.cols), job.kept), 2 if job.is_few else 8
     start = TileConfig(max(1, 32 * a_thread // cols), cols, 1 if in_turn else min(warps_for(cols, a_thread), 16))
-    rows, _, warps = tile = start.but(settings)
+    rows, _, warps = tile = _fitted(start, settings)
     arguments = (*walk.views([job.x]), walk.views(job.outputs), job.k, walk.tiling(rows, cols, 1))
     constants = (Const(job.kept), Const(best_in_turn if in_turn else best), job.largest)
     add_launch(plan, pick, warps, walk.grid(rows, 1), (*arguments, *constants))
@@ -100,11 +100,18 @@ def _add_descent(plan: Plan, job: Job, fan: int, settings: Settings) -> int:
     winners = Pointer(plan.allocate(4 * walk.bands(1) * len(sizes) * job.k), torch.int32, True)
     candidates = min(job.kept * fan, power_of_two(walk.cols))
     a_thread = 8 if job.kept > 1024 else 16 if job.is_few else 32  # with so large a k, the sort takes longest
-    warps = TileConfig(1, candidates, warps_for(candidates, a_thread)).but(settings).warps
+    warps = _fitted(TileConfig(1, candidates, warps_for(candidates, a_thread)), settings).warps
     arguments = (*walk.views([job.x]), walk.views(job.outputs), job.k, walk.tiling(1, candidates, 1), pyramid, winners)
     constants = (*map(Const, (job.kept, fan.bit_length() - 1, min(32 * warps, candidates))), job.largest)
     add_launch(plan, descend, warps, walk.grid(1, 1), (*arguments, walk.cols, len(sizes) - 1, *constants))
     return warps
+
+
+def _fitted(start: TileConfig, settings: Settings) -> TileConfig:
+    """The problem decides a tile's width. Where the settings overfill a thread, rows give way first, and then warps."""
+    rows, _, warps = start._replace(tile_cols=1).but(settings)
+    warps = max(warps, warps_for(start.tile_cols, MOST_A_THREAD))
+    return TileConfig(min(rows, 32 * warps * MOST_A_THREAD // start.tile_cols), start.tile_cols, warps)
 
 
 def _fan(kept: int, cols: int) -> int:
