@@ -95,22 +95,28 @@ def descend(
     """
     FAN: tl.constexpr = 1 << LOG_FAN
     tile = locate(tiling, tl.program_id(0))
-    places = tl.arange(0, THREADS)[:, None] + THREADS * tl.arange(0, tiling.COLS // THREADS)[None, :]
-    ranks = tl.arange(0, K)[None, :]
+    places, ranks = tl.arange(0, tiling.COLS)[None, :], tl.arange(0, K)[None, :]
     winners += tl.program_id(0).to(tl.int64) * (levels + 1) * k
     wait_for_previous_kernel(STARTS_EARLY)
 
-    # Clamped indices keep the loads from being vectorised, so that a thread holds one row, as `narrow` wants.
+    # Clamped indices keep the loads from being vectorised, so that the keys lie as `narrow` wants them.
     nodes, floor = places, tl.full((), LAST, tl.int32)
     if pyramid is not None:
         start = pyramid.base + tl.program_id(0) * pyramid.row
         for level in range(levels, 0, -1):
             size = ((width - 1) >> level * LOG_FAN) + 1
             keys = tl.load(start + tl.minimum(nodes, size), mask=nodes < size, other=LAST)
-            floor = narrow(keys, nodes, k, floor, winners)
+            floor = narrow(keys, nodes, k, floor, winners, THREADS)
             parents = tl.load(winners + places // FAN, mask=places // FAN < k, other=size)
             nodes, start, winners = parents * FAN + places % FAN, start + size, winners + k
-    narrow(read_keys(x, with_cols(tile, tl.minimum(nodes, width), nodes < width), LARGEST), nodes, k, floor, winners)
+    narrow(
+        read_keys(x, with_cols(tile, tl.minimum(nodes, width), nodes < width), LARGEST),
+        nodes,
+        k,
+        floor,
+        winners,
+        THREADS,
+    )
 
     chosen = tl.load(winners + ranks, mask=ranks < k, other=0)
     write_best(x, outputs, tile, best(read_keys(x, with_cols(tile, chosen, ranks < k), LARGEST), chosen, K), k)

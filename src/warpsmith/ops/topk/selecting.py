@@ -27,7 +27,7 @@ def best_in_turn(keys: tl.tensor, nodes: tl.tensor, K: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def count(marks: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(marks.to(tl.int32), 1))
+    return tl.sum(marks.to(tl.int32))
 
 
 @triton.jit
@@ -36,9 +36,9 @@ def threshold_of(keys: tl.tensor, k: tl.tensor, floor: tl.tensor) -> tl.tuple:
 
     It is found by bisection from `floor`, which is one that k keys reach, or LAST.
     """
-    low, high = floor, tl.max(tl.max(keys, 1))
+    low, high = floor, tl.max(keys)
     if floor == LAST:
-        low = tl.min(tl.min(tl.where(keys == LAST, LOW_BITS, keys), 1))
+        low = tl.min(tl.where(keys == LAST, LOW_BITS, keys))
     reaching = count(keys >= low)
     while (reaching > k) & (low < high):
         middle = (low | high) - ((low ^ high) >> 1)  # their mean, rounded up, with no overflow
@@ -49,18 +49,21 @@ def threshold_of(keys: tl.tensor, k: tl.tensor, floor: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def narrow(keys: tl.tensor, nodes: tl.tensor, k: tl.tensor, floor: tl.tensor, winners: tl.tensor) -> tl.tensor:
-    """Leaves the best k nodes of the whole tile in `winners`, in no order, and returns a key that they reach.
+def narrow(
+    keys: tl.tensor, nodes: tl.tensor, k: tl.tensor, floor: tl.tensor, winners: tl.tensor, THREADS: tl.constexpr
+) -> tl.tensor:
+    """Leaves the best k nodes of one row in `winners`, in no order, and returns a key that they reach.
 
-    Where a thread holds a row, only one number of each has to cross between threads.
+    It is fastest where the keys are dealt to the THREADS one by one. Each then fills one stretch of `winners`, and only
+    their counts cross between them.
     """
     threshold, reaching = threshold_of(keys, k, floor)
     if reaching > k:  # of those on the threshold, the first take what room is left
         tied = tl.where(keys == threshold, -nodes, LAST)
         cut, _ = threshold_of(tied, k - count(keys > threshold), tl.full((), LAST, tl.int32))
         keys = tl.where((keys == threshold) & (tied < cut), LAST, keys)
-    wins = (keys >= threshold).to(tl.int32)
-    places = tl.cumsum(tl.sum(wins, 1), 0)[:, None] - tl.cumsum(wins, 1)
-    tl.store(winners + places, nodes, mask=keys >= threshold)
+    wins = tl.reshape((keys >= threshold).to(tl.int32), (keys.numel // THREADS, THREADS))
+    places = tl.cumsum(tl.sum(wins, 0), 0)[None, :] - tl.cumsum(wins, 0)
+    tl.store(winners + tl.reshape(places, keys.shape), nodes, mask=keys >= threshold)
     tl.debug_barrier()  # other threads read them next
     return threshold
