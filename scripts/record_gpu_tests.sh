@@ -47,7 +47,7 @@ memcheck() {
 gluon='gpu-hopper or test_empty_groups_and_rows'
 
 racecheck() {
-    run "${sanitizer[@]}" --tool racecheck "${pytest[@]}" -m "gpu and races" "$@"
+    run "${sanitizer[@]}" --tool racecheck --print-limit 0 "${pytest[@]}" -m "gpu and races" "$@"
 }
 
 # Each release of Triton places its barriers differently. It is installed in $TRITONS/$part, unless that is there already.
