@@ -103,7 +103,9 @@ def _add_descent(plan: Plan, job: Job, fan: int, settings: Settings) -> int:
     warps = _fitted(TileConfig(1, candidates, warps_for(candidates, a_thread)), settings).warps
     arguments = (*walk.views([job.x]), walk.views(job.outputs), job.k, walk.tiling(1, candidates, 1), pyramid, winners)
     constants = (*map(Const, (job.kept, fan.bit_length() - 1, min(32 * warps, candidates))), job.largest)
-    add_launch(plan, descend, warps, walk.grid(1, 1), (*arguments, walk.cols, len(sizes) - 1, *constants))
+    # Given no limit, ptxas spills to fit two blocks of 8 warps on an SM, which few rows have no use for.
+    registers = 255 if job.is_few and warps == 8 else None
+    add_launch(plan, descend, warps, walk.grid(1, 1), (*arguments, walk.cols, len(sizes) - 1, *constants), registers)
     return warps
 
 
