@@ -80,6 +80,10 @@ class Tunable(NamedTuple):
     default: Any  # an integer, or a word
     values: tuple[Any, ...]
 
+    def check(self, kernel: str, key: str, value: Any) -> None:
+        if value not in self.values:
+            raise ValueError(f"kernel {kernel!r} takes {key} from {list(self.values)}, not {value}")
+
 
 class DeclaredKernel(Kernel[Any, Any]):
     """A kernel in a file that declares its own settings. Their names are used in lower case.
@@ -113,8 +117,7 @@ class DeclaredKernel(Kernel[Any, Any]):
         for key, value in settings.items():
             if key not in self._settings:
                 raise ValueError(f"kernel {self.name!r} sets {key}, which its file does not mark as one to tune")
-            if value not in (values := self._settings[key].values):
-                raise ValueError(f"kernel {self.name!r} takes {key} from {list(values)}, not {value}")
+            self._settings[key].check(self.name, key, value)
         return self.config_type(**{key: tunable.default for key, tunable in self._settings.items()} | dict(settings))
 
     def configs(self, problem: Any, device: Device) -> list[Any]:

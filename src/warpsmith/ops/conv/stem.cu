@@ -79,7 +79,7 @@ __global__ __launch_bounds__(THREADS, BLOCKS) void conv_stem(const T* x, const T
     return piece % PIECES == PIECES - 1 ? pair & in_run : pair;
   };
 
-  // A thread copies one channel of one column of the halo, or of two. All its rows are in flight at once.
+  // A thread copies one channel of one column of the halo, or of a few. All its rows are in flight at once.
   constexpr int COLUMNS = HALO_COLS * CHANNELS, PASSES = ceil_div(COLUMNS, THREADS);
   auto column = [](int i) {
     return CHANNELS_LAST ? int2{i / CHANNELS, i % CHANNELS} : int2{i % HALO_COLS, i / HALO_COLS};

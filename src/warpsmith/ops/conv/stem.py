@@ -55,8 +55,7 @@ class Stem(ConvKernel):
 
     def configure(self, problem: Problem, device: Device, settings: Settings) -> StemConfig:
         for key, value in settings.items():
-            if value not in (values := self._source.tunables[key.upper()].values):
-                raise ValueError(f"kernel 'stem' takes {key} from {list(values)}, not {value}")
+            self._source.tunables[key.upper()].check(self.name, key, value)
         return _first_choice(described(problem))._replace(**settings)
 
     def variations(self, config: StemConfig) -> list[Settings]:

@@ -95,8 +95,7 @@ class Cluster(Kernel[Problem, ClusterConfig]):
         sizes = _Sizes.of(problem)
         config = _heuristic(sizes, device, settings)
         for key, value in zip(_CONSTANTS, config, strict=False):
-            if value not in (values := self._source.tunables[key].values):
-                raise ValueError(f"kernel 'cluster' takes {key.lower()} from {list(values)}, not {value}")
+            self._source.tunables[key].check(self.name, key.lower(), value)
         if fault := sizes.fault(config, device):
             raise ValueError(f"kernel 'cluster' cannot use {dict(settings)}: {fault}")
         return config._replace(groups=max(1, min(config.groups, sizes.rows)))

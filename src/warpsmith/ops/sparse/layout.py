@@ -58,8 +58,7 @@ class SparseKernel(Kernel[Problem, SparseConfig]):
         gemm = as_gemm(problem)
         config = self._first_choice(gemm, device, settings)._replace(**settings)
         for key, tunable in self._source.tunables.items():
-            if (value := getattr(config, key.lower())) not in tunable.values:
-                raise ValueError(f"kernel {self.name!r} takes {key.lower()} from {list(tunable.values)}, not {value}")
+            tunable.check(self.name, key.lower(), getattr(config, key.lower()))
         return config._replace(split_k=settings.get("split_k") or slices_to_fill(gemm, config, device, gemm.k // DEPTH))
 
     def configs(self, problem: Problem, device: Device) -> list[SparseConfig]:

@@ -109,14 +109,8 @@ def descend(
             floor = narrow(keys, nodes, k, floor, winners, THREADS)
             parents = tl.load(winners + places // FAN, mask=places // FAN < k, other=size)
             nodes, start, winners = parents * FAN + places % FAN, start + size, winners + k
-    narrow(
-        read_keys(x, with_cols(tile, tl.minimum(nodes, width), nodes < width), LARGEST),
-        nodes,
-        k,
-        floor,
-        winners,
-        THREADS,
-    )
+    keys = read_keys(x, with_cols(tile, tl.minimum(nodes, width), nodes < width), LARGEST)
+    narrow(keys, nodes, k, floor, winners, THREADS)
 
     chosen = tl.load(winners + ranks, mask=ranks < k, other=0)
     write_best(x, outputs, tile, best(read_keys(x, with_cols(tile, chosen, ranks < k), LARGEST), chosen, K), k)
