@@ -40,6 +40,15 @@ def test_it_saves_and_loads_in_a_model(pack):
         assert same_bits(dense(loaded), dense(saved.weight))
 
 
+@every_packer
+def test_a_pickle_names_the_module_that_it_always_has_and_opens_from_an_allow_list(pack):
+    packed = pack(CPU.randn(8, 16))
+    assert type(packed).__module__ in ("warpsmith.ops.quantized.tensor", "warpsmith.ops.sparse.api")
+    torch.save(packed, file := io.BytesIO())
+    with torch.serialization.safe_globals([type(packed)]):
+        assert same_bits(dense(torch.load(io.BytesIO(file.getvalue()))), dense(packed))
+
+
 def test_format_1_stays_readable():
     def facts(**named):
         return torch.tensor(list(json.dumps({"format": 1, **named}).encode()), dtype=torch.uint8)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpsmith.ops.arguments import check_devices, check_real
+from warpsmith.ops.compressed.call import multiply
+from warpsmith.ops.compressed.operand import Packed
 from warpsmith.ops.elementwise.activations import ACTIVATIONS, ActivationName, activate_in_pytorch, check_activation
 from warpsmith.ops.gemm import operators
 from warpsmith.ops.gemm.checks import (
@@ -18,8 +20,6 @@ from warpsmith.ops.gemm.checks import (
     check_precision,
     check_scalars,
 )
-from warpsmith.ops.gemm.packed.call import multiply
-from warpsmith.ops.gemm.packed.operand import Packed
 from warpsmith.ops.gemm.problem import FP8
 from warpsmith.runtime import interop
 from warpsmith.runtime.call import allow_fallback, solve

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from warpsmith.ops._spec.base import RequestSpec, seeded_normal, without_kernel
+from warpsmith.ops.compressed.operand import Packed
 from warpsmith.ops.gemm import api, reference
 from warpsmith.ops.gemm.cases import SUITES, GemmCase, product_sizes
-from warpsmith.ops.gemm.packed.operand import Packed
 from warpsmith.ops.gemm.problem import ALPHA, BETA, BIAS, FP8, OUT, A, B, C
 from warpsmith.runtime import registry
 from warpsmith.runtime.call import describe

@@ -5,8 +5,8 @@ import contextlib
 import torch
 
 from warpsmith.ops._layout.rounding import power_of_two
+from warpsmith.ops.compressed.plan import EXTRA, in_slots_of
 from warpsmith.ops.gemm.hopper.layout import Arrangement, add_variant, gluon_refusal, readable
-from warpsmith.ops.gemm.packed.plan import EXTRA, in_slots_of
 from warpsmith.ops.gemm.problem import A, B, Matrix
 from warpsmith.ops.gemm.shared.config import VariantConfig, count_tiles, schedule_variations
 from warpsmith.ops.gemm.shared.split_k import in_units

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.choosing import prefer_hopper
-from warpsmith.ops.gemm.packed import call as packed_call
+from warpsmith.ops.compressed import call as packed_call
 from warpsmith.ops.quantized.formats import LEAST_SCALE, NAMES, largest_sizes, limits, scale_shape, spread
 from warpsmith.runtime.autograd import Saved
 from warpsmith.runtime.library import op

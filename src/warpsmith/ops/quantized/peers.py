@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.ops.gemm.packed.peers import PreparedPeer
+from warpsmith.ops.compressed.peers import PreparedPeer
 from warpsmith.ops.quantized.operators import values_of
 from warpsmith.ops.quantized.problem import QuantizedGemm
 from warpsmith.runtime.device import Device

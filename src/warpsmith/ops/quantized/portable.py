@@ -3,7 +3,7 @@
 import torch
 
 from warpsmith.ops._layout.tiled import add_launch
-from warpsmith.ops.gemm.packed.plan import EXTRA, in_slots_of
+from warpsmith.ops.compressed.plan import EXTRA, in_slots_of
 from warpsmith.ops.gemm.problem import A, B
 from warpsmith.ops.gemm.shared.config import VariantConfig, count_tiles, schedule_variations
 from warpsmith.ops.gemm.shared.operands import extent, strided

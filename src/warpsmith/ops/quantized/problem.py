@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.gemm.packed.plan import EXTRA, as_gemm
+from warpsmith.ops.compressed.plan import EXTRA, as_gemm
 from warpsmith.ops.gemm.problem import GemmProblem
 from warpsmith.ops.gemm.shared.config import VariantConfig, raster, slices_to_fill
 from warpsmith.ops.quantized.formats import STEP

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from warpsmith.ops._layout.walk import ABSENT
-from warpsmith.ops.gemm.packed.plan import as_matrix
+from warpsmith.ops.compressed.plan import as_matrix
 from warpsmith.ops.quantized import formats
 from warpsmith.runtime.arguments import Const, Int, Pointer
 from warpsmith.runtime.problem import Operand

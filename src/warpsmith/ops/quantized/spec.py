@@ -9,9 +9,9 @@ import torch
 
 from warpsmith.ops._spec.base import MatrixCase, MatrixSpec, Stresses, seeded_normal
 from warpsmith.ops._spec.bounds import FLOAT32, exact, rounded
+from warpsmith.ops.compressed.spec import PackedSpec
 from warpsmith.ops.gemm.api import linear
 from warpsmith.ops.gemm.cases import product_sizes
-from warpsmith.ops.gemm.packed.spec import PackedSpec
 from warpsmith.ops.gemm.reference import Rounding
 from warpsmith.ops.quantized import api, operators
 from warpsmith.ops.quantized.formats import FORMATS, GRANULARITIES, LEAST_SCALE, largest_sizes, limits, spread

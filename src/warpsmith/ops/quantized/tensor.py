@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 from warpsmith.ops.arguments import check_devices
-from warpsmith.ops.gemm.packed.operand import Packed, read_facts
+from warpsmith.ops.compressed.operand import Packed, read_facts
 from warpsmith.ops.quantized import operators
 from warpsmith.ops.quantized.formats import NAMES, check_scale
 from warpsmith.runtime.call import solve

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.ops.gemm.packed.operand import Packed
+from warpsmith.ops.compressed.operand import Packed
 from warpsmith.ops.sparse import packing
 from warpsmith.ops.sparse.operators import product_request
 from warpsmith.runtime.interop import Array, to_tensors

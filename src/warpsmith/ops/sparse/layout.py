@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.gemm.packed.plan import EXTRA, as_gemm, in_slots_of
+from warpsmith.ops.compressed.plan import EXTRA, as_gemm, in_slots_of
 from warpsmith.ops.gemm.problem import ALPHA, BIAS, OUT, A, B, GemmProblem
 from warpsmith.ops.gemm.shared import split_k
 from warpsmith.ops.gemm.shared.config import count_tiles, slices_to_fill

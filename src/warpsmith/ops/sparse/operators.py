@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.choosing import prefer_hopper
-from warpsmith.ops.gemm.packed import call as packed_call
+from warpsmith.ops.compressed import call as packed_call
 from warpsmith.ops.sparse.packing import packed_shapes, unpack
 from warpsmith.runtime.autograd import Saved
 from warpsmith.runtime.library import op

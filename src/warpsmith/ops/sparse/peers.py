@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.ops.gemm.packed.peers import PreparedPeer
+from warpsmith.ops.compressed.peers import PreparedPeer
 from warpsmith.ops.sparse.packing import unpack
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.problem import Problem

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from warpsmith.ops.compressed.spec import PackedSpec
 from warpsmith.ops.gemm.api import linear
 from warpsmith.ops.gemm.cases import product_sizes
-from warpsmith.ops.gemm.packed.spec import PackedSpec
 from warpsmith.ops.gemm.reference import Rounding
 from warpsmith.ops.sparse.api import sparsify
 from warpsmith.ops.sparse.packing import unpack

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.arguments import check_devices
+from warpsmith.ops.compressed.operand import Packed
 from warpsmith.ops.elementwise.activations import ACTIVATIONS, activate_in_pytorch, check_activation
 from warpsmith.ops.gemm.checks import check_addends, check_precision, check_scalars
 from warpsmith.ops.gemm.operators import addend_gradients, as_operand, gradient_product
-from warpsmith.ops.gemm.packed.operand import Packed
 from warpsmith.runtime.autograd import Saved
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.interop import to_dtype

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from warpsmith.ops._spec.base import RequestSpec, Stresses, without_kernel
+from warpsmith.ops.compressed.call import arguments
 from warpsmith.ops.gemm import api, reference
-from warpsmith.ops.gemm.packed.call import arguments
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.spec import Call, Expected
 
