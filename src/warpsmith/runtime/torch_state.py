@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as every_module
-from torch.utils import _mode_utils, _pytree
+from torch.utils import _mode_utils, _python_dispatch, _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +38,31 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl  # a `__torch_function__` that opts out
 no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 no_dispatch = _mode_utils.no_dispatch
+
+# For tracing.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+below_autograd = torch._C._AutoDispatchBelowAutograd  # where a dispatch mode meets `matmul` and its like whole
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def fake_mode_with_symbols(examples: Sequence[int]) -> tuple[Any, list[Any]]:
+    """A mode for fake tensors, and for each example a size that may be any above 1."""
+    from torch._dynamo.source import ConstantSource
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    sizes = ShapeEnv()
+    symbols = [sizes.create_symbol(one, ConstantSource(f"size{one}"), DimDynamic.DYNAMIC) for one in examples]
+    made = [sizes.create_symintnode(symbol, hint=one) for symbol, one in zip(symbols, examples, strict=True)]
+    return FakeTensorMode(shape_env=sizes), made
+
+
+def example_size(size: Any) -> Any:
+    """What a symbolic size was as it was traced. Anything else stays as it is."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def run_while_tracing(function: F) -> F:
@@ -76,9 +101,10 @@ def is_transforming() -> bool:
 
 
 def has_function_mode() -> bool:
-    """Whether a `TorchFunctionMode` is active, other than that of `torch.device`."""
+    """Whether a `TorchFunctionMode` is active, other than that of `torch.device` or one that `is_transparent`."""
     for level in range(torch._C._len_torch_function_stack()):
-        if type(torch._C._get_function_stack_at(level)).__name__ != "DeviceContext":
+        kind = type(torch._C._get_function_stack_at(level))
+        if kind.__name__ != "DeviceContext" and not getattr(kind, "is_transparent", False):
             return True
     return False
 

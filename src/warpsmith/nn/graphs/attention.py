@@ -1,0 +1,204 @@
+"""Recognises attention, written out or as `scaled_dot_product_attention`.
+
+S = cap(scale * Q K^T) + masks        P = softmax(S, with a column of sinks)        O = dropout(P) V
+"""
+
+import math
+import operator
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from warpsmith.nn.graphs.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    between,
+    is_last,
+    is_number,
+    is_op,
+    is_same_shape,
+    is_same_size,
+    source,
+    swapped,
+    uncapped,
+    unscaled,
+    value,
+)
+
+Dtypes = Collection[torch.dtype]
+
+
+class Attention(NamedTuple):
+    """Cast the query, key and value to the result's dtype. The last two may have a divisor of the query's heads.
+
+    Written out, a query that sees no key gives NaN. Our kernels give zeros, as `scaled_dot_product_attention` does.
+    """
+
+    query: Node
+    key: Node
+    value: Node
+    scale: float | None  # None for one over the root of the width
+    softcap: float | None = None
+    added: tuple[Node, ...] = ()  # to the scores
+    shown: Node | None = None  # a boolean mask that is True where a query sees a key
+    hidden: Node | None = None  # or one that is True where it does not
+    sinks: Node | None = None  # of shape (heads,)
+    is_causal: bool = False
+    dropout: float = 0.0
+    inside: frozenset[Node] = frozenset()  # the nodes that only serve it, unless they have users elsewhere
+
+
+def match_attention(node: Any) -> Attention | None:
+    """`node` is the product with the values, or a call of `scaled_dot_product_attention`."""
+    if is_op(node, aten.scaled_dot_product_attention):
+        found = _match_call(node)
+    elif is_op(node, aten.matmul) and value(node).dim() == 4:
+        found = _match_products(node, (torch.float32, value(node).dtype))
+    else:
+        return None
+    if found is None:
+        return None
+    found = _with_shared_heads(found)
+    operands = {*found.added, *(one for one in found if isinstance(one, Node))}
+    return found._replace(inside=between(node, operands))
+
+
+def _match_call(node: Node) -> Attention | None:
+    query, key, values, mask, dropout, is_causal, scale, _ = arguments(node)
+    if not is_number(dropout) or type(is_causal) is not bool or not (scale is None or is_number(scale)):
+        return None
+    found = Attention(query, key, values, scale, is_causal=is_causal, dropout=dropout)
+    if mask is None:
+        return found
+    return found._replace(shown=mask) if value(mask).dtype == torch.bool else found._replace(added=(mask,))
+
+
+def _match_products(node: Node, dtypes: Dtypes) -> Attention | None:
+    weights, values = (source(one, dtypes) for one in node.args)
+    dropout = 0.0
+    if is_op(weights, aten.dropout):
+        dropout = arguments(weights)[1]
+        weights = source(weights.args[0], dtypes)
+    drops_a_column = is_op(weights, aten.slice) and _drops_last_column(weights)
+    if drops_a_column:
+        weights = source(weights.args[0], dtypes)
+    if not is_op(weights, aten.softmax) or not is_last(weights.args[1], weights) or not is_number(dropout):
+        return None
+    if value(weights).dtype not in dtypes:
+        return None
+
+    scores = _without_maximum(source(weights.args[0], dtypes), dtypes)
+    sinks = None
+    if drops_a_column:
+        if not is_op(scores, aten.cat) or len(arguments(scores)[0]) != 2 or not is_last(arguments(scores)[1], scores):
+            return None
+        scores, column = arguments(scores)[0]
+        if (sinks := _sinks_of(column, dtypes)) is None:
+            return None
+
+    found = _match_scores(scores, values, dtypes)
+    return found and found._replace(sinks=sinks, dropout=dropout)
+
+
+def _match_scores(scores: Any, values: Node, dtypes: Dtypes) -> Attention | None:
+    """Takes off one mask at a time, down to the product."""
+    scores = source(scores, dtypes)
+    if is_op(scores, aten.add) and arguments(scores)[2] == 1:
+        for rest, mask in (scores.args[:2], scores.args[1::-1]):
+            is_bias = _is_mask(mask, rest, scores) and value(mask).is_floating_point()
+            if is_bias and (found := _match_scores(rest, values, dtypes)):
+                return found._replace(added=(*found.added, source(mask)))
+        return None
+    if is_op(scores, aten.masked_fill, aten.where) and len(scores.args) == 3:
+        is_fill = is_op(scores, aten.masked_fill)
+        rest, mask = scores.args[:2] if is_fill else scores.args[1::-1]
+        if scores.args[2] != -math.inf or not _is_mask(mask, rest, scores):
+            return None
+        found = _match_scores(rest, values, dtypes)
+        if found is None or found.shown or found.hidden:
+            return None
+        return found._replace(hidden=source(mask)) if is_fill else found._replace(shown=source(mask))
+
+    product, scale, softcap = uncapped(scores, dtypes)
+    if not is_op(product, aten.matmul):
+        return None
+    query, query_scale = unscaled(product.args[0], dtypes)
+    transposed, outer_scale = unscaled(product.args[1], dtypes)
+    if (key := swapped(transposed, -1, -2)) is None:
+        return None
+    key, key_scale = unscaled(key, dtypes)
+    for one in (query, key, values):
+        if value(one).dim() != 4 or not is_same_shape(value(one).shape[:2], value(query).shape[:2]):
+            return None
+    return Attention(query, key, values, scale * query_scale * outer_scale * key_scale, softcap)
+
+
+def _is_mask(mask: Any, scores: Any, masked: Node) -> bool:
+    """Whether it is a tensor that leaves the scores their shape."""
+    if not all(isinstance(value(one), torch.Tensor) for one in (mask, scores)):
+        return False
+    return is_same_shape(value(scores).shape, value(masked).shape)
+
+
+def _drops_last_column(node: Node) -> bool:
+    _, dim, start, end, step = arguments(node)
+    return is_last(dim, node) and start in (None, 0) and end == -1 and step == 1
+
+
+def _without_maximum(scores: Any, dtypes: Dtypes) -> Any:
+    """A softmax is the same whether or not each row's maximum is subtracted first."""
+    if not is_op(scores, aten.sub) or arguments(scores)[2] != 1:
+        return scores
+    rest, maximum = (source(one, dtypes) for one in scores.args[:2])
+    if is_op(maximum, operator.getitem) and maximum.args[1] == 0:
+        maximum = maximum.args[0]
+    if not is_op(maximum, aten.max, aten.amax) or len(arguments(maximum)) != 3:
+        return scores
+    of, dim, keeps_dim = arguments(maximum)
+    return rest if source(of, dtypes) is rest and is_last(dim, rest) and keeps_dim else scores
+
+
+def _sinks_of(column: Any, dtypes: Dtypes) -> Node | None:
+    """The vector that was spread to this column of shape (B, H, L, 1)."""
+    column = source(column, dtypes)
+    heads = value(column).shape[1]
+    if not is_same_size(value(column).shape[-1], 1):
+        return None
+    if is_op(column, aten.expand):
+        column = source(column.args[0], dtypes)
+    if not is_same_shape(value(column).shape, (1, heads, 1, 1)):
+        return None
+    while is_op(column, *RESHAPES):
+        column = source(column.args[0], dtypes)
+    return column if is_same_shape(value(column).shape, (heads,)) else None
+
+
+def _with_shared_heads(found: Attention) -> Attention:
+    key, values = _unrepeated(found.key), _unrepeated(found.value)
+    if key is None or values is None or not is_same_size(value(key).shape[1], value(values).shape[1]):
+        return found
+    return found._replace(key=key, value=values)
+
+
+def _unrepeated(node: Any) -> Any:
+    """The tensor whose heads this one repeats, each several times in a row; or None."""
+    node = source(node)
+    if value(node).dim() != 4:
+        return None
+    if is_op(node, aten.repeat_interleave):
+        x, times, dim, *_ = arguments(node)
+        return source(x) if is_number(times) and dim in (1, -3) else None
+    if not is_op(node, *RESHAPES) or not is_op(spread := source(node.args[0]), aten.expand):
+        return None
+    if not is_op(inserted := source(spread.args[0]), aten.unsqueeze) or inserted.args[1] not in (2, -3):
+        return None
+    x = source(inserted.args[0])
+    if value(x).dim() != 4 or value(spread).dim() != 5:
+        return None
+    batch, heads, length, width = value(x).shape
+    times = value(spread).shape[2]
+    is_spread = is_same_shape(value(spread).shape, (batch, heads, times, length, width))
+    return x if is_spread and is_same_shape(value(node).shape, (batch, heads * times, length, width)) else None
