@@ -2,4 +2,4 @@
 
 from warpsmith.runtime import registry
 
-registry.providers["spec file"] = f"{__name__}._spec.file_spec:FileSpec"
+registry.providers["spec file"] = f"{__name__}._spec.file_spec:read"

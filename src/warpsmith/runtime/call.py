@@ -12,14 +12,13 @@ from warpsmith.runtime.autograd import Recorder
 from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.device import Device, device_at
 from warpsmith.runtime.dispatch import announce_fallback, mode, operand_refusal
-from warpsmith.runtime.kernel import Choice
+from warpsmith.runtime.kernel import Choice, Route
 from warpsmith.runtime.op import Op, Request, Results, as_results
 from warpsmith.runtime.plan_cache import PlanCache
 from warpsmith.runtime.preparation import Step, log_step, logged
 from warpsmith.runtime.problem import Problem
 from warpsmith.runtime.program import Runner
 from warpsmith.runtime.shortcut import Key, call_key, remember, shortcuts
-from warpsmith.runtime.spec import Route
 from warpsmith.runtime.torch_state import flop_registries, is_eager, needs_gradient
 
 _PORTABLE = "portable", "it takes any strides, on any GPU"

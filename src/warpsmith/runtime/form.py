@@ -1,8 +1,8 @@
-"""A problem in the plain form that a hand-written CUDA kernel takes: dense arrays, integers and scalars."""
+"""A problem as hand-written kernels take it: dense arrays, integers and scalars in CUDA, and names in Python."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,3 +21,12 @@ class Form(NamedTuple):
     integers: Mapping[str, int]
     buffers: Mapping[str, Buffer | None]  # None is a null pointer
     scalars: Mapping[str, int | None] = MappingProxyType({})  # their slots; None is a zero
+
+
+class Names(NamedTuple):
+    """What a Python function may take, by name, in place of a plan's operands."""
+
+    slots: Mapping[str, int]  # of the tensors, the scalars, and "out"
+    modes: Mapping[str, Any]
+    needed: Sequence[str]  # those that it cannot solve this problem without
+    outputs: Sequence[str] = ("out",)

@@ -171,3 +171,13 @@ def parse_settings(kernel: Kernel[Any, Any], text: str) -> Settings:
             raise ValueError(f"{key} must be a positive integer, got {value!r}")
         settings[key] = types[key](value)
     return settings
+
+
+class Route(NamedTuple):
+    """Where a call goes: to a kernel, or, with no `choice`, to PyTorch for `reason`."""
+
+    reason: str
+    choice: Choice | None = None
+    problem: Any = None
+    device: Device | None = None
+    copies: tuple[str, ...] = ()  # those made before any kernel sees the operands

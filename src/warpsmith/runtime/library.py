@@ -14,6 +14,8 @@ from torch import Tensor
 
 from warpsmith.runtime import autograd, call, recovery, registry
 from warpsmith.runtime.binary import CompileError
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Route
 from warpsmith.runtime.op import Op, Request, Results, as_results
 from warpsmith.runtime.peers import IN_PYTORCH
 from warpsmith.runtime.torch_state import autograd_restored
@@ -27,6 +29,9 @@ class Operator(Op):
     def __call__(self, *arguments: Any) -> Any:
         """Runs it on arguments that are known to be valid, as a backward pass does."""
         return call.invoke(self, arguments)
+
+    def route(self, request: Request, kernel: str | None, device: Device | None = None) -> Route:
+        return call.route(request, kernel, device)
 
     def backward(self, derivative: Callable[..., Results]) -> Callable[..., Results]:
         """A decorator for the op's derivative."""

@@ -1,5 +1,6 @@
 """An op on tensors, and a Request: one call of it, with real arguments."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -7,6 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Route
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -29,7 +33,7 @@ def _unchanged(x: Any) -> Any:
 
 
 @dataclass(eq=False, kw_only=True)
-class Op:
+class Op(ABC):
     """Each op is made once, so identity is equality. `library.op` makes one from a function.
 
     Its arguments are tensors, then scalars, then modes. A scalar is a float that a plan reads at run time. A mode is
@@ -47,6 +51,7 @@ class Op:
         view: From a Problem to the form in which this op's kernels take it.
         settle: Fills in the modes that follow PyTorch's global settings. That waits until the request runs, so
             that a compiled graph holds none of them.
+        untuned: The tensors and modes on which the best config does not depend. A tuning key leaves them out.
         flops: Takes the arguments by name, and counts the op's matrix products as `FlopCounterMode` would.
         saves: The tensors and results that `derivative` reads; or a function from a request to them.
         derivative: From an `autograd.Saved` and the results' gradients to those of the tensors. It is traced,
@@ -69,6 +74,7 @@ class Op:
     choose: Callable[..., Preference | None] | None = None
     view: Callable[[Any], Any] = _unchanged
     settle: Callable[["Request"], "Request"] = _unchanged
+    untuned: tuple[str, ...] = ()
     flops: Callable[..., int] | None = None
     saves: tuple[str, ...] | Callable[["Request"], tuple[str, ...]] = ()
     derivative: Callable[..., Results] | None = None
@@ -78,6 +84,10 @@ class Op:
     @property
     def parameters(self) -> tuple[str, ...]:
         return self.tensors + self.scalars + self.modes
+
+    @abstractmethod
+    def route(self, request: "Request", kernel: str | None, device: Device | None = None) -> Route:
+        """Where the request goes, or would go on `device`. It runs, times and compiles nothing."""
 
     def is_own(self, selector: str | None) -> bool:
         """Whether this `kernel=` leads to one of `kernels`, and not to a peer, a lesson or a user's file."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.runtime.arguments import ALIGNMENT, Pointer, Scalar
-from warpsmith.runtime.form import Buffer
+from warpsmith.runtime.form import Buffer, Names
 from warpsmith.runtime.memory import dense_strides
 from warpsmith.runtime.op import Op, Request, Results
 
@@ -132,6 +132,18 @@ class Problem(NamedTuple):
     def scalar_slots(self) -> dict[str, int]:
         return {name: len(self.tensors) + i for i, name in enumerate(self.scalars)}
 
+    def tuning_key(self) -> dict[str, Any]:
+        """What a tuned config is valid for, in plain values. These are stored, so their meaning never changes."""
+        key = {name: x and _facts(x) for name, x in self.tensors} | {name: str(x) for name, x in self.modes}
+        return {name: value for name, value in key.items() if name not in self.op.untuned}
+
+    def names(self, *needed: str) -> Names:
+        """A function must take each tensor that is present, and any others that are `needed`."""
+        named = [*(name for name, _ in self.tensors), *self.scalars, *self.op.outputs]
+        slots = {name.lower(): slot for slot, name in enumerate(named)}
+        present = [name.lower() for name, operand in self.tensors if operand]
+        return Names(slots, {name.lower(): value for name, value in self.modes}, [*present, *needed], self.op.outputs)
+
     def buffers(self) -> dict[str, Buffer | None]:
         """The tensors and the outputs. Raises NotImplementedError unless they are dense."""
         found: dict[str, Buffer | None] = {}
@@ -140,6 +152,11 @@ class Problem(NamedTuple):
                 raise NotImplementedError(f"{name} must be contiguous and start on 16 bytes, as a fresh copy does")
             found[name] = operand and Buffer(operand.slot, operand.dtype, operand.shape)
         return found
+
+
+def _facts(x: Operand) -> list[Any]:
+    facts = [*x.shape, str(x.dtype).removeprefix("torch.")]
+    return facts if x.is_dense else [*facts, list(x.strides)]
 
 
 def _describe(named: Iterable[tuple[str, torch.Tensor | None]], first_slot: int) -> Named:

@@ -82,20 +82,18 @@ def find_spec(op: str) -> Spec[Any]:
 
 @functools.cache
 def _find_spec(op: str, _stamp: object) -> Spec[Any]:
-    """That of `rms_norm` is RmsNormSpec, in the module `spec` of its package."""
     if op.endswith(".py"):
-        kind = _provider("spec file")
-        spec = kind(op)
-    else:
-        kind = _resolve(f".spec:{''.join(map(str.capitalize, op.split('_')))}Spec", find_op(op).package)
-        spec = kind()
-    copyreg.pickle(kind, lambda one: (find_spec, (one.name,)))  # another process finds it by name
-    return spec
+        return _provider("spec file")(op)
+    return _resolve(f".spec:{op.upper()}", find_op(op).package)
+
+
+copyreg.pickle(Spec, lambda spec: (find_spec, (spec.name,)))  # another process finds it by name
 
 
 def spec_of(call: Call) -> Spec[Any] | None:
     """The spec of a call of a public function such as `warpsmith.linear`."""
-    return next((spec.owner(call) for spec in map(find_spec, _ops) if call.function in spec.functions), None)
+    spec = next((spec for spec in map(find_spec, _ops) if call.function in spec.functions), None)
+    return spec and find_spec(spec.handed_to(call) or spec.name)
 
 
 def find_kernel(op: str, name: str) -> Kernel[Any, Any]:
@@ -149,8 +147,7 @@ def tuned(op: str, problem: Any, device: Device, kernel: Kernel[Any, Any] | None
     """What tuning found for this kernel, or with none, for an ordinary call."""
     if tuning.is_empty():
         return None
-    spec = find_spec(op)
-    for entry in tuning.find(spec.stored_name, spec.tuning_key(problem), device):
+    for entry in tuning.find(Path(op).name, problem.tuning_key(), device):
         if entry["kernel"] == kernel.identity if kernel else entry["ordinary"] and entry["kernel"] in library_names(op):
             try:
                 winner, text = kernel or find_kernel(op, entry["kernel"]), format_settings(entry["config"])

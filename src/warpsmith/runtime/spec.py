@@ -1,18 +1,23 @@
 """An op is described once, in its Spec. Tests, the checker and the benchmarks all read that."""
 
+import dataclasses
 import functools
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.form import Form
-from warpsmith.runtime.kernel import Choice
+from warpsmith.runtime.form import Form, Names
+from warpsmith.runtime.kernel import Route
+from warpsmith.runtime.op import Op, Request
 from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.preparation import copies_in, logged
+from warpsmith.runtime.problem import Problem
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 # A Case is a frozen dataclass of plain values, from which inputs are made and which results record.
 # Its sizes are its `int` fields, in the order of `--shape`, and it has a `dtype`.
@@ -59,25 +64,6 @@ class Cost(NamedTuple):
     bytes: int  # with each input read once and each output written once
 
 
-class Names(NamedTuple):
-    """What a Python function may take, by name, in place of a plan's operands."""
-
-    slots: Mapping[str, int]  # of the tensors, the scalars, and "out"
-    modes: Mapping[str, Any]
-    needed: Sequence[str]  # those that it cannot solve this problem without
-    outputs: Sequence[str] = ("out",)
-
-
-class Route(NamedTuple):
-    """Where a call goes: to a kernel, or, with no `choice`, to PyTorch for `reason`."""
-
-    reason: str
-    choice: Choice | None = None
-    problem: Any = None
-    device: Device | None = None
-    copies: tuple[str, ...] = ()  # those made before any kernel sees the operands
-
-
 @dataclass(frozen=True)
 class Suite(Generic[Case]):
     cases: Sequence[Case]
@@ -90,94 +76,159 @@ class Suite(Generic[Case]):
     beside: tuple[str, ...] = ()  # more peers, each timed in a contest of its own
 
 
-class Spec(ABC, Generic[Case]):
-    name: str
+class Normal:
+    """`torch.randn`, with a generator of its own."""
+
+    def __init__(self, dtype: torch.dtype, place: torch.device, seed: int) -> None:
+        self.dtype, self.place, self.seed = dtype, place, seed
+        self._generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.randn(shape, dtype=dtype or self.dtype, device=self.place, generator=self._generator)
+
+
+Reference = Iterator[Expected]  # in pieces that fit in memory
+Stresses = Iterator[tuple[str | None, str, Call]]  # each with the option that a kernel must take for it, and in words
+
+
+def _nothing(call: Call) -> Iterator[Any]:
+    return iter(())
+
+
+def matmul_flops(request: Request) -> int:
+    assert request.op.flops is not None, "an op with no matrix product counts its FLOPs in its spec"
+    return request.op.flops(**request.arguments)
+
+
+def bytes_once(request: Request) -> int:
+    moved = [*request.tensors.values(), *request.blanks[: len(request.op.outputs)]]
+    return sum(x.numel() * x.itemsize for x in moved if x is not None)
+
+
+def _no_form(problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
+    raise NotImplementedError(f"{problem.op.name} has no form as a .cu file: write it in a .py file")
+
+
+def _no_layer(call: Call) -> tuple[Call, Callable[..., Any]]:
+    raise NotImplementedError("this op is not timed in training")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spec(Generic[Case]):
+    """That of `rms_norm` is RMS_NORM, in the module `spec` of the op's package.
+
+    Attributes:
+        functions: The public ways to call the op.
+        request: What a call of one of them asks of the op.
+        handed_to: The name of another op, for a call that the function passes on to it.
+        sizes: The names of a shape's sizes, such as "MxNxK".
+        alone: Which of them a shape of one size gives. The others keep their defaults. None means all of them.
+        new_case: From the sizes and then the dtype's name. Raises ValueError if they do not fit the op.
+        dtypes: Of the inputs, by the names that a case and `--dtype` give them.
+        small_shapes: For the judge: round ones first, then odd, tiny and long ones.
+        large_shapes: Those that it adds on a GPU.
+        options: Changes to a case that a kernel may get wrong.
+        shrink: Gives a like case that a CPU can emulate in a moment.
+        inputs: Makes a case's call, with random inputs.
+        stresses: Harder calls of the same size.
+        suspects: Common mistakes in words, each with the call that a kernel that makes it answers instead.
+        reference: The float64 result and its bound.
+        special_reference: Another, for a call whose kernel computes something else or rounds in another way.
+        compared: From a call, its request and its result to what the reference describes. May raise KernelFault.
+        operands: What a compressed input and weight stand for, in float64.
+        is_sparse: Whether the FLOPs are a dense product's, of which the sparse tensor cores skip half.
+        peer: The name of the kernel to beat.
+        namesake: PyTorch's function of a call's positional arguments.
+        as_layer: The call as a model would make it, and PyTorch's function of the same arguments.
+        names: What a user's Python function may take for a problem.
+        form: A problem as a CUDA kernel with the wanted parameters takes it, and a plan with any copies that must
+            come first. Raises NotImplementedError if there is no such form.
+    """
+
+    op: Op
     summary: str
-    functions: tuple[Callable[..., Any], ...]  # the public ways to call it
-    suites: Mapping[str, Suite[Case]]
+    functions: tuple[Callable[..., Any], ...]
+    request: Callable[[Call], Request]
+    handed_to: Callable[[Call], str | None] = lambda call: None
+
+    sizes: str
+    alone: int | None = None
+    new_case: Callable[..., Case]
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=DTYPES.copy)
     default_shapes: Sequence[tuple[int, ...]]
     default_dtypes: Sequence[str]
-    dtypes: Mapping[str, torch.dtype]  # of the inputs, by the names that a case and `--dtype` give them
-    is_sparse = False  # its FLOPs are a dense product's, of which the sparse tensor cores skip half
+    small_shapes: Sequence[tuple[int, ...]]
+    large_shapes: Sequence[tuple[int, ...]]
+    options: Sequence[Mapping[str, Any]] = ()
+    shrink: Callable[[Case], Case]
+
+    inputs: Callable[[Case, Normal], Call]
+    stresses: Callable[[Call], Stresses] = _nothing
+    suspects: Callable[[Call], Iterator[tuple[str, Call]]] = _nothing
+    reference: Callable[[Request], Reference]
+    special_reference: Callable[[Call, Request], Reference | None] = lambda call, request: None
+    compared: Callable[[Call, Request, Any], Any] | None = None
+    operands: Callable[[Request], tuple[torch.Tensor, torch.Tensor]] | None = None
+
+    flops: Callable[[Request], int] = matmul_flops
+    bytes: Callable[[Request], int] = bytes_once
+    is_sparse: bool = False
+    suites: Mapping[str, Suite[Case]] = field(default_factory=dict)
+    peer: Callable[[Case, Device], str] = lambda case, device: "torch"
+    namesake: Callable[..., Any] | None = None
+    as_layer: Callable[[Call], tuple[Call, Callable[..., Any]]] = _no_layer
+
+    names: Callable[[Any], Names] = Problem.names
+    form: Callable[[Any, Device, Collection[str]], tuple[Plan, Form]] = _no_form
 
     @property
-    def stored_name(self) -> str:
-        """What its tuned configs are filed under."""
-        return self.name
+    def name(self) -> str:
+        return self.op.name
 
-    def owner(self, call: Call) -> "Spec[Any]":
-        """The spec of this call of one of its functions, which may hand some calls to another op."""
-        return self
-
-    def variants(self, case: Case) -> list[Case]:
-        """The case, and the same sizes with each option that a kernel may get wrong."""
-        return [case]
-
-    def stresses(self, call: Call) -> Iterator[tuple[str | None, str, Call]]:
-        """Harder calls of the same size: each with the option that a kernel must take to be given it, and in words."""
-        return iter(())
-
-    def suspects(self, call: Call) -> Iterator[tuple[str, Call]]:
-        """Common mistakes in words, each with the call that a kernel that makes it answers instead."""
-        return iter(())
-
-    def shares_reference(self, call: Call) -> bool:
-        """Whether this call, with its kernel, is expected to give what an ordinary call is, within the same bound."""
-        return True
-
-    def observe(self, call: Call, result: Any) -> Any:
-        """What to hold against `expected`, where more than one result is right. May raise KernelFault."""
-        return result
-
-    def as_layer(self, call: Call) -> tuple[Call, Callable[..., Any]]:
-        """The call as a model would make it, and PyTorch's function of the same arguments."""
-        raise NotImplementedError(f"{self.name} is not timed in training")
-
-    @abstractmethod
-    def hard_shapes(self, emulated: bool) -> Sequence[tuple[int, ...]]:
-        """For the judge: round ones first, then odd, tiny, long and large ones."""
-
-    @abstractmethod
-    def tuning_key(self, problem: Any) -> dict[str, Any]:
-        """What a tuned config is valid for, in plain values. These are stored, so their meaning never changes."""
-
-    @abstractmethod
-    def names(self, problem: Any) -> Names: ...
-
-    @abstractmethod
     def case(self, shape: tuple[int, ...], dtype: str) -> Case:
         """From `--shape` and `--dtype`. Raises ValueError if they do not fit this op."""
+        default = self.default_shapes[0]
+        if len(shape) not in (1, len(default)):
+            one = "one size for all" if self.alone is None else f"{self.sizes.split('x')[self.alone]} alone"
+            raise ValueError(f"a shape for {self.name} is {self.sizes}, or {one}; got {len(shape)} sizes")
+        if dtype not in self.dtypes:
+            raise ValueError(f"{self.name} takes the dtypes {', '.join(self.dtypes)}, not {dtype!r}")
+        if len(shape) == 1:
+            shape = tuple(shape[0] if self.alone in (None, i) else size for i, size in enumerate(default))
+        return self.new_case(*shape, dtype)
 
-    @abstractmethod
-    def shrink(self, case: Case) -> Case:
-        """A case like this one that a CPU can emulate in a moment."""
+    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        return [*self.small_shapes] if emulated else [*self.small_shapes, *self.large_shapes]
 
-    @abstractmethod
-    def make(self, case: Case, place: torch.device, seed: int = 0) -> Call:
-        """A call with random inputs."""
+    def variants(self, case: Any) -> list[Case]:
+        """The case, and the same sizes with each of `options`."""
+        return list(dict.fromkeys([case, *(dataclasses.replace(case, **change) for change in self.options)]))
 
-    @abstractmethod
-    def peer(self, case: Case, device: Device) -> str:
-        """The name of the kernel to beat."""
+    def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:
+        return self.inputs(case, Normal(self.dtypes[case.dtype], place, seed))
 
-    @abstractmethod
+    def expected(self, call: Call) -> Reference:
+        request = self.request(call)
+        return self.special_reference(call, request) or self.reference(request)
+
+    def shares_reference(self, call: Call) -> bool:
+        return self.special_reference(call, self.request(call)) is None
+
+    def observe(self, call: Call, result: Any) -> Any:
+        """What to hold against `expected`."""
+        return self.compared(call, self.request(call), result) if self.compared else result
+
+    def cost(self, call: Call) -> Cost:
+        request = self.request(call)
+        return Cost(self.flops(request), self.bytes(request))
+
     def native(self, call: Call) -> Callable[[], Any]:
         """The call that a PyTorch user would write, for comparing host time."""
+        return functools.partial(self.namesake, *call.args) if self.namesake else self.request(call).run_pytorch
 
-    @abstractmethod
-    def expected(self, call: Call) -> Iterator[Expected]:
-        """The reference, in pieces that fit in memory."""
-
-    @abstractmethod
-    def cost(self, call: Call) -> Cost: ...
-
-    @abstractmethod
     def route(self, call: Call, device: Device | None = None) -> Route:
-        """Where `call` goes, or would go on `device`. It launches no kernel of ours."""
-
-    @abstractmethod
-    def form(self, problem: Any, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
-        """`problem` as a CUDA kernel takes it, if it has the `wanted` parameters, and a plan to add that kernel to.
-
-        The plan holds any copies that must come first. Raises NotImplementedError if there is no such form.
-        """
+        """Where the op sends `call`, or would on `device`, with the copies that make its request."""
+        with logged() as log:
+            request = self.request(call)
+        route = request.op.route(request, call.kwargs.get("kernel"), device)
+        return route._replace(copies=copies_in(log, call.named()))

@@ -6,7 +6,7 @@ import torch
 from support import call_of
 
 from warpsmith.lab.correctness.checker import check
-from warpsmith.ops.attention.spec import repeatable
+from warpsmith.ops.attention.spec import backward_after, repeatable
 from warpsmith.runtime import registry
 
 
@@ -39,7 +39,7 @@ def assert_forward(target, function, *args, **options):
 def assert_both_ways(target, function, *args, changes=(), **options):
     spec, call = assert_forward(target, function, *args, **options)
     backward = registry.find_spec(f"{spec.name}_backward")
-    call = backward.after(call).but(**dict(changes))
+    call = backward_after(call).but(**dict(changes))
     for kernel in backward_kernels(target, backward, call):
         assert check(backward, call.using(kernel)).fault is None, kernel
 

@@ -9,6 +9,7 @@ from attending import qkv
 from support import FP32, Target, call_of, sound_binaries
 
 import warpsmith as ws
+from warpsmith.ops.attention.spec import backward_after
 from warpsmith.runtime import registry
 from warpsmith.runtime.arguments import parameter_codes, split
 from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
@@ -142,7 +143,7 @@ def test_a_mask_of_keys_takes_memory_that_is_linear_in_the_length(arch, dtype):
         spec, call = call_of(ws.attention, *qkv(META, length, length), mask, is_causal=True)
         backward = registry.find_spec("attention_backward")
         return [
-            sum(plan_of(*one, KNOWN_GPUS[arch]).scratch) for one in ((spec, call), (backward, backward.after(call)))
+            sum(plan_of(*one, KNOWN_GPUS[arch]).scratch) for one in ((spec, call), (backward, backward_after(call)))
         ]
 
     assert all(long <= 8 * short for short, long in zip(scratch_bytes(2**14), scratch_bytes(2**17), strict=True))
@@ -155,7 +156,7 @@ def test_the_widest_heads_fit_the_smallest_gpu(d, dtype):
     spec, call = call_of(ws.attention, *tensors, mask)
     backward = registry.find_spec("attention_backward")
     assert plan_of(spec, call, KNOWN_GPUS[75]).compiled()
-    assert plan_of(backward, backward.after(call).but(wants_mask=True), KNOWN_GPUS[75]).compiled()
+    assert plan_of(backward, backward_after(call).but(wants_mask=True), KNOWN_GPUS[75]).compiled()
 
 
 def test_the_launcher_has_room_for_the_kernel_with_the_most_parameters():
@@ -174,4 +175,4 @@ def test_a_mask_of_round_sizes_compiles(d, dtype):
     spec, call = call_of(ws.attention, *qkv(META, 2048, 2048, d), torch.empty(2048, 2048, dtype=dtype, device="meta"))
     assert plan_of(spec, call).compiled()
     backward = registry.find_spec("attention_backward")
-    assert plan_of(backward, backward.after(call)).compiled()
+    assert plan_of(backward, backward_after(call)).compiled()

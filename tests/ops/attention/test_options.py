@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, same_bits
+from warpsmith.ops.attention.spec import backward_after
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import SMALL_H100
 from warpsmith.runtime.dispatch import emulating
@@ -141,14 +142,14 @@ def test_a_group_cut_into_shares(hopper, kernel, shares):
     tensors = qkv(hopper, 300, 300, 128, batch=2, heads=12, kv_heads=2)
     _, call = call_of(ws.attention, *tensors, documents(hopper, (1, 12, 300, 300), 40), enable_gqa=True)
     backward = registry.find_spec("attention_backward")
-    assert check(backward, backward.after(call).using(f"{kernel}:shares={shares}")).fault is None
+    assert check(backward, backward_after(call).using(f"{kernel}:shares={shares}")).fault is None
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("options", [{}, {"window": (700, 300)}], ids=str)
 def test_turns_give_the_same_bits_with_more_blocks_than_the_gpu_holds(hopper, options):
     _, call = call_of(ws.attention, *qkv(hopper, 3000, 3000, heads=20), **options)
-    call = registry.find_spec("attention_backward").after(call).but(deterministic=True).using("hopper")
+    call = backward_after(call).but(deterministic=True).using("hopper")
     first = call.run()[0]
     assert all(same_bits(first, call.run()[0]) for _ in range(20))
 

@@ -20,13 +20,12 @@ from support import BF16, FP32, assert_near, captured, compiled
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import same_bits, verify
-from warpsmith.ops._spec.base import BackwardSpec
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import NOWHERE
 
 OUTSIDE = "outside_product"
 OPS = registry.op_names()
-PUBLIC = [name for name in OPS if not isinstance(registry.find_spec(name), BackwardSpec)]
+PUBLIC = [name for name in OPS if not name.endswith("_backward")]
 # The gradient of `dequantize` goes to the tensor that was quantized, which is no argument. Its family tests that.
 DIFFERENTIABLE = [name for name in OPS if registry.find_op(name).derivative and name != "dequantize"]
 
@@ -87,7 +86,7 @@ def test_opcheck(subject, call, device):
     if any(x.is_floating_point() and x.itemsize == 1 for x in tensors_in(arguments_of(call))):
         call = subject._replace(variant=0).call(device.place)  # opcheck cannot compare fp8, so this one is int8
     checks = ["test_schema", "test_faketensor", "test_autograd_registration"]
-    if subject.kernel == "portable" and not isinstance(subject.spec, BackwardSpec):
+    if subject.kernel == "portable" and subject.name in PUBLIC:
         checks.append("test_aot_dispatch_dynamic")
     if subject.kernel == "portable":  # which takes any strides
         call = with_tensors(call, stored_transposed)

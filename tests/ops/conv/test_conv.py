@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, same_bits, verify
+from warpsmith.ops._spec.base import operator_call
 from warpsmith.runtime import registry
 
 OPS = ("conv2d", "conv2d_backward", "conv2d_weight_backward")
@@ -270,7 +271,11 @@ def test_an_infinity_at_the_edge_reaches_only_the_taps_that_read_it(target, size
     x[0, 3, -1, -1], x[0, 5, -1, 2], x[0, 7, 2, -1] = torch.inf, -torch.inf, torch.inf
     grad = target.randn(1, 32, size // stride, size // stride).abs() + 1
     spec = registry.find_spec("conv2d_weight_backward")
-    ours = spec.call(grad, x, (3, 3), (stride, stride), (1, 1, 1, 1), (1, 1), 1, False, True).using(target.kernel).run()
+    ours = (
+        operator_call(spec.op, grad, x, (3, 3), (stride, stride), (1, 1, 1, 1), (1, 1), 1, False, True)
+        .using(target.kernel)
+        .run()
+    )
     patches = functional.unfold(x.double(), 3, padding=1, stride=stride)[0]
     assert_same_infinities(ours, (grad.double().flatten(2)[0, :, None] * patches).sum(-1).view(32, 32, 3, 3))
 

@@ -8,6 +8,7 @@ from support import BF16, FP32, VIEWS, Target, assert_right, call_of, sound_bina
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, verify
+from warpsmith.ops._spec.base import operator_call
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
 
@@ -23,7 +24,7 @@ def assert_both(target, a, b, offsets):
     """The product, and the weights' gradient for a random one of the result."""
     assert_right(ws.grouped_gemm, a, b, offsets, kernel=target.kernel)
     spec, grad = registry.find_spec(OPS[1]), target.randn(len(a), b.shape[2], dtype=a.dtype)
-    assert check(spec, spec.call(grad, a, offsets).using(target.kernel)).fault is None
+    assert check(spec, operator_call(spec.op, grad, a, offsets).using(target.kernel)).fault is None
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -13,7 +13,7 @@ from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.program import KernelFault
 from warpsmith.runtime.spec import Call, Expected, Spec
 
-Reference = Callable[[], Iterable[Expected]]
+CachedReference = Callable[[], Iterable[Expected]]
 
 
 class Verdict(NamedTuple):
@@ -43,7 +43,7 @@ def tensors_of(call: Call) -> dict[str, torch.Tensor]:
     return {name: x for name, x in named.items() if isinstance(x, torch.Tensor)}
 
 
-def check(spec: Spec[Any], call: Call, reference: Reference | None = None) -> Verdict:
+def check(spec: Spec[Any], call: Call, reference: CachedReference | None = None) -> Verdict:
     """Runs `call` once, on poisoned and guarded memory. No input of it may be its output.
 
     `reference` stands in for the spec's, so that several checks on the same inputs can share one.
@@ -67,7 +67,7 @@ def outputs_of(result: Any) -> tuple[Any, ...]:
     return tuple(x if x is None else x.detach() for x in (result if isinstance(result, tuple) else [result]))
 
 
-def verify(spec: Spec[Any], call: Call, result: Any, reference: Reference | None = None) -> Verdict:
+def verify(spec: Spec[Any], call: Call, result: Any, reference: CachedReference | None = None) -> Verdict:
     """Compares each output, and diagnoses what is wrong."""
     try:
         outputs = outputs_of(spec.observe(call, result))

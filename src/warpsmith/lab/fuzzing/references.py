@@ -11,6 +11,7 @@ import torch
 
 from warpsmith.lab.correctness.checker import outputs_of
 from warpsmith.lab.fuzzing import composites
+from warpsmith.ops._spec.base import operator_call
 from warpsmith.ops._spec.bounds import rounded
 from warpsmith.ops.conv.operators import is_channels_last
 from warpsmith.ops.elementwise.activations import ACTIVATIONS
@@ -81,7 +82,7 @@ def _by_spec(op: str, run: Pass, names: str, /, **known: Any) -> Iterator[Compar
         return
     spec: Any = registry.find_spec(op)
     known = {**run.request.arguments, "grad": run.grads[0], **known}
-    call = spec.call(*(known.get(name) for name in spec.op.parameters))
+    call = operator_call(spec.op, *(known.get(name) for name in spec.op.parameters))
     outputs = outputs_of(spec.observe(call, found if len(found) > 1 else found[0]))
     blanks = spec.request(call).blanks
 

@@ -16,7 +16,8 @@ from warpsmith.runtime import registry
 from warpsmith.runtime.call import route
 from warpsmith.runtime.device import CPU, KNOWN_GPUS, NOWHERE, Device
 from warpsmith.runtime.dispatch import emulate
-from warpsmith.runtime.spec import Call, Route
+from warpsmith.runtime.kernel import Route
+from warpsmith.runtime.spec import Call
 
 
 class _Recorder(TorchDispatchMode):

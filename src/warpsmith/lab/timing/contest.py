@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from warpsmith.lab.compilers import compile_call
-from warpsmith.lab.correctness.checker import Reference, check
+from warpsmith.lab.correctness.checker import CachedReference, check
 from warpsmith.lab.correctness.trial import compile_fault, reason_of
 from warpsmith.lab.results.records import Record
 from warpsmith.lab.selection import Progress
@@ -38,7 +38,7 @@ def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress |
     kernels = list(dict.fromkeys([*job.kernels, job.peer] if peer_is_kernel else job.kernels))
     _compile_together(job, kernels, device, progress)
     # A reference and its bounds take up to eight times the problem's bytes, and often longer than the timing.
-    is_shared = len(calls) == 1 and cost.bytes <= torch.cuda.mem_get_info()[0] // 32
+    is_shared = spec.shares_reference(calls[0]) and len(calls) == 1 and cost.bytes <= torch.cuda.mem_get_info()[0] // 32
     reference = functools.cache(lambda: list(spec.expected(calls[0]))) if is_shared else None
     records = {kernel: checked(job, calls[0], kernel, reference) for kernel in kernels}
     # A peer is timed even if it is less accurate than we allow ourselves to be.
@@ -135,7 +135,7 @@ def _compile_together(job: Job, kernels: Sequence[str | None], device: Device, p
                 progress(done, len(lessons), f"compiling {lessons[done]}")
 
 
-def checked(job: Job, call: Call, kernel: str | None, reference: Reference | None = None) -> Record:
+def checked(job: Job, call: Call, kernel: str | None, reference: CachedReference | None = None) -> Record:
     record = job.record(kernel)
     call = call.using(kernel)
     try:

@@ -179,9 +179,9 @@ class Search:
         kernel = registry.kernel_of(self.spec.name, best.kernel)
         ordinary = self._has_ordinary and heuristic == first and kernel.name in registry.library_names(self.spec.name)
         entry = {
-            "op": self.spec.stored_name,
+            "op": Path(self.spec.name).name,
             "gpu": self.device.name,
-            "problem": self.spec.tuning_key(self._choice(first).problem),
+            "problem": self._choice(first).problem.tuning_key(),
             "kernel": kernel.identity,
             "config": best.config,
             "ordinary": ordinary,

@@ -5,22 +5,23 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from warpsmith.ops._spec.base import RequestSpec, Stresses, without_kernel
+from warpsmith.ops._spec.base import capped, without_kernel
 from warpsmith.ops._spec.bounds import FLOAT32, rounded
 from warpsmith.runtime import files, registry
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.device import NOWHERE, Device
 from warpsmith.runtime.form import Form
-from warpsmith.runtime.op import Op, Request, Results
+from warpsmith.runtime.library import Operator
+from warpsmith.runtime.op import Request, Results
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.problem import Problem
-from warpsmith.runtime.spec import Call, Cost, Expected
+from warpsmith.runtime.spec import Call, Cost, Expected, Normal, Reference, Spec, Stresses, bytes_once
 from warpsmith.runtime.user.module import UserModule
 
 _SMALL = 64  # each size of a case that a CPU emulates
@@ -29,15 +30,19 @@ _VERY_LONG = 70_001  # more than 256 blocks of 256, for an op whose own size say
 _ELEMENTS = 2**17  # about as many as a long case has
 
 
-class _FileOp(Op):
+class _FileOp(Operator):
     def blanks(self, request: Request) -> Results:
         """Only the reference tells the result's shape, and it may need the inputs' values."""
         return self.allocate(NOWHERE, **request.arguments)
 
 
-class FileSpec(RequestSpec[Any]):
+def read(name: str) -> Spec[Any]:
+    return _SpecFile(name).spec()
+
+
+class _SpecFile:
     def __init__(self, name: str) -> None:
-        self.name, self.suites, self.functions = name, {}, (self._solve,)
+        self.name = name
         text = files.read_text(Path(name))
         self._module = self._guarded("loading it", UserModule, Path(name).resolve(), text)
         self._file = self._module.names
@@ -48,48 +53,52 @@ class FileSpec(RequestSpec[Any]):
         shape = self._file["SHAPE"]
         if not (isinstance(shape, dict) and shape and all(type(size) is int and size > 0 for size in shape.values())):
             raise ValueError(f"{name}: SHAPE must map the name of each size to its default, such as {{'rows': 4096}}")
-        self.summary = (self._file.get("__doc__") or "").partition("\n")[0]
-        self.default_shapes = (tuple(shape.values()),)
-        self.default_dtypes = [self.check_dtype(dtype) for dtype in self._file.get("DTYPES", ["fp32"])]
-        members = {"__str__": _label, "__reduce__": lambda case: (_rebuild, (name, dataclasses.astuple(case)))}
-        fields = [*((size, int) for size in shape), ("dtype", str)]
-        self.case_type = dataclasses.make_dataclass("Case", fields, namespace=members, frozen=True)
         self._op = _FileOp(name=name, in_pytorch=self._in_pytorch, allocate=self._allocate)
         self._results: dict[Any, tuple[tuple[int, ...], torch.dtype]] = {}
 
-    @property
-    def stored_name(self) -> str:
-        return Path(self.name).name
-
-    def case(self, shape: tuple[int, ...], dtype: str) -> Any:
-        names = list(self._file["SHAPE"])
-        if len(shape) not in (1, len(names)):
-            raise ValueError(f"a shape for {self.name} is {'x'.join(names).upper()}; got {len(shape)} sizes")
-        return self.case_type(*shape * (len(names) // len(shape)), self.check_dtype(dtype))
-
-    def shrink(self, case: Any) -> Any:
-        *sizes, dtype = dataclasses.astuple(case)
-        return self.case_type(*(min(size, _SMALL + size % 16) for size in sizes), dtype)
-
-    def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
-        rank = len(self.default_shapes[0])
-        rows = [(64,), (32, 128, 64), (72, 40, 24), (35, 79, 19), (1,), (1, 131, 3), (131, 1, 2)]
-        shapes = [tuple(row[i % len(row)] for i in range(rank)) for row in rows]
-        shapes += _long_shapes(self.default_shapes[0])
-        return list(dict.fromkeys(shapes if emulated else [*shapes, *self.default_shapes]))
+    def spec(self) -> Spec[Any]:
+        name, sizes = self.name, self._file["SHAPE"]
+        members = {"__str__": _label, "__reduce__": lambda case: (_rebuild, (name, dataclasses.astuple(case)))}
+        fields = [*((size, int) for size in sizes), ("dtype", str)]
+        default = tuple(sizes.values())
+        small = list(dict.fromkeys([*_short_shapes(len(default)), *_long_shapes(default)]))
+        spec: Spec[Any] = Spec(
+            op=self._op,
+            summary=(self._file.get("__doc__") or "").partition("\n")[0],
+            functions=(self._solve,),
+            request=self.request,
+            sizes="x".join(sizes).upper(),
+            new_case=dataclasses.make_dataclass("Case", fields, namespace=members, frozen=True),
+            default_shapes=[default],
+            default_dtypes=list(self._file.get("DTYPES", ["fp32"])),
+            small_shapes=small,
+            large_shapes=[] if default in small else [default],
+            shrink=capped(16, **dict.fromkeys(sizes, _SMALL)),
+            inputs=self.inputs,
+            stresses=self.stresses,
+            reference=self.reference,
+            special_reference=self.far_reference,
+            flops=lambda request: self.cost(request).flops,
+            bytes=lambda request: self.cost(request).bytes,
+            form=_form,
+        )
+        for dtype in spec.default_dtypes:
+            spec.case(default, dtype)  # raises for a dtype that is unknown
+        return spec
 
     def stresses(self, call: Call) -> Stresses:
         """An input that looks like `randn` may hold any number, as one of indices or probabilities may not."""
         for name, x in call.kwargs.items():
             if torch.is_tensor(x) and x.is_floating_point() and x.numel() and x.min() < -1.5 and x.max() > 1.5:
                 far = Call(self._solve_far, (), {**call.kwargs, name: 64 * x})
-                if bool(self._call("reference", _widened(far, None)).isfinite().all()):
+                if bool(self._call("reference", _widened(far.kwargs, None)).isfinite().all()):
                     yield None, f"with {name} 64 times as large", far
 
-    def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:
-        sizes = dataclasses.asdict(case) | {"dtype": self.dtypes[case.dtype], "device": place}
+    def inputs(self, case: Any, normal: Normal) -> Call:
+        place = normal.place
+        sizes = dataclasses.asdict(case) | {"dtype": normal.dtype, "device": place}
         with torch.random.fork_rng([place] if place.type == "cuda" else []):
-            torch.manual_seed(seed)
+            torch.manual_seed(normal.seed)
             inputs = self._call("inputs", sizes)
         kinds = (torch.Tensor, numbers.Real)
         if not (isinstance(inputs, dict) and all(isinstance(value, kinds) for value in inputs.values())):
@@ -98,9 +107,6 @@ class FileSpec(RequestSpec[Any]):
             raise ValueError(f"{self.name}: inputs must return a tensor, and nothing named out or kernel")
         return Call(self._solve, (), {name: value for name, value in sizes.items() if type(value) is int} | inputs)
 
-    def peer(self, case: Any, device: Device) -> str:
-        return "torch"
-
     def request(self, call: Call) -> Request:
         given = without_kernel(call.kwargs)
         tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
@@ -108,12 +114,16 @@ class FileSpec(RequestSpec[Any]):
         integers = {name: x for name, x in given.items() if name not in tensors | scalars}
         return Request(self._op, tensors, scalars, integers)
 
-    def expected(self, call: Call) -> Iterator[Expected]:
-        widened = functools.partial(_widened, call)
-        value, dtype = self._call("reference", widened(torch.float64)).double(), self.request(call).blanks[0].dtype
-        if call.function == self._solve_far:  # the spec's bound is not meant for such inputs: only overflow counts
-            yield Expected((...,), value, torch.full_like(value, torch.finfo(torch.float64).max))
-            return
+    def far_reference(self, call: Call, request: Request) -> Reference | None:
+        """The spec's bound is not meant for inputs larger than its own: only overflow counts."""
+        if call.function != self._solve_far:
+            return None
+        value = self._call("reference", _widened(request.arguments, torch.float64)).double()
+        return iter([Expected((...,), value, torch.full_like(value, torch.finfo(torch.float64).max))])
+
+    def reference(self, request: Request) -> Reference:
+        widened = functools.partial(_widened, request.arguments)
+        value, dtype = self._call("reference", widened(torch.float64)).double(), request.blanks[0].dtype
         if "bound" in self._file:
             bound = torch.as_tensor(self._call("bound", widened(torch.float64) | {"value": value})).to(value)
         elif dtype.is_floating_point and value.numel():  # from the data's size, and from PyTorch's own error
@@ -125,23 +135,13 @@ class FileSpec(RequestSpec[Any]):
         exact = ((...,), value, bound.expand_as(value))
         yield rounded(*exact, dtype) if dtype.is_floating_point else Expected(*exact)
 
-    def flops(self, request: Request) -> int:
-        return math.prod(request.shape)
-
-    def cost(self, call: Call) -> Cost:
+    def cost(self, request: Request) -> Cost:
         if "cost" not in self._file:
-            return super().cost(call)
+            return Cost(math.prod(request.shape), bytes_once(request))
         try:
-            return Cost(*map(int, self._call("cost", dict(call.kwargs))))
+            return Cost(*map(int, self._call("cost", request.arguments)))
         except TypeError:
             raise ValueError(f"{self.name}: cost must return two numbers, FLOPs and bytes") from None
-
-    def form(self, problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
-        def lower(named: Any) -> dict[str, Any]:
-            return {name.lower(): value for name, value in dict(named).items()}
-
-        form = Form(lower(problem.modes), lower(problem.buffers()), lower(problem.scalar_slots()))
-        return Plan(device, problem.slots), form
 
     def _solve(self, kernel: str | None = None, **inputs: Any) -> torch.Tensor:
         request = self.request(Call(self._solve, (), inputs))
@@ -179,12 +179,25 @@ class FileSpec(RequestSpec[Any]):
             raise ValueError(f"in the spec, {what} failed: {files.describe(error, Path(self.name))}") from error
 
 
-def _widened(call: Call, dtype: torch.dtype | None) -> dict[str, Any]:
+def _form(problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
+    def lower(named: Any) -> dict[str, Any]:
+        return {name.lower(): value for name, value in dict(named).items()}
+
+    form = Form(lower(problem.modes), lower(problem.buffers()), lower(problem.scalar_slots()))
+    return Plan(device, problem.slots), form
+
+
+def _widened(inputs: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
     """The inputs, with copies of the floating-point ones in `dtype`, or with None in their own."""
     return {
         name: x.to(dtype or x.dtype, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x
-        for name, x in call.kwargs.items()
+        for name, x in inputs.items()
     }
+
+
+def _short_shapes(rank: int) -> list[tuple[int, ...]]:
+    rows = [(64,), (32, 128, 64), (72, 40, 24), (35, 79, 19), (1,), (1, 131, 3), (131, 1, 2)]
+    return [tuple(row[i % len(row)] for i in range(rank)) for row in rows]
 
 
 def _long_shapes(default: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

@@ -100,12 +100,14 @@ def _attend_again(
     return attend(batch, sinks, scale, softcap, caps, with_lse, 0.0, twice_differentiable=is_attached)
 
 
+_UNTUNED = ("sinks", "peak_and_total")
 _forward = functools.partial(
     op,
     choose=choose,
     allocate=_allocate_for_training,
     outputs=("out", "lse"),
     hidden=("peak_and_total",),
+    untuned=_UNTUNED,
     refusal=_refusal,
     flops=functools.partial(_flops, 1, 1),
 )
@@ -118,6 +120,7 @@ _backward = functools.partial(
     },
     choose=choose,
     refusal=_refusal,
+    untuned=_UNTUNED,
     flops=functools.partial(_flops, 3, 2),
 )
 _TORCH = {"torch": ".peers:Torch"}
@@ -273,6 +276,7 @@ def attention_varlen_backward(
     allocate=_allocate,
     outputs=("out", "lse"),
     refusal=_refusal,
+    untuned=_UNTUNED,
     flops=functools.partial(_flops, 1, 1),
 )
 def attention_decode(

@@ -1,7 +1,7 @@
 """The specs of the elementwise ops and of their backward passes."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,207 +10,146 @@ from torch.nn import functional
 from warpsmith.ops._spec.base import (
     LESSONS_MEMORY,
     ROWS_CALL,
-    BackwardSpec,
     MatrixCase,
-    MatrixSpec,
-    Stresses,
     against_a_copy,
+    dense_form,
+    gradients,
     in_bf16,
+    matrix_spec,
+    per_element,
+    public,
+    transposed_input,
 )
 from warpsmith.ops.elementwise import api, operators, reference
 from warpsmith.runtime.cuda.binding import ACTIVATIONS
+from warpsmith.runtime.form import Names
+from warpsmith.runtime.op import Op, Request
 from warpsmith.runtime.problem import Problem
-from warpsmith.runtime.spec import Call, Expected, Names, Suite
+from warpsmith.runtime.spec import Call, Normal, Spec, Stresses, Suite
 
 _FAR = "with values in the hundreds, where exp overflows"
 _FORWARD = {"elementwise": against_a_copy(in_bf16((16384, 4096)))}
+_BACKWARD = {"elementwise-backward": _FORWARD["elementwise"]}
 
 
-class _ElementwiseSpec(MatrixSpec):
-    suites: Mapping[str, Suite[MatrixCase]] = _FORWARD
-    inputs = 1
-
-    def tensors(self, case: MatrixCase, place: torch.device, seed: int) -> tuple[torch.Tensor, ...]:
-        normal = self.normal(case.dtype, place, seed)
-        return tuple(3 * normal(case.rows, case.cols) for _ in range(self.inputs))  # which reaches both tails
-
-    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
-        return Call(self.functions[0], self.tensors(case, place, seed), {})
-
-    def stresses(self, call: Call) -> Stresses:
-        yield from super().stresses(call)
-        yield None, _FAR, call.but(32 * call.args[0])
-
-    def expected(self, call: Call) -> Iterator[Expected]:
-        return reference.elementwise(self.request(call))
-
-    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
-        modes, found = dict(problem.modes), {"count": math.prod(problem.shape)}
-        if modes.get("inplace"):
-            raise NotImplementedError("it does not work in place")
-        tanh = modes.get("approximate") == "tanh"
-        if tanh and "activation" not in wanted:
-            raise NotImplementedError("it has no template parameter ACTIVATION, so it is the exact GELU")
-        name = "gelu_tanh" if tanh else self.name.removesuffix("_backward")
-        return found | {"activation": ACTIVATIONS.index(name)} if name in ACTIVATIONS else found
+def _tensors(count: int, case: MatrixCase, normal: Normal) -> tuple[torch.Tensor, ...]:
+    return tuple(3 * normal(case.rows, case.cols) for _ in range(count))  # which reaches both tails
 
 
-class AddSpec(_ElementwiseSpec):
-    name = "add"
-    summary = "input + alpha * other"
-    functions = (api.add,)
-    make_request = api.add_request
-    suites = _FORWARD | LESSONS_MEMORY
-    inputs = 2
-
-    def stresses(self, call: Call) -> Stresses:
-        yield from super().stresses(call)
+def _stresses(call: Call) -> Stresses:
+    yield from transposed_input(call)
+    yield None, _FAR, call.but(32 * call.args[0])
+    if call.function is api.add:
         yield "alpha", "with alpha", call.but(alpha=-2)
-
-    def names(self, problem: Problem) -> Names:
-        names = super().names(problem)
-        needed = ["alpha"] * problem.scaled + ["number"] * (problem.y is None)
-        return names._replace(needed=[*names.needed, *needed])
-
-    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
-        if any(one is None or one.shape != problem.shape for _, one in problem.tensors):
-            raise NotImplementedError("it adds two tensors of one shape, and broadcasts nothing")
-        if problem.scaled and "alpha" not in wanted:
-            raise NotImplementedError("it has no alpha")
-        return super().integers(problem, wanted)
-
-
-class ReluSpec(_ElementwiseSpec):
-    name = "relu"
-    summary = "max(x, 0)"
-    functions = (api.relu,)
-    make_request = api.relu_request
-
-
-class SigmoidSpec(_ElementwiseSpec):
-    name = "sigmoid"
-    summary = "1 / (1 + exp(-x))"
-    functions = (api.sigmoid,)
-    make_request = api.sigmoid_request
-    flops_an_element = 4
-
-
-class GeluSpec(_ElementwiseSpec):
-    name = "gelu"
-    summary = "x times the normal distribution's share below x, exactly or by tanh"
-    functions = (api.gelu,)
-    make_request = api.gelu_request
-    namesake = functional.gelu
-    suites = _FORWARD | LESSONS_MEMORY | ROWS_CALL
-    flops_an_element = 8
-
-    def stresses(self, call: Call) -> Stresses:
-        yield from super().stresses(call)
+    if call.function is api.gelu:
         yield "approximate", "by tanh", call.but(approximate="tanh")
 
 
-class SiluSpec(_ElementwiseSpec):
-    name = "silu"
-    summary = "x * sigmoid(x)"
-    functions = (api.silu,)
-    make_request = api.silu_request
-    flops_an_element = 5
-
-
-class SwigluSpec(_ElementwiseSpec):
-    name = "swiglu"
-    summary = "silu(gate) * up"
-    functions = (api.swiglu,)
-    make_request = api.swiglu_request
-    inputs, flops_an_element = 2, 6
-
-
-class TransposeSpec(MatrixSpec):
-    name = "transpose"
-    summary = "the last two dimensions swapped, in a contiguous copy"
-    functions = (api.transpose,)
-    make_request = api.transpose_request
-    suites = _FORWARD | LESSONS_MEMORY
-    flops_an_element = 0
-
-    def expected(self, call: Call) -> Iterator[Expected]:
-        return reference.transpose(self.request(call))
-
-    def integers(self, problem: Problem, wanted: Collection[str]) -> dict[str, int]:
-        *batch, rows, cols = problem.first.shape
-        if math.prod(batch) != 1:
-            raise NotImplementedError(f"it transposes one matrix, not a batch of {math.prod(batch)}")
-        return {"rows": rows, "cols": cols}
-
-
-class _GradientSpec(BackwardSpec[MatrixCase], _ElementwiseSpec):
-    suites: Mapping[str, Suite[MatrixCase]] = {"elementwise-backward": _FORWARD["elementwise"]}
-    inputs, flops_an_element = 2, 8
-
-    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
-        return self.call(*self.arguments(*self.tensors(case, place, seed)))
-
-    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        return tensors
-
-    def stresses(self, call: Call) -> Stresses:
-        yield from super().stresses(call)
-        for name in call.kwargs.keys() & {"x", "gate"}:  # the others keep the activation's result, not its input
-            yield None, _FAR, call.but(**{name: 32 * call.kwargs[name]})
-
-
-class ReluBackwardSpec(_GradientSpec):
-    op = operators.relu_backward
-
-    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        return tensors[0], tensors[1].relu()
-
-
-class SigmoidBackwardSpec(_GradientSpec):
-    op = operators.sigmoid_backward
-
-    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        return tensors[0], tensors[1].sigmoid()
-
-
-class GeluBackwardSpec(_GradientSpec):
-    op = operators.gelu_backward
-
-    def arguments(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        return *tensors, "none"
-
-    def stresses(self, call: Call) -> Stresses:
-        yield from super().stresses(call)
+def _backward_stresses(call: Call) -> Stresses:
+    for name in call.kwargs.keys() & {"x", "gate"}:  # the others keep the activation's result, not its input
+        yield None, _FAR, call.but(**{name: 32 * call.kwargs[name]})
+    if "approximate" in call.kwargs:
         yield "approximate", "by tanh", call.but(approximate="tanh")
 
 
-class SiluBackwardSpec(_GradientSpec):
-    op = operators.silu_backward
+def _integers(problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+    modes, found = dict(problem.modes), {"count": math.prod(problem.shape)}
+    if modes.get("inplace"):
+        raise NotImplementedError("it does not work in place")
+    tanh = modes.get("approximate") == "tanh"
+    if tanh and "activation" not in wanted:
+        raise NotImplementedError("it has no template parameter ACTIVATION, so it is the exact GELU")
+    name = "gelu_tanh" if tanh else problem.op.name.removesuffix("_backward")
+    return found | {"activation": ACTIVATIONS.index(name)} if name in ACTIVATIONS else found
 
 
-class SwigluBackwardSpec(_GradientSpec):
-    op = operators.swiglu_backward
-    inputs = 3
+def _add_integers(problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+    if any(one is None or one.shape != problem.shape for _, one in problem.tensors):
+        raise NotImplementedError("it adds two tensors of one shape, and broadcasts nothing")
+    if problem.scaled and "alpha" not in wanted:
+        raise NotImplementedError("it has no alpha")
+    return _integers(problem, wanted)
 
 
-class SwigluAgainBackwardSpec(SwigluBackwardSpec):
-    op = operators.swiglu_again_backward
-    suites = {name: Suite(one.cases, "copy") for name, one in _GradientSpec.suites.items()}  # noqa: RUF012
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.summary = "the gradients of swiglu, and its result again, for a layer that did not keep it"
+def _transpose_integers(problem: Problem, wanted: Collection[str]) -> dict[str, int]:
+    *batch, rows, cols = problem.first.shape
+    if math.prod(batch) != 1:
+        raise NotImplementedError(f"it transposes one matrix, not a batch of {math.prod(batch)}")
+    return {"rows": rows, "cols": cols}
 
 
-class AddBackwardSpec(BackwardSpec[MatrixCase], MatrixSpec):
-    """Its case is the gradient of a bias."""
+def _add_names(problem: Problem) -> Names:
+    needed = {"alpha": problem.scaled, "number": problem.y is None}
+    return problem.names(*(name for name in needed if needed[name]))
 
-    op = operators.add_backward
-    suites = _GradientSpec.suites
 
-    def make(self, case: MatrixCase, place: torch.device, seed: int = 0) -> Call:
-        grad = self.normal(case.dtype, place, seed)(case.rows, case.cols)
-        return self.call(grad, 1.0, (case.cols,), grad.dtype)
+def _forward(
+    name: str, prepare: Callable[..., Request], summary: str, flops: int = 1, tensors: int = 1, **fields: Any
+) -> Spec[MatrixCase]:
+    function = getattr(api, name)
+    shared = public(function, prepare) | {
+        "inputs": lambda case, normal: Call(function, _tensors(tensors, case, normal), {}),
+        "stresses": _stresses,
+        "reference": reference.elementwise,
+        "suites": _FORWARD,
+        "form": dense_form(_integers),
+    }
+    return matrix_spec(op=getattr(operators, name), summary=summary, flops=per_element(flops), **shared | fields)
 
-    def expected(self, call: Call) -> Iterator[Expected]:
-        return reference.sum_to(self.request(call))
+
+def _backward(op: Op, arguments: Callable[..., Any] = lambda *tensors: tensors, **fields: Any) -> Spec[MatrixCase]:
+    """`arguments` makes the operator's from random tensors, one for each of its own."""
+    shared = gradients(op, lambda case, normal: arguments(*_tensors(len(op.tensors), case, normal)), _backward_stresses)
+    shared |= {"reference": reference.elementwise, "suites": _BACKWARD, "form": dense_form(_integers)}
+    return matrix_spec(flops=per_element(8), **shared | fields)
+
+
+ADD = _forward(
+    "add",
+    api.add_request,
+    "input + alpha * other",
+    tensors=2,
+    suites=_FORWARD | LESSONS_MEMORY,
+    names=_add_names,
+    form=dense_form(_add_integers),
+)
+RELU = _forward("relu", api.relu_request, "max(x, 0)")
+SIGMOID = _forward("sigmoid", api.sigmoid_request, "1 / (1 + exp(-x))", flops=4)
+GELU = _forward(
+    "gelu",
+    api.gelu_request,
+    "x times the normal distribution's share below x, exactly or by tanh",
+    flops=8,
+    namesake=functional.gelu,
+    suites=_FORWARD | LESSONS_MEMORY | ROWS_CALL,
+)
+SILU = _forward("silu", api.silu_request, "x * sigmoid(x)", flops=5)
+SWIGLU = _forward("swiglu", api.swiglu_request, "silu(gate) * up", flops=6, tensors=2)
+TRANSPOSE = matrix_spec(
+    op=operators.transpose,
+    summary="the last two dimensions swapped, in a contiguous copy",
+    **public(api.transpose, api.transpose_request),
+    inputs=lambda case, normal: Call(api.transpose, (normal(case.rows, case.cols),), {}),
+    reference=reference.transpose,
+    flops=per_element(0),
+    suites=_FORWARD | LESSONS_MEMORY,
+    form=dense_form(_transpose_integers),
+)
+
+RELU_BACKWARD = _backward(operators.relu_backward, lambda grad, x: (grad, x.relu()))
+SIGMOID_BACKWARD = _backward(operators.sigmoid_backward, lambda grad, x: (grad, x.sigmoid()))
+GELU_BACKWARD = _backward(operators.gelu_backward, lambda grad, x: (grad, x, "none"))
+SILU_BACKWARD = _backward(operators.silu_backward)
+SWIGLU_BACKWARD = _backward(operators.swiglu_backward)
+SWIGLU_AGAIN_BACKWARD = _backward(
+    operators.swiglu_again_backward,
+    summary="the gradients of swiglu, and its result again, for a layer that did not keep it",
+    suites={name: Suite(one.cases, "copy") for name, one in _BACKWARD.items()},
+)
+ADD_BACKWARD = matrix_spec(  # its case is the gradient of a bias
+    **gradients(
+        operators.add_backward, lambda case, normal: (normal(case.rows, case.cols), 1.0, (case.cols,), normal.dtype)
+    ),
+    reference=reference.sum_to,
+    suites=_BACKWARD,
+)

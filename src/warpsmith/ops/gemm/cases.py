@@ -26,14 +26,6 @@ class GemmCase:
         return f"{self.m}x{self.n}x{self.k} {self.dtype} {product}{extras}"
 
 
-def product_sizes(shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """From `--shape`."""
-    if len(shape) not in (1, 3):
-        raise ValueError(f"a gemm shape is MxNxK, or one size for all three; got {len(shape)} sizes")
-    m, n, k = shape * (3 // len(shape))
-    return m, n, k
-
-
 def _cubes(*sizes: int, dtype: str = "bf16", layout: str = "nt") -> list[GemmCase]:
     return [GemmCase(size, size, size, dtype, layout) for size in sizes]
 

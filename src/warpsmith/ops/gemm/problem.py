@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -94,6 +94,18 @@ class GemmProblem(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return 0 in self[:3]
+
+    def tuning_key(self) -> dict[str, Any]:
+        key = {name: getattr(self, name) for name in ("batch", "m", "n", "k", "activation", "tf32", "saves")}
+        key |= {"split": True} if self.split else {}
+        return key | {name: _layout(getattr(self, name)) for name in ("a", "b", "out", "bias", "c")}
+
+
+def _layout(matrix: Matrix | None) -> str | None:
+    if matrix is None:
+        return None
+    order = "rows" if matrix.row_major else "columns" if matrix.row == 1 else "strided"
+    return f"{str(matrix.dtype).removeprefix('torch.')} {order}{' unaligned' * (not matrix.aligned)}"
 
 
 def describe(

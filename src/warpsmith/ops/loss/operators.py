@@ -179,6 +179,7 @@ def cross_entropy_backward(
     kernels={"portable": ".chunked:Chunked"},
     allocate=_allocate_with_kept_grad,
     hidden=("saved", "count", "kept_grad"),
+    untuned=("kept_grad_of",),  # the best chunk is the same whether or not gradients follow
     refusal=_refusal,
     saves=("x", "weight", "target", "saved", "count", "kept_grad"),
     flops=lambda target, weight, kept_grad_of, **_: (4 if kept_grad_of == "x" else 2) * target.numel() * weight.numel(),

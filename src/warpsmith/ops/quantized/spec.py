@@ -1,26 +1,24 @@
 """The specs of `quantize`, of `dequantize`, and of the product of quantized operands."""
 
-import dataclasses
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from warpsmith.ops._spec.base import MatrixCase, MatrixSpec, Stresses, seeded_normal
+from warpsmith.ops._spec.base import MatrixCase, matrix_spec, public, transposed_input
 from warpsmith.ops._spec.bounds import FLOAT32, exact, rounded
-from warpsmith.ops.compressed.spec import PackedSpec
+from warpsmith.ops.compressed.spec import packed_spec
 from warpsmith.ops.gemm.api import linear
-from warpsmith.ops.gemm.cases import product_sizes
 from warpsmith.ops.gemm.reference import Rounding
+from warpsmith.ops.gemm.spec import GEMM
 from warpsmith.ops.quantized import api, operators
 from warpsmith.ops.quantized.formats import FORMATS, GRANULARITIES, LEAST_SCALE, largest_sizes, limits, spread
 from warpsmith.ops.quantized.operators import values_of
 from warpsmith.ops.quantized.tensor import Quantized
-from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.op import Request
-from warpsmith.runtime.spec import Call, Expected, Suite
+from warpsmith.runtime.spec import Call, Normal, Reference, Stresses, Suite
 
 
 def quantized_by_pytorch(x: torch.Tensor, name: str, granularity: str) -> Quantized:
@@ -48,74 +46,80 @@ def _of_16384_tokens(formats: tuple[str, ...], granularities: tuple[str, ...]) -
     return [QuantizeCase(16384, 4096, "bf16", name, one) for name in formats for one in granularities]
 
 
-class _ConversionSpec(MatrixSpec):
-    default_dtypes = ("bf16",)
-
-    def case(self, shape: tuple[int, ...], dtype: str) -> QuantizeCase:
-        return QuantizeCase(*dataclasses.astuple(super().case(shape, dtype)))
-
-    def variants(self, case: Any) -> list[Any]:
-        kinds = (("e4m3", "block"), ("e5m2", "group"), ("e4m3", "tensor"))
-        return list(dict.fromkeys([case, *(dataclasses.replace(case, format=x, granularity=y) for x, y in kinds)]))
-
-    def values(self, case: Any, place: torch.device, seed: int) -> torch.Tensor:
-        return uneven(self.normal(case.dtype, place, seed)(case.rows, case.cols))
+def _quantize_inputs(case: QuantizeCase, normal: Normal) -> Call:
+    return Call(api.quantize, (uneven(normal(case.rows, case.cols)), FORMATS[case.format], case.granularity), {})
 
 
-class QuantizeSpec(_ConversionSpec):
-    name = "quantize"
-    summary = "to int8, e4m3 or e5m2, with a scale for the tensor, or for each row, group or block"
-    functions = (api.quantize,)
-    make_request = api.quantize_request
-    suites = {  # noqa: RUF012
+def _quantize_stresses(call: Call) -> Stresses:
+    yield from transposed_input(call)
+    yield "given", "with a scale that makes it saturate", call.but(scale=1.5 / limits(call.args[1])[1])
+
+
+def _quantize_reference(request: Request) -> Reference:
+    """Bit for bit. A quotient of float32s that is taken in float64 rounds to the float32 quotient."""
+    x, scale, target = request.first.double(), request.tensors["given"], request.modes["target"]
+    if scale is None:
+        largest = largest_sizes(x, request.modes["granularity"])
+        scale = largest / largest.new_full((), limits(target)[1])
+        scale = torch.where(largest.isfinite(), scale.clamp(min=LEAST_SCALE), torch.nan).float()
+    scaled = (x / spread(scale.double(), x.shape)).float().clamp(*limits(target))
+    yield exact((...,), scaled.round().nan_to_num(0) if target == torch.int8 else scaled.to(target))
+    yield exact((...,), scale, output=1)
+
+
+def _dequantize_request(call: Call) -> Request:
+    return call.args[0]._dequantize_request(call.args[1] if call.args[1:] else call.kwargs.get("dtype"))
+
+
+def _dequantize_inputs(case: QuantizeCase, normal: Normal) -> Call:
+    quantized = quantized_by_pytorch(uneven(normal(case.rows, case.cols)), case.format, case.granularity)
+    return Call(Quantized.dequantize, (quantized,), {})
+
+
+def _dequantize_stresses(call: Call) -> Stresses:
+    one = call.args[0]
+    stored = Quantized(one.data.T.contiguous().T, one.scale, one.granularity, one.source_dtype)
+    yield "strides", "with its data stored transposed", call.but(stored)
+
+
+def _dequantize_reference(request: Request) -> Reference:
+    value = values_of(request.tensors["data"], request.tensors["scale"], torch.float64)
+    yield rounded((...,), value, FLOAT32 * value.abs(), request.modes["dtype"])
+
+
+_conversion_spec = functools.partial(
+    matrix_spec,
+    new_case=QuantizeCase,
+    default_dtypes=["bf16"],
+    options=[
+        {"format": "e4m3", "granularity": "block"},
+        {"format": "e5m2", "granularity": "group"},
+        {"format": "e4m3", "granularity": "tensor"},
+    ],
+)
+QUANTIZE = _conversion_spec(
+    op=operators.quantize,
+    summary="to int8, e4m3 or e5m2, with a scale for the tensor, or for each row, group or block",
+    **public(api.quantize, api.quantize_request),
+    inputs=_quantize_inputs,
+    stresses=_quantize_stresses,
+    reference=_quantize_reference,
+    compared=lambda call, request, result: (result.data.float(), result.scale),
+    suites={
         "quantize": Suite(_of_16384_tokens(("int8", "e4m3"), ("row", "block")), "copy"),
         "quantize-others": Suite(_of_16384_tokens(("e4m3",), ("tensor", "group")), "copy"),
-    }
-
-    def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:
-        return Call(api.quantize, (self.values(case, place, seed), FORMATS[case.format], case.granularity), {})
-
-    def stresses(self, call: Call) -> Stresses:
-        yield from super().stresses(call)
-        yield "given", "with a scale that makes it saturate", call.but(scale=1.5 / limits(call.args[1])[1])
-
-    def observe(self, call: Call, result: Any) -> Any:
-        return result.data.float(), result.scale
-
-    def expected(self, call: Call) -> Iterator[Expected]:
-        """Bit for bit. A quotient of float32s that is taken in float64 rounds to the float32 quotient."""
-        request = self.request(call)
-        x, scale, target = request.first.double(), request.tensors["given"], request.modes["target"]
-        if scale is None:
-            largest = largest_sizes(x, request.modes["granularity"])
-            scale = largest / largest.new_full((), limits(target)[1])
-            scale = torch.where(largest.isfinite(), scale.clamp(min=LEAST_SCALE), torch.nan).float()
-        scaled = (x / spread(scale.double(), x.shape)).float().clamp(*limits(target))
-        yield exact((...,), scaled.round().nan_to_num(0) if target == torch.int8 else scaled.to(target))
-        yield exact((...,), scale, output=1)
-
-
-class DequantizeSpec(_ConversionSpec):
-    name = "dequantize"
-    summary = "the values that a Quantized stands for"
-    functions = (Quantized.dequantize,)
-    suites = {"quantize-others": Suite(_of_16384_tokens(("int8", "e4m3"), ("row",)), "copy")}  # noqa: RUF012
-
-    def request(self, call: Call) -> Request:
-        return call.args[0]._dequantize_request(call.args[1] if call.args[1:] else call.kwargs.get("dtype"))
-
-    def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:
-        quantized = quantized_by_pytorch(self.values(case, place, seed), case.format, case.granularity)
-        return Call(Quantized.dequantize, (quantized,), {})
-
-    def stresses(self, call: Call) -> Stresses:
-        one = call.args[0]
-        stored = Quantized(one.data.T.contiguous().T, one.scale, one.granularity, one.source_dtype)
-        yield "strides", "with its data stored transposed", call.but(stored)
-
-    def expected(self, call: Call) -> Iterator[Expected]:
-        value = values_of(call.args[0].data, call.args[0].scale, torch.float64)
-        yield rounded((...,), value, FLOAT32 * value.abs(), self.request(call).modes["dtype"])
+    },
+)
+DEQUANTIZE = _conversion_spec(
+    op=operators.dequantize,
+    summary="the values that a Quantized stands for",
+    functions=(Quantized.dequantize,),
+    request=_dequantize_request,
+    inputs=_dequantize_inputs,
+    stresses=_dequantize_stresses,
+    reference=_dequantize_reference,
+    suites={"quantize-others": Suite(_of_16384_tokens(("int8", "e4m3"), ("row",)), "copy")},
+)
 
 
 @dataclass(frozen=True)
@@ -132,15 +136,61 @@ class QuantizedCase:
         return f"{self.m}x{self.n}x{self.k} {self.dtype}{' weights' * self.weight_only} by {self.granularity}"
 
 
+def _gemm_inputs(case: QuantizedCase, normal: Normal) -> Call:
+    x, weight = (uneven(normal(rows, case.k, dtype=torch.bfloat16)) for rows in (case.m, case.n))
+    of_input = "group" if case.granularity == "block" else case.granularity
+    given = x if case.weight_only else quantized_by_pytorch(x, case.dtype, of_input)
+    return Call(linear, (given, quantized_by_pytorch(weight, case.dtype, case.granularity)), {})
+
+
+def _peer(case: QuantizedCase, device: Device) -> str:
+    is_plain = case.m > 16 and case.n % 16 == case.k % 16 == 0 and case.dtype != "e5m2"
+    return "torch" if is_plain and device.arch >= 89 and not case.weight_only else "cublas"
+
+
+def _cublas_reference(call: Call, request: Request) -> Reference | None:
+    """cuBLAS is given the operands rounded to 16 bits, and answers for those."""
+    if call.kwargs.get("kernel") != "cublas":
+        return None
+    x, weight = (one.float().to(request.modes["dtype"]) for one in _operands(request))
+    return GEMM.expected(Call(linear, (x, weight), {}))
+
+
+def _scaled(call: Call, request: Request, result: Any) -> Any:
+    """`torch._int_mm` leaves the scales to its caller."""
+    if call.kwargs.get("kernel") != "torch" or result.dtype != torch.int32:
+        return result
+    return result * request.tensors["a_scale"] * request.tensors["b_scale"].t()
+
+
+def _operands(request: Request) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = (values_of(request.tensors[x], request.tensors[f"{x}_scale"], torch.float64) for x in "ab")
+    return a, b
+
+
+def _rounding(request: Request) -> Rounding:
+    return "fp8" if request.first.itemsize == 1 and request.first.is_floating_point() else "truncated"
+
+
 _CUBES = ((4096,) * 3, (8192,) * 3)
-
-
-class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
-    name = "gemm_quantized"
-    summary = "gemm and linear with a Quantized weight, and a Quantized or 16-bit input"
-    dtypes = FORMATS
-    default_dtypes = ("e4m3", "int8")
-    suites = {  # noqa: RUF012
+GEMM_QUANTIZED = packed_spec(
+    op=operators.gemm_quantized,
+    summary="gemm and linear with a Quantized weight, and a Quantized or 16-bit input",
+    new_case=QuantizedCase,
+    dtypes=FORMATS,
+    default_dtypes=["e4m3", "int8"],
+    options=[
+        {"granularity": "block", "weight_only": False},
+        {"granularity": "row", "weight_only": True},
+        {"granularity": "group", "weight_only": True},
+    ],
+    inputs=_gemm_inputs,
+    operands=_operands,
+    rounding=_rounding,
+    special_reference=_cublas_reference,
+    compared=_scaled,
+    peer=_peer,
+    suites={
         "gemm-fp8": Suite(
             [
                 QuantizedCase(*shape, "e4m3", granularity)
@@ -163,47 +213,5 @@ class GemmQuantizedSpec(PackedSpec[QuantizedCase]):
             ],
             "cublas",
         ),
-    }
-
-    def case(self, shape: tuple[int, ...], dtype: str) -> QuantizedCase:
-        return QuantizedCase(*product_sizes(shape), self.check_dtype(dtype))
-
-    def variants(self, case: QuantizedCase) -> list[QuantizedCase]:
-        kinds = (("block", False), ("row", True), ("group", True))
-        return list(dict.fromkeys([case, *(dataclasses.replace(case, granularity=x, weight_only=y) for x, y in kinds)]))
-
-    def make(self, case: QuantizedCase, place: torch.device, seed: int = 0) -> Call:
-        normal = seeded_normal(torch.bfloat16, place, seed)
-        x, weight = (uneven(normal(rows, case.k)) for rows in (case.m, case.n))
-        of_input = "group" if case.granularity == "block" else case.granularity
-        given = x if case.weight_only else quantized_by_pytorch(x, case.dtype, of_input)
-        return Call(linear, (given, quantized_by_pytorch(weight, case.dtype, case.granularity)), {})
-
-    def peer(self, case: QuantizedCase, device: Device) -> str:
-        is_plain = case.m > 16 and case.n % 16 == case.k % 16 == 0 and case.dtype != "e5m2"
-        return "torch" if is_plain and device.arch >= 89 and not case.weight_only else "cublas"
-
-    def shares_reference(self, call: Call) -> bool:
-        return call.kwargs.get("kernel") != "cublas"
-
-    def expected(self, call: Call) -> Iterator[Expected]:
-        """cuBLAS is given the operands rounded to 16 bits, and answers for those."""
-        if call.kwargs.get("kernel") != "cublas":
-            return super().expected(call)
-        request = self.request(call)
-        x, weight = (one.to(request.modes["dtype"]) for one in map(torch.Tensor.float, self.operands(request)))
-        return registry.find_spec("gemm").expected(Call(linear, (x, weight), {}))
-
-    def observe(self, call: Call, result: Any) -> Any:
-        """`torch._int_mm` leaves the scales to its caller."""
-        if call.kwargs.get("kernel") != "torch" or result.dtype != torch.int32:
-            return result
-        given = self.request(call).tensors
-        return result * given["a_scale"] * given["b_scale"].t()
-
-    def operands(self, request: Request) -> tuple[torch.Tensor, torch.Tensor]:
-        a, b = (values_of(request.tensors[x], request.tensors[f"{x}_scale"], torch.float64) for x in "ab")
-        return a, b
-
-    def rounding(self, request: Request) -> Rounding:
-        return "fp8" if request.first.itemsize == 1 and request.first.is_floating_point() else "truncated"
+    },
+)
