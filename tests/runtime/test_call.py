@@ -51,6 +51,78 @@ def test_a_training_step_under_autocast_takes_its_shortcuts(device, name, monkey
         torch.testing.assert_close(step(ours, tensors, autocast), step(theirs, tensors, autocast), rtol=0.05, atol=0.2)
 
 
+def with_gradients(function, tensors, times=1):
+    """The result and its gradients; or with `times=2`, the gradients of the sum of the squares of all those."""
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    y = function(*leaves)
+    found = [y, *torch.autograd.grad(y, leaves, pattern(y), create_graph=times > 1)]
+    return found if times == 1 else torch.autograd.grad(sum(x.float().square().sum() for x in found), leaves)
+
+
+def by_autocast(function, device, dtype=BF16):
+    return torch.autocast(device.place, dtype)(function)
+
+
+def by_hand(function, dtype=BF16):
+    return lambda *tensors: function(*(x.to(dtype) for x in tensors))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("linear", BF16), ("linear", torch.float16), ("attention", BF16)])
+def test_autocasts_casts_are_in_the_ops_node_and_give_pytorchs_bits(device, name, dtype):
+    function, _, dense = layers(device)[name]
+    stepped = [torch.stack([x, x], -1)[..., 1] for x in dense]
+    forget_plans()
+    for tensors in (dense, dense, dense, stepped, [dense[0].half(), *dense[1:]]):
+        found = with_gradients(by_autocast(function, device, dtype), tensors)
+        assert {type(node).__name__ for node, _ in found[0].grad_fn.next_functions if node} == {"AccumulateGrad"}
+        torch.testing.assert_close(found, with_gradients(by_hand(function, dtype), tensors), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_our_cast_rounds_as_pytorchs_does(device, dtype):
+    ties = 1 + torch.arange(64) * torch.finfo(dtype).eps / 2
+    ends = torch.tensor([0.0, 1e-40, 3e-8, 6e-6, 65519.0, 65520.0, 3.4e38, torch.inf])
+    x = torch.cat([ties, ends, -ties, -ends]).to(device.place)
+    assert same_bits(shortcut._caster(x, dtype)(x), x.to(dtype))
+    assert same_bits(shortcut._caster(x.to(dtype), FP32)(x.to(dtype)), x.to(dtype).float())
+    assert shortcut._caster(x, dtype)(x * torch.nan).isnan().all()
+
+
+def test_a_shared_weights_gradient_is_summed_in_float32_from_the_first_call_on(device):
+    def thrice(linear):
+        return lambda x, weight: linear(linear(linear(x, weight), weight), weight)
+
+    tensors = [device.randn(8, 8, dtype=FP32) for _ in range(2)]
+    expected = with_gradients(thrice(by_hand(ws.linear)), tensors)
+    forget_plans()
+    for _ in range(3):
+        found = with_gradients(by_autocast(thrice(ws.linear), device), tensors)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_second_derivative_flows_through_autocasts_casts(device):
+    function, _, tensors = layers(device)["linear"]
+    expected = with_gradients(by_hand(function), tensors, times=2)
+    for _ in range(2):
+        for ours, theirs in zip(with_gradients(by_autocast(function, device), tensors, times=2), expected, strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0.02 * theirs.abs().max().item())
+
+
+def test_two_losses_that_share_a_cast_weight_have_graphs_of_their_own(device):
+    x, weight = (device.randn(8, 8, dtype=FP32, requires_grad=True) for _ in range(2))
+    with torch.autocast(device.place, BF16):
+        losses = [ws.linear(x.sin(), weight).sum() for _ in range(2)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (x, weight)) for loss in reversed(losses)), rtol=0, atol=0)
+
+
+def test_a_call_under_autocast_saves_the_same_when_it_is_recomputed_under_a_mode(device):
+    x, weight = (device.randn(8, 8, dtype=FP32, requires_grad=True) for _ in range(2))
+    with torch.autocast(device.place, BF16):
+        results = [checkpoint(ws.linear, x, weight, use_reentrant=False), ws.linear(x, weight)]
+    with FlopCounterMode(display=False):
+        torch.testing.assert_close(*(torch.autograd.grad(y, (x, weight), pattern(y)) for y in results), rtol=0, atol=0)
+
+
 def test_one_tensor_in_several_places_does_not_mislead_the_next_call(device):
     q, k, v = layers(device)["attention"][2]
     with torch.autocast(device.place, BF16):
@@ -157,7 +229,7 @@ def test_autocast_copies_a_weight_once_in_a_region_and_keeps_it_no_longer(device
     def note(saved):
         if saved.shape == weight.shape:
             copies.append(saved.untyped_storage())
-        return saved
+        return saved.detach()
 
     with torch.autocast(device.place, BF16), torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
         results = [ws.linear(x, weight) for _ in range(5)]

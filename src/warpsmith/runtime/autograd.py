@@ -43,6 +43,18 @@ class Recorder:
         """The outputs of an eager call. It costs the host far less than an operator with a derivative does."""
         return self.op.shown(_apply(*tensors, (self, solver, scalars)))
 
+    def forward(self, ctx: Any, tensors: Sequence[Any], solver: Solver, scalars: Sequence[float]) -> Results:
+        results = solver(tensors, scalars)
+        self.save(ctx, tensors, scalars, results)
+        return tuple(results[: self.differentiable])
+
+    def backward(self, ctx: Any, grads: Results, scalars: Sequence[float]) -> Results:
+        """The tensors' gradients, or nothing if no result has one."""
+        grads = grads[: self.differentiable]
+        if grads[0] is None and all(grad is None for grad in grads):
+            return ()
+        return self.differentiate(grads + ctx.saved_tensors, scalars)
+
     def save(self, ctx: Any, tensors: Sequence[Any], scalars: Sequence[float], results: Sequence[Any]) -> None:
         ctx.call = self, scalars
         everything = (*tensors, *results)
@@ -63,20 +75,15 @@ def backward(ctx: Any, *grads: torch.Tensor | None) -> Results:
     """The request's tensors are the first inputs, and its differentiable results the first outputs."""
     expire_casts()
     recorder, scalars = ctx.call
-    found: Results = ()
-    if grads[0] is not None or any(grad is not None for grad in grads):
-        found = recorder.differentiate(grads[: recorder.differentiable] + ctx.saved_tensors, scalars)
+    found = recorder.backward(ctx, grads, scalars)
     return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Results:
-        tensors = inputs[:-1]
         recorder, solver, scalars = inputs[-1]
-        results = solver(tensors, scalars)
-        recorder.save(ctx, tensors, scalars, results)
-        return tuple(results[: recorder.differentiable])
+        return recorder.forward(ctx, inputs[:-1], solver, scalars)
 
     backward = staticmethod(backward)
 

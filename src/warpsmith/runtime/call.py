@@ -18,7 +18,7 @@ from warpsmith.runtime.plan_cache import PlanCache
 from warpsmith.runtime.preparation import Step, log_step, logged
 from warpsmith.runtime.problem import Problem
 from warpsmith.runtime.program import Runner
-from warpsmith.runtime.shortcut import Key, call_key, remember, shortcuts
+from warpsmith.runtime.shortcut import Key, call_key, make_shortcut, shortcuts
 from warpsmith.runtime.torch_state import flop_registries, is_eager, needs_gradient
 
 _PORTABLE = "portable", "it takes any strides, on any GPU"
@@ -169,16 +169,15 @@ def _call(request: Request, kernel: str | None, origin: _Origin | None) -> Any:
         return outputs if request.out is None else request.out.copy_(outputs)
     try:
         runner, results = _load(request, kernel)
+        if origin and (shortcut := make_shortcut(*origin, request, runner, results)):
+            del results  # the first call takes the shortcut too, so that it leaves the same graph as later ones
+            return shortcuts.keep(origin.key, shortcut)(origin.arrays, ())
         if needs_gradient(tensors):
-            outputs = Recorder(request).record(lambda *_: _launch(request, runner, results), tensors, _scalars(request))
-        else:
-            outputs = op.shown(_launch(request, runner, results))
+            return Recorder(request).record(lambda *_: _launch(request, runner, results), tensors, _scalars(request))
+        return op.shown(_launch(request, runner, results))
     except CompileError as error:
         recovery.give_up(op.name, error, kernel)
         return request.run_pytorch()
-    if origin is not None:
-        remember(*origin, request, runner, results)
-    return outputs
 
 
 def _call_operator(request: Request, kernel: str | None) -> Any:

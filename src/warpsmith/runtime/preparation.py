@@ -121,16 +121,27 @@ def _is_eligible(x: Tensor | None) -> bool:
     return x is not None and x.is_floating_point() and x.dtype != torch.float64
 
 
+def is_autocast(step: Step) -> bool:
+    return getattr(step.function, "func", None) is _cast
+
+
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As PyTorch does, it casts a float32 weight once in each autocast region, however often that is used."""
-    if is_intercepted() or not _is_cacheable(x):
+    def cast(x: Tensor) -> Tensor:
         return x.to(dtype=dtype)  # by position, PyTorch would first try it as a device, which is slow
+
+    return cast(x) if is_intercepted() else cast_once(x, dtype, cast)
+
+
+def cast_once(x: Tensor, dtype: torch.dtype, cast: Callable[[Tensor], Tensor]) -> Tensor:
+    """`cast(x)`. As in PyTorch, a float32 weight is cast once in each autocast region, however often it is used."""
+    if not _is_cacheable(x):
+        return cast(x)
     casts = _casts_of_region(x)
-    key = (id(x), dtype, torch.is_grad_enabled())
+    key = (id(x), dtype)
     stamp = (version(x), x.data_ptr(), _epoch)
     entry = casts.get(key)
-    if entry is None or entry[0] != stamp:
-        entry = casts[key] = (stamp, x.to(dtype=dtype), x)  # x stays alive, so its id is not given to another
+    if entry is None or entry[0] != stamp or (torch.is_grad_enabled() and not entry[1].requires_grad):
+        entry = casts[key] = (stamp, cast(x), x)  # x stays alive, so its id is not given to another
     return entry[1]
 
 

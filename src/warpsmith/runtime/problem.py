@@ -160,9 +160,11 @@ def _facts(x: Operand) -> list[Any]:
 
 
 def _describe(named: Iterable[tuple[str, torch.Tensor | None]], first_slot: int) -> Named:
-    return tuple([(name, None if x is None else _operand(slot, x)) for slot, (name, x) in enumerate(named, first_slot)])
+    return tuple(
+        [(name, None if x is None else describe_tensor(slot, x)) for slot, (name, x) in enumerate(named, first_slot)]
+    )
 
 
-def _operand(slot: int, tensor: torch.Tensor) -> Operand:
+def describe_tensor(slot: int, tensor: torch.Tensor) -> Operand:
     operand = Operand.of(slot, tensor.dtype, tensor.shape, tensor.stride())
     return operand._replace(aligned=False) if tensor.data_ptr() % ALIGNMENT else operand

@@ -19,6 +19,7 @@ _ops: dict[str, Op] = {}
 
 # What is imported only when it is needed, each as "MODULE:NAME". The layers above add theirs.
 #   "lessons": a catalogue with `names(op, courses)` and `find(op, name)`
+#   "copy": from a Device and two Operands to a Runner that copies the first into the second
 #   "spec file": from a user's `.py` file to its Spec
 #   ".py", ".cu": from an op's name and a user's file with this suffix to its Kernel
 providers = {".py": f"{__package__}.user.python_kernel:read", ".cu": f"{__package__}.cuda.host:read"}
@@ -45,7 +46,7 @@ def kernel_names(op: str) -> list[str]:
 
 def lesson_names(op: str, courses: Collection[str] | None = None) -> list[str]:
     """From the first step to the last."""
-    return _provider("lessons").names(op, courses)
+    return provider("lessons").names(op, courses)
 
 
 def library_names(op: str) -> list[str]:
@@ -63,7 +64,7 @@ def _kernels(op: str) -> dict[str, str | type]:
     return {**_ops[op].kernels, **_ops[op].peers} if op in _ops else {"torch": Torch}
 
 
-def _provider(role: str) -> Any:
+def provider(role: str) -> Any:
     return _resolve(providers[role], "")
 
 
@@ -83,7 +84,7 @@ def find_spec(op: str) -> Spec[Any]:
 @functools.cache
 def _find_spec(op: str, _stamp: object) -> Spec[Any]:
     if op.endswith(".py"):
-        return _provider("spec file")(op)
+        return provider("spec file")(op)
     return _resolve(f".spec:{op.upper()}", find_op(op).package)
 
 
@@ -104,9 +105,9 @@ def find_kernel(op: str, name: str) -> Kernel[Any, Any]:
 @functools.cache
 def _find_kernel(op: str, name: str, _stamp: object) -> Kernel[Any, Any]:
     if files.is_file(name):
-        return _provider(Path(name).suffix)(op, name)
+        return provider(Path(name).suffix)(op, name)
     if "/" in name and name in kernel_names(op):
-        return _provider("lessons").find(op, name)
+        return provider("lessons").find(op, name)
     if name not in _kernels(op):
         known = ", ".join(dict.fromkeys([*_kernels(op), *kernel_names(op)]))
         owners = [other for other in _ops if name in kernel_names(other)]

@@ -8,18 +8,21 @@ Its backward pass is filed likewise, as the ops that its derivative called.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
+from warpsmith.runtime import recovery, registry
 from warpsmith.runtime.arguments import ALIGNMENT
-from warpsmith.runtime.autograd import Recorder
-from warpsmith.runtime.device import host
+from warpsmith.runtime.autograd import Recorder, Solver
+from warpsmith.runtime.binary import CompileError
+from warpsmith.runtime.device import device_at, host
 from warpsmith.runtime.dispatch import mode
-from warpsmith.runtime.op import Op, Request, Results, as_results
+from warpsmith.runtime.op import FLOATS, Op, Request, Results, as_results
 from warpsmith.runtime.plan_cache import PlanCache
-from warpsmith.runtime.preparation import Step, autocast_dtype, logged, trace_back
+from warpsmith.runtime.preparation import Step, autocast_dtype, cast_once, derive, is_autocast, logged, trace_back
+from warpsmith.runtime.problem import describe_tensor
 from warpsmith.runtime.program import Runner
 from warpsmith.runtime.torch_state import (
     PLAIN_TYPES,
@@ -39,6 +42,7 @@ Shortcut = Callable[[Sequence[Any], Sequence[float]], Any]  # from a call's arra
 _VALUE_TYPES = (type(None), bool, int, float, str, torch.dtype)
 
 shortcuts: PlanCache[Shortcut] = PlanCache()
+_casters: PlanCache[Callable[[Tensor], Tensor]] = PlanCache()
 
 
 def call_key(function: Any, arrays: Sequence[Any], modes: tuple[Any, ...]) -> Key | None:
@@ -77,31 +81,34 @@ def call_key(function: Any, arrays: Sequence[Any], modes: tuple[Any, ...]) -> Ke
     return tuple(key)
 
 
-def remember(
+def make_shortcut(
     key: Key, arrays: Sequence[Any], log: Sequence[Step], request: Request, runner: Runner, results: Results
-) -> None:
-    """Files a shortcut, if each of the request's tensors came from the array in its place by the logged steps."""
+) -> Shortcut | None:
+    """None unless each of the request's tensors came from the array in its place by the logged steps."""
     tensors = tuple(request.tensors.values())
     if len(tensors) != len(arrays) or not _is_value(key[1]) or request.out is not None or results[0] is tensors[0]:
-        return
+        return None
     is_recorded = needs_gradient(tensors)
-    steps = []
+    steps, casts = [], {}
     for place, (array, tensor) in enumerate(zip(arrays, tensors, strict=True)):
         origin, chain = trace_back(tensor, log)
         if origin is not array:
-            return
+            return None
+        if is_recorded and (cast := _Cast.of(chain)):
+            casts[place] = cast
         # A plan reads only the address of an operand, so a view matters only to autograd.
-        if is_recorded or any(step.copy or step.result.data_ptr() != array.data_ptr() for step in chain):
+        elif is_recorded or any(step.copy or step.result.data_ptr() != array.data_ptr() for step in chain):
             steps += [(place, step.function) for step in chain]
 
     own_scalars = tuple(map(float, request.scalars.values()))
     layouts = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results]
     allocate = allocator(request.first.device, layouts)
     if is_recorded:
-        shortcut = _recording(_TracingRecorder(request, own_scalars), runner, allocate)
+        recorder = _CastingRecorder(request, own_scalars, casts) if casts else _TracingRecorder(request, own_scalars)
+        shortcut = _recording(recorder, runner, allocate)
     else:
         shortcut = _plain(request.op, runner, allocate, own_scalars)
-    shortcuts.keep(key, _after(steps, shortcut) if steps else shortcut)
+    return _after(steps, shortcut) if steps else shortcut
 
 
 def _is_value(x: Any) -> bool:
@@ -154,7 +161,7 @@ class _TracingRecorder(Recorder):
         key = call_key(self, tensors, (torch.are_deterministic_algorithms_enabled(),)) if is_traceable else None
         if shortcut := shortcuts.get(key):
             return shortcut(tensors, scalars)
-        derivative = super().differentiate
+        derivative = self.derivative
         if key is None or torch.is_inference_mode_enabled():  # where tensors have no versions and views no bases
             return derivative(tensors, scalars)
 
@@ -165,6 +172,97 @@ class _TracingRecorder(Recorder):
         is_pure = versions == [version(x) for x in inputs if x is not None]
         shortcuts.keep(key, (is_pure and _repeating(inputs, log, gradients)) or derivative)
         return gradients
+
+    def derivative(self, tensors: Sequence[Any], scalars: Sequence[float]) -> Results:
+        """What is traced."""
+        return super().differentiate(tensors, scalars)
+
+
+class _Cast(NamedTuple):
+    """Autocast's cast of one array, and any transpose that follows it, as `linear` has of its weight."""
+
+    source: torch.dtype
+    target: torch.dtype
+    cast: Callable[[Tensor], Tensor]
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, chain: Sequence[Step]) -> "_Cast | None":
+        """None if these steps do anything else."""
+        others = [step.function for step in chain[1:]]
+        if not (chain and is_autocast(chain[0]) and others in ([], [Tensor.t])):
+            return None
+        array, target = chain[0].source, chain[0].result.dtype
+        return cls(array.dtype, target, _caster(array, target), bool(others))
+
+    def forward(self, array: Tensor) -> Tensor:
+        """A tensor of its own, though other calls may share its memory."""
+        x = cast_once(array, self.target, self.cast)
+        return (x.t() if self.is_transposed else x).detach()
+
+    def backward(self, grad: Tensor) -> Tensor:
+        grad = grad.t() if self.is_transposed else grad
+        if torch.is_grad_enabled():
+            return grad.to(self.source)
+        return derive(grad, _caster(grad, self.source))
+
+
+class _CastingRecorder(_TracingRecorder):
+    """Its node takes the arrays as they were given, and casts them. That spares the host a node for each cast.
+
+    A cast that is saved is also an output of the node. Nobody sees it, but a second derivative flows through it.
+    """
+
+    def __init__(self, request: Request, scalars: tuple[float, ...], casts: dict[int, _Cast]) -> None:
+        super().__init__(request, scalars)
+        self.casts = casts  # by the tensor's place
+        self.kept = [place for place in casts if place in self.places and self.op.tensors[place] in self.facts["needs"]]
+
+    def forward(self, ctx: Any, tensors: Sequence[Any], solver: Solver, scalars: Sequence[float]) -> Results:
+        tensors = list(tensors)
+        for place, cast in self.casts.items():
+            tensors[place] = cast.forward(tensors[place])
+        return (*super().forward(ctx, tensors, solver, scalars), *[tensors[place] for place in self.kept])
+
+    def derivative(self, tensors: Sequence[Any], scalars: Sequence[float]) -> Results:
+        found = list(super().derivative(tensors, scalars))
+        for place, cast in self.casts.items():
+            if (grad := found[place]) is not None:
+                found[place] = cast.backward(grad)
+        return tuple(found)
+
+    def backward(self, ctx: Any, grads: Results, scalars: Sequence[float]) -> Results:
+        found = list(super().backward(ctx, grads, scalars)) or [None] * len(self.op.tensors)
+        for place, grad in zip(self.kept, grads[self.differentiable :], strict=True):
+            if grad is not None:
+                own, wide = found[place], self.casts[place].backward(grad)
+                found[place] = wide if own is None else own + wide
+        return tuple(found)
+
+
+def _caster(x: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """`Tensor.to(dtype)` for tensors that are laid out like `x`: as a launch of ours, which costs the host less."""
+    key = call_key(dtype, (x,), ()) if x.dtype in FLOATS and x.dtype != dtype else None
+    if key is None:
+        return lambda x: x.to(dtype=dtype)
+    return _casters.get(key) or _casters.keep(key, _load_caster(x, dtype))
+
+
+def _load_caster(x: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    blank = torch.empty_like(x, dtype=dtype, device="meta")
+    try:
+        runner = registry.provider("copy")(device_at(x.get_device()), describe_tensor(0, x), describe_tensor(1, blank))
+    except CompileError as error:
+        recovery.give_up("autocast", error, None)
+        return lambda x: x.to(dtype=dtype)
+    allocate = allocator(x.device, [(tuple(x.shape), blank.stride(), dtype)])
+
+    def cast(x: Tensor) -> Tensor:
+        (result,) = allocate()
+        runner((x, result))
+        return result
+
+    return cast
 
 
 def _repeating(inputs: Sequence[Any], log: Sequence[Step], gradients: Results) -> Shortcut | None:

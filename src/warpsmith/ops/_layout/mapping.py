@@ -9,9 +9,11 @@ from warpsmith.ops._layout.tiled import TileConfig, add_launch, warps_for
 from warpsmith.ops._layout.walk import Walk, scratch
 from warpsmith.primitives.mapping import copy, map_elements
 from warpsmith.runtime.arguments import ALIGNMENT, Const
+from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.problem import Operand
+from warpsmith.runtime.program import Runner
 
 NO_SETTINGS: Settings = MappingProxyType({})
 
@@ -43,6 +45,12 @@ def add_dense_copy(plan: Plan, operand: Operand, note: str) -> Operand:
     plan.copies.append(note)
     add_map(plan, copy, [operand], [dense := scratch(plan, operand.dtype, operand.shape)])
     return dense
+
+
+def load_copy(device: Device, source: Operand, target: Operand) -> Runner:
+    plan = Plan(device, 2)
+    add_map(plan, copy, [source], [target])
+    return plan.load()
 
 
 def made_dense(plan: Plan, operand: Operand, note: str) -> Operand:
