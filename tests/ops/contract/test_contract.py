@@ -27,7 +27,7 @@ OUTSIDE = "outside_product"
 OPS = registry.op_names()
 PUBLIC = [name for name in OPS if not name.endswith("_backward")]
 # The gradient of `dequantize` goes to the tensor that was quantized, which is no argument. Its family tests that.
-DIFFERENTIABLE = [name for name in OPS if registry.find_op(name).derivative and name != "dequantize"]
+DIFFERENTIABLE = [name for name in OPS if registry.find_op(name).derivative and not name.startswith("dequantize")]
 
 HEAVY_ON_A_GPU = [
     pytest.param(("cpu", None), id="emulated"),
@@ -110,7 +110,7 @@ def test_it_compiles_whole_with_dynamic_shapes(subject, device):
 
     torch.compiler.reset()
     fast = compiled(model, device, dynamic=True)
-    assert subject.grown(1) != subject or subject.name == "dequantize"  # whose only argument is a module
+    assert subject.grown(1) != subject or subject.name.startswith("dequantize")  # whose only argument is a module
     for step, stance in ((1, "default"), (2, "fail_on_recompile")):
         call = subject.training(subject.grown(step).call(device.place))
         with torch.compiler.set_stance(stance), shapes.patch(use_duck_shape=False):  # sizes may be equal by chance

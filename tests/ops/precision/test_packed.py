@@ -15,6 +15,7 @@ PACKERS = {
     "int8": lambda weight: ws.quantize(weight, torch.int8),
     "e4m3": lambda weight: ws.quantize(weight, torch.float8_e4m3fn, "block"),
     "sparse": lambda weight: ws.sparsify(weight, prune=True),
+    "int4": lambda weight: ws.quantize(weight, "int4", "group"),
 }
 every_packer = pytest.mark.parametrize("pack", PACKERS.values(), ids=PACKERS)
 CPU, GPU = Target("cpu"), Target("cuda")
@@ -126,11 +127,11 @@ def test_asking_for_the_weights_gradient_is_an_error(device, pack):
 
 @pytest.mark.heavy
 def test_operands_that_are_quantized_inside_a_compiled_model(device):
-    first, second, third = (pack(device.randn(16, 16)) for pack in PACKERS.values())
+    first, second, third, fourth = (pack(device.randn(16, 16)) for pack in PACKERS.values())
 
     def model(x):
         x = ws.gemm(ws.quantize(ws.linear(x, first, activation="relu"), "e4m3", "group"), second.T)
-        return ws.quantize(ws.linear(x, third), "int8").dequantize()
+        return ws.quantize(ws.linear(ws.linear(x, third), fourth), "int8").dequantize()
 
     fast = compiled(model, device, dynamic=True)
     for i, rows in enumerate((5, 9, 33)):

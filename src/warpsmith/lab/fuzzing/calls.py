@@ -23,6 +23,7 @@ from warpsmith.ops.loss.operators import class_dim
 from warpsmith.ops.moe.api import moe, route
 from warpsmith.ops.quantized.api import quantize
 from warpsmith.ops.quantized.formats import FORMATS, GRANULARITIES, scale_shape
+from warpsmith.ops.quantized.int4.spec import int4_by_pytorch
 from warpsmith.ops.quantized.spec import quantized_by_pytorch
 from warpsmith.ops.quantized.tensor import Quantized
 from warpsmith.ops.rope.api import rope
@@ -184,6 +185,30 @@ def _gemm_quantized(draw: Draw) -> Call:
     return Call(linear, (a, b), options | {"bias": _linear_bias(draw, [*leading, n], dtype)})
 
 
+def _int4(name: str, shape: list[int], dtype: Any, transposes: bool = False) -> Array:
+    def pack(x: Tensor) -> Quantized:
+        packed = int4_by_pytorch(x)
+        return packed.T if transposes else packed
+
+    def fill(x: Tensor) -> Tensor:
+        """Groups differ in size and in middle, so that a kernel must read the right scale and zero point."""
+        steps = torch.arange(shape[-1], device=x.device) // 128 % 3
+        return (x + x[:, :1] * (steps - 1)) * (1 + steps) / (4 * max(1, shape[-1]) ** 0.5)
+
+    return Array(name, tuple(shape), dtype, fill=fill, pack=pack)
+
+
+def _gemm_int4(draw: Draw) -> Call:
+    leading, n, k = _product_sizes(draw)
+    dtype = draw.dtype(options=_HALVES)
+    is_gemm = draw.flag("gemm")
+    operands = draw.array("a", [*leading, k], dtype), _int4("b", [n, k], dtype, transposes=is_gemm)
+    options = {"activation": _activation(draw), "kernel": _kernel(draw, "gemm_int4")}
+    if is_gemm:
+        return Call(gemm, operands, options | _epilogue(draw, [*leading, n], dtype, n))
+    return Call(linear, operands, options | {"bias": _linear_bias(draw, [*leading, n], dtype)})
+
+
 def _gemm_sparse(draw: Draw) -> Call:
     leading, n, k = _product_sizes(draw)
     dtype = draw.dtype(options=_HALVES)
@@ -209,6 +234,17 @@ def _quantize(draw: Draw) -> Call:
 
 def _dequantize(draw: Draw) -> Call:
     packed = _quantized(draw, "a", _shape(draw, (1, 2, 2, 3)), draw.dtype(), list(FORMATS), transposes=False)
+    return Call(Quantized.dequantize, (packed, draw.dtype("result", [None, *FLOATS])), {})
+
+
+def _quantize_int4(draw: Draw) -> Call:
+    fill = _times(draw.scalar("magnitude", [1, 1, 1e-3, 300, 0]))
+    x = draw.array("x", _shape(draw, (2,)), draw.dtype(), needs_gradient=False, fill=fill)
+    return Call(quantize, (x, "int4", "group"), {})
+
+
+def _dequantize_int4(draw: Draw) -> Call:
+    packed = _int4("a", _shape(draw, (2,)), draw.dtype())
     return Call(Quantized.dequantize, (packed, draw.dtype("result", [None, *FLOATS])), {})
 
 
@@ -519,6 +555,7 @@ FAMILIES = {
     "conv2d": Family(_conv2d, 24, 2),
     "linear": Family(_linear, 24),
     "gemm_quantized": Family(_gemm_quantized, 24, 2),
+    "gemm_int4": Family(_gemm_int4, 24),
     "gemm_sparse": Family(_gemm_sparse, 24),
     "attention_varlen": Family(_attention_varlen, 24),
     "attention_decode": Family(_attention_decode, 24),
@@ -530,6 +567,8 @@ FAMILIES = {
     "route": Family(_route, 24),
     "quantize": Family(_quantize, 8),
     "dequantize": Family(_dequantize, 8),
+    "quantize_int4": Family(_quantize_int4, 4),
+    "dequantize_int4": Family(_dequantize_int4, 4),
     "rope": Family(_rope, 8),
     **dict.fromkeys(("softmax", "log_softmax"), Family(_softmax, 12)),
     **dict.fromkeys(("layer_norm", "rms_norm", "add_rms_norm"), Family(_norm, 12)),

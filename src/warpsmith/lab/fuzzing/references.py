@@ -190,7 +190,7 @@ def _composite(op: str, run: Pass) -> Iterator[Comparison]:
 
 
 BACKWARD: dict[str, Callable[[str, Pass], Iterator[Comparison]]] = {
-    **dict.fromkeys(("gemm", "linear", "gemm_quantized", "gemm_sparse", "moe", "route"), _composite),
+    **dict.fromkeys(("gemm", "linear", "gemm_quantized", "gemm_int4", "gemm_sparse", "moe", "route"), _composite),
     **dict.fromkeys(("relu", "sigmoid", "gelu", "silu", "swiglu", "rope"), _from_input_or_output),
     **dict.fromkeys(("softmax", "log_softmax"), _from_input_or_output),
     **dict.fromkeys(("layer_norm", "rms_norm"), _norm),

@@ -1,1 +1,1 @@
-"""Tensors in 8 bits with scales, and their products."""
+"""Tensors in 8 or 4 bits with scales, and their products."""

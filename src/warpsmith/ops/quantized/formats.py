@@ -16,7 +16,7 @@ LEAST_SCALE = 2.0**-126
 
 def format_of(dtype: Any) -> torch.dtype:
     if dtype not in (*FORMATS, *NAMES):
-        raise TypeError(f"dtype must be one of {list(NAMES)}, or of {list(FORMATS)}; got {dtype!r}")
+        raise TypeError(f"dtype must be one of {list(NAMES)}, or of {[*FORMATS, 'int4']}; got {dtype!r}")
     return FORMATS.get(dtype, dtype)
 
 

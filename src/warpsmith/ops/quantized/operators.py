@@ -16,7 +16,7 @@ from warpsmith.runtime.preparation import derive
 LONGEST_EXACT = 2**17 - 128  # a K at which no sum of int8 products can overflow int32, in whole steps
 
 
-def _needs_float(dtype: torch.dtype) -> str | None:
+def needs_float(dtype: torch.dtype) -> str | None:
     return None if dtype in FLOATS else f"the kernels convert float32, float16 and bfloat16, not {dtype}"
 
 
@@ -92,7 +92,7 @@ def _allocate_quantized(x: Tensor, given: Tensor | None, target: torch.dtype, gr
     kernels={"portable": ".convert:Quantize"},
     allocate=_allocate_quantized,
     outputs=("data", "scale"),
-    refusal=lambda request: _needs_float(request.first.dtype),
+    refusal=lambda request: needs_float(request.first.dtype),
 )
 def quantize(x: Tensor, given: Tensor | None, target: torch.dtype, granularity: str) -> Results:
     x, (least, most) = x.float(), limits(target)
@@ -109,7 +109,7 @@ def quantize(x: Tensor, given: Tensor | None, target: torch.dtype, granularity: 
 @op(
     kernels={"portable": ".convert:Dequantize"},
     allocate=lambda data, dtype, **_: data.new_empty(data.shape, dtype=dtype),
-    refusal=lambda request: _needs_float(request.modes["dtype"]),
+    refusal=lambda request: needs_float(request.modes["dtype"]),
 )
 def dequantize(data: Tensor, scale: Tensor, source: Tensor | None, dtype: torch.dtype) -> Tensor:
     values = data.to(torch.promote_types(dtype, torch.float32)) * spread(scale, data.shape)

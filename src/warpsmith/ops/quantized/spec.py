@@ -15,7 +15,7 @@ from warpsmith.ops.gemm.spec import GEMM
 from warpsmith.ops.quantized import api, operators
 from warpsmith.ops.quantized.formats import FORMATS, GRANULARITIES, LEAST_SCALE, largest_sizes, limits, spread
 from warpsmith.ops.quantized.operators import values_of
-from warpsmith.ops.quantized.tensor import Quantized
+from warpsmith.ops.quantized.tensor import Int4, Quantized
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.spec import Call, Normal, Reference, Stresses, Suite
@@ -101,6 +101,7 @@ QUANTIZE = _conversion_spec(
     op=operators.quantize,
     summary="to int8, e4m3 or e5m2, with a scale for the tensor, or for each row, group or block",
     **public(api.quantize, api.quantize_request),
+    handed_to=lambda call: "quantize_int4" if api.is_int4(call.named()["dtype"]) else None,
     inputs=_quantize_inputs,
     stresses=_quantize_stresses,
     reference=_quantize_reference,
@@ -115,6 +116,7 @@ DEQUANTIZE = _conversion_spec(
     summary="the values that a Quantized stands for",
     functions=(Quantized.dequantize,),
     request=_dequantize_request,
+    handed_to=lambda call: "dequantize_int4" if isinstance(call.args[0], Int4) else None,
     inputs=_dequantize_inputs,
     stresses=_dequantize_stresses,
     reference=_dequantize_reference,
