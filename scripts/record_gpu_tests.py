@@ -27,11 +27,23 @@ ROOT = Path(__file__).resolve().parents[1]
 _PYTEST = ["python3", "-m", "pytest", "-q", "-rfEs", "--tb=short"]
 _SIX_WORKERS = ["-n", "6", "--dist", "worksteal"]
 _ALL_WORKERS = ["-n", "auto", "--dist", "worksteal"]
+
+
+def our_kernels() -> str:
+    """A pattern for the entry points in the package's source, whose names C++ may have mangled."""
+    triton, cuda = set(), set()
+    for path in (ROOT / "src").rglob("*.py"):
+        text = path.read_text()
+        called = re.findall(r"(?<!def )(?<![\w.])(\w+)\(", text)  # these are device functions
+        triton |= set(re.findall(r"\.jit\b.*\ndef (\w+)", text)) - set(called)
+    for path in (ROOT / "src").rglob("*.cu*"):
+        cuda |= set(re.findall(r"__global__ [^;{]*?void (\w+)\(", path.read_text()))
+    mangled = "|".join(f"{len(name)}{name}" for name in sorted(cuda))
+    return f"^(({'|'.join(sorted(triton | cuda))})$|_Z({mangled}))"
+
+
 # Only our kernels are instrumented. Those of the float64 references would take most of the time.
-_OURS = (
-    "regex=^(gemm_|conv_|moe_|attention_|map_elements|[a-z]+_rows|[a-z]+_tiles|pick|climb|narrow|descend|scatter$"
-    "|_Z[0-9]+(gemm|rows|add|activation|transpose|softmax|layer_norm|rms_norm|attention|clear))"
-)
+_OURS = f"regex={our_kernels()}"
 _SANITIZER = ["compute-sanitizer", "--target-processes", "all", "--kernel-name", _OURS]
 _RACECHECK = [*_SANITIZER, "--tool", "racecheck", "--print-limit", "0"]
 _STRICT = ["--error-exitcode", "1"]
@@ -102,7 +114,7 @@ def record(name: str, path: Path, logs: Path, revision: str) -> int:
         environment["PYTHONPATH"] = os.pathsep.join(places)
     machine = _output(["python3", "-c", _MACHINE], environment)
     today = datetime.datetime.now(datetime.UTC).date()
-    head = [f"== {name}: {today}, {revision}, {machine}", f"$ {shlex.join(part.command)}"]
+    head = [f"== {name}: {today}, {revision}, {machine}", f"$ {shlex.join(part.command).replace(_OURS, 'regex=OURS')}"]
     store(path, name, [*head, "exit status none: it was killed before it ended"])
     try:
         status = _run(part.command, log, environment)

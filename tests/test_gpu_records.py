@@ -1,7 +1,10 @@
 """The script that records the GPU tests, and its filter of racecheck's reports."""
 
+import contextlib
 import importlib
+import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +12,10 @@ import time
 from pathlib import Path
 
 import pytest
+
+from warpsmith.runtime import registry
+from warpsmith.runtime.device import H100, NOWHERE
+from warpsmith.runtime.triton.program import TritonProgram
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 OPS = Path(__file__).parents[1] / "src" / "warpsmith" / "ops"
@@ -111,3 +118,26 @@ def test_a_time_limit_leaves_a_true_record(tmp_path):
     script.send_signal(signal.SIGTERM)
     assert script.wait() == 1
     assert "7 passed in 1s\nexit status none: SIGTERM stopped it" in (tmp_path / "tests.txt").read_text()
+
+
+@pytest.mark.slow
+def test_the_sanitizers_filter_takes_every_kernel_of_ours_and_none_of_pytorchs(racecheck):
+    pattern = re.compile(importlib.import_module("record_gpu_tests").our_kernels())
+    names = set()
+    for spec in map(registry.find_spec, registry.op_names()):
+        for dtype, kernel in itertools.product(spec.dtypes, registry.library_names(spec.name)):
+            call = spec.make(spec.case(spec.default_shapes[0], dtype), NOWHERE)
+            with contextlib.suppress(NotImplementedError):
+                route = spec.route(call.using(kernel), H100)
+                names |= {entry_name(one.program) for one in route.choice.plan(route.problem, H100).launches}
+    assert "map_elements" in names
+    assert not [name for name in names if not pattern.search(name)]
+    assert not pattern.search("_ZN2at6native29vectorized_elementwise_kernel")
+
+
+def entry_name(program):
+    """As far as the template's arguments."""
+    if isinstance(program, TritonProgram):
+        return program.function.__name__
+    name = program.entry.partition("<")[0]
+    return f"_Z{len(name)}{name}"
