@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import GEMM
 
+from warpsmith.lab.cases import read_cases
 from warpsmith.lab.selection import sweep
-from warpsmith.lab.shapes_file import read_cases
 from warpsmith.runtime import registry
 
 

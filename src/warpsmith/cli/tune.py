@@ -6,7 +6,7 @@ from warpsmith.cli import options
 from warpsmith.lab import outputs
 from warpsmith.lab.results import reporting
 from warpsmith.lab.tuning import tuner
-from warpsmith.lab.tuning.search import Tuned
+from warpsmith.lab.tuning.tuner import Tuned
 from warpsmith.runtime import tuning
 from warpsmith.runtime.device import default_device
 from warpsmith.runtime.kernel import selector
