@@ -1,4 +1,4 @@
-// Climbs the GEMM ladder from C++: checks each rung against cuBLAS, and prints its speed.
+// Climbs the GEMM ladder from C++: checks each level against cuBLAS, and prints its speed.
 //
 //   ladder [SIZE]
 #include <cublas_v2.h>
@@ -88,7 +88,7 @@ class Ladder {
   double cublas_seconds_;
 };
 
-#define RUNG(name) climb<Level::name>(#name)
+#define CLIMB(name) climb<Level::name>(#name)
 
 int main(int count, char** arguments) try {
   const int size = count > 1 ? atoi(arguments[1]) : 4096;
@@ -96,11 +96,12 @@ int main(int count, char** arguments) try {
   if (int gpus; cudaGetDeviceCount(&gpus)) return puts("There is no GPU here."), 77;
 
   Ladder<float> floats(size);
-  floats.RUNG(naive).RUNG(coalesced).RUNG(shared).RUNG(tile_1d).RUNG(tile_2d).RUNG(vector).RUNG(warp_tiles);
-  floats.RUNG(double_buffer).RUNG(best);
+  floats.CLIMB(naive).CLIMB(coalesced).CLIMB(shared).CLIMB(tile_1d).CLIMB(tile_2d).CLIMB(vector).CLIMB(warp_tiles);
+  floats.CLIMB(double_buffer).CLIMB(best);
   Ladder<half> halves(size);
-  halves.RUNG(wmma).RUNG(wmma_tiles).RUNG(wmma_buffered).RUNG(cp_async).RUNG(mma).RUNG(pipeline);
-  halves.RUNG(tma_wgmma).RUNG(specialised).RUNG(persistent).RUNG(pingpong).RUNG(cluster).RUNG(stream_k).RUNG(best);
+  halves.CLIMB(wmma).CLIMB(wmma_tiles).CLIMB(wmma_buffered).CLIMB(cp_async).CLIMB(mma).CLIMB(pipeline);
+  halves.CLIMB(tma_wgmma).CLIMB(specialised).CLIMB(persistent).CLIMB(pingpong).CLIMB(cluster);
+  halves.CLIMB(stream_k).CLIMB(best);
   return !(floats.passed && halves.passed);
 } catch (const std::exception& error) {
   return fprintf(stderr, "%s\n", error.what()), 1;

@@ -60,7 +60,7 @@ def test_with_no_gpu_a_named_lesson_shows_its_counts_by_line():
     assert "lesson/tiled:tile=32" in output
 
 
-def test_a_rung_that_cannot_run_is_skipped_with_the_reason():
+def test_a_lesson_that_cannot_run_is_skipped_with_the_reason():
     result = command("bench", "--kernel", "lesson/wmma", "--shape", "35x32x32", "--shape", "32")
     assert result.exit_code == 0
     assert re.search("lesson/wmma did not run: .*multiples of 16", result.output)

@@ -1,4 +1,4 @@
-// The GEMM and attention. The example checks every other GEMM rung.
+// The GEMM and attention. The example checks every other GEMM level.
 #include <cuda_fp8.h>
 
 #include "testing.cuh"
@@ -60,5 +60,5 @@ static bool attends(int d, bool causal) {
 
 TEST(attention) {
   need_gpu();
-  for (int d : {64, 32, 40}) EXPECT(attends(d, false) && attends(d, true));  // one for each rung
+  for (int d : {64, 32, 40}) EXPECT(attends(d, false) && attends(d, true));  // one for each level
 }

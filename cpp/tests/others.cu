@@ -80,7 +80,7 @@ static std::vector<double> means(const Input<float>& x, int cols, Term term) {
 
 TEST(softmax) {
   need_gpu();
-  for (int cols : {79, 4100, 70000}) {  // one for each rung that the default chooses
+  for (int cols : {79, 4100, 70000}) {  // one for each level that the default chooses
     const Input<float> x(3 * cols);
     const auto mean = means(x, cols, [](double x) { return std::exp(x); });
     auto share = [&](int i) { return std::exp(x[i]) / mean[i / cols] / cols; };

@@ -36,7 +36,7 @@ INSTRUCTIONS = {
     ("softmax", "cluster"): ("UCGABAR_WAIT", "LDGSTS"),
     ("attention", "tensor_cores"): ("HMMA.16816", "LDGSTS", "MUFU.EX2"),
 }
-RUNGS = [(rung.ops[0], rung.name) for course in COURSES.values() for rung in course]
+LESSONS = [(lesson.ops[0], lesson.name) for course in COURSES.values() for lesson in course]
 
 
 def plans(op, name, gpu, every_config=False, every_dtype=False):
@@ -60,7 +60,7 @@ def compiled(plan, gpu):
     return binary
 
 
-@pytest.mark.parametrize(("op", "name"), RUNGS)
+@pytest.mark.parametrize(("op", "name"), LESSONS)
 @pytest.mark.slow
 def test_on_an_h100(op, name, request):
     every_config = request.config.getoption("--every-config")
@@ -73,7 +73,7 @@ def test_on_an_h100(op, name, request):
     assert [one for one in INSTRUCTIONS.get((op, name), ()) if one not in binary.sass] == []
 
 
-@pytest.mark.parametrize(("op", "name"), RUNGS)
+@pytest.mark.parametrize(("op", "name"), LESSONS)
 @pytest.mark.slow
 def test_on_other_gpus(op, name, request):
     """The oldest, the one that the courses aim at, and the newest; or all of them."""
@@ -92,13 +92,13 @@ def test_with_the_cuda_headers_of_this_triton(name):
 @pytest.mark.parametrize("course", COURSES)
 def test_cpp_agrees_on_every_launch(course, tmp_path):
     """All the files of a course go into one program, as they would in a C++ user's."""
-    kernels = {rung.file: registry.find_kernel(rung.ops[0], f"lesson/{rung.name}") for rung in COURSES[course]}
+    kernels = {lesson.file: registry.find_kernel(lesson.ops[0], f"lesson/{lesson.name}") for lesson in COURSES[course]}
     headers = dict.fromkeys(
         line for one in kernels.values() for line in one.source.text.splitlines() if "#include" in line
     )
     parts = list(headers)
     for i, source in enumerate(one.source for one in kernels.values()):
-        parts.append(f"namespace rung_{i} {{\n{source.text}")
+        parts.append(f"namespace lesson_{i} {{\n{source.text}")
         function = "launch<half>" if "T>\nconstexpr Launch" in source.text else "launch"
         for sizes in ((4096, 512, 2048, 128), (35, 79, 19, 96), (1000, 8, 4000, 64)):
             sizes = sizes[: len(source.launch.sizes)]
@@ -117,9 +117,9 @@ def test_cpp_agrees_on_every_launch(course, tmp_path):
     assert nvrtc.compile_cuda(text, tmp_path.parent.parent / "course.cu", "nothing", H100).cubin
 
 
-def test_every_file_is_a_rung_that_says_what_it_changes():
-    for course, rungs in COURSES.items():
-        sources = {registry.find_kernel(rung.ops[0], f"lesson/{rung.name}").source for rung in rungs}
+def test_every_file_is_a_lesson_that_says_what_it_changes():
+    for course, members in COURSES.items():
+        sources = {registry.find_kernel(lesson.ops[0], f"lesson/{lesson.name}").source for lesson in members}
         folder = next(iter(sources)).path.parent
         assert (folder.name, {source.path for source in sources}) == (course, set(folder.glob("*.cu")))
         assert all("// Change:" in source.text and "// Left:" in source.text for source in sources)
@@ -127,5 +127,5 @@ def test_every_file_is_a_rung_that_says_what_it_changes():
 
 def test_without_gcc_the_emulator_says_how_to_get_it(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    assert "install your system's g++" in toolchain.fault.__wrapped__()
+    assert "install your system's g++" in toolchain.refusal.__wrapped__()
     assert lessons("add")  # and the lessons are still listed

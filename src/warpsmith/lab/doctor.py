@@ -43,23 +43,23 @@ def examine() -> Iterator[Finding]:
         advice = f"pip install '{name}>={oldest[0]}.{oldest[1]}'" if sys.platform == "linux" else "needs Linux"
         yield Finding(name, version or "missing", "" if fine else advice)
     yield from _gpus()
-    fault = nvrtc.refusal(default_device())
-    yield Finding("NVRTC", nvrtc.version(default_device()) or "missing", f"for the lessons, {fault}" if fault else "")
-    yield Finding("emulator", "missing" if toolchain.fault() else "g++", toolchain.fault() or "")
+    reason = nvrtc.refusal(default_device())
+    yield Finding("NVRTC", nvrtc.version(default_device()) or "missing", f"for the lessons, {reason}" if reason else "")
+    yield Finding("emulator", "missing" if toolchain.refusal() else "g++", toolchain.refusal() or "")
     advice = "" if cache.is_writable() else "set WARPSMITH_CACHE_DIR to a folder that can be written"
     yield Finding("cache", str(cache.directory()), advice)
     yield Finding(
         "nvcc",
         nvcc.version() or "missing",
-        f"for `run` and kernels with host code, {fault}" if (fault := nvcc.refusal(default_device())) else "",
+        f"for `run` and kernels with host code, {reason}" if (reason := nvcc.refusal(default_device())) else "",
     )
     for tool, found, use in (
         ("ncu", ncu.find(), "profile"),
         ("compute-sanitizer", sanitizer.find(), "check --sanitize"),
     ):
         yield Finding(tool, found or "missing", "" if found else f"for `{use}` on a GPU, install the CUDA toolkit")
-    headers, fault = cutlass_kernel.include_folder(), cutlass_kernel.refusal()
-    yield Finding("CUTLASS", str(headers or "missing"), f"for the cutlass kernels, {fault}" if fault else "")
+    headers, reason = cutlass_kernel.include_folder(), cutlass_kernel.refusal()
+    yield Finding("CUTLASS", str(headers or "missing"), f"for the cutlass kernels, {reason}" if reason else "")
     yield Finding("logs", str(logs.directory()))
     try:
         yield Finding("tuning", f"{len(tuning.read())} configs in {tuning.path()}")
@@ -79,8 +79,8 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("GPU", "none", advice)
         return
     for index in range(torch.cuda.device_count()):
-        if fault := gpu_refusal(index):
-            yield Finding(f"GPU {index}", torch.cuda.get_device_name(index), fault)
+        if reason := gpu_refusal(index):
+            yield Finding(f"GPU {index}", torch.cuda.get_device_name(index), reason)
             continue
         gpu = device_at(index)
         found = f"{gpu.name}: sm_{gpu.arch}, {gpu.sms} SMs, driver for CUDA {gpu.cuda_major}"

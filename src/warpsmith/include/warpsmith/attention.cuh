@@ -4,7 +4,7 @@
 #include <cmath>
 #include <optional>
 #include <warpsmith/reduce.cuh>
-#include <warpsmith/rungs.cuh>
+#include <warpsmith/levels.cuh>
 #include <warpsmith/swizzle.cuh>
 #include <warpsmith/vector.cuh>
 
@@ -49,7 +49,7 @@ Refusal try_attention(const T* q, const T* k, const T* v, T* out, int heads, int
     return WARPSMITH_TRY(tiled) ? WARPSMITH_TRY(naive) : nullptr;
 #undef WARPSMITH_TRY
   } else {
-    static_assert(NO_SUCH_RUNG<LEVEL>, "attention has no such rung for this type");
+    static_assert(NO_SUCH_LEVEL<LEVEL>, "attention has no such level for this type");
   }
 }
 

@@ -4,7 +4,7 @@
 #include <warpsmith/cluster.cuh>
 #include <warpsmith/hopper_output.cuh>
 #include <warpsmith/ring.cuh>
-#include <warpsmith/rungs.cuh>
+#include <warpsmith/levels.cuh>
 #include <warpsmith/tile_order.cuh>
 #include <warpsmith/wmma.cuh>
 
@@ -94,35 +94,35 @@ Refusal try_gemm(const T* a, const T* b, T* c, int m, int n, int k, float alpha,
                  beta, more...);
   };
   constexpr bool FLOAT = same<T, float>;
-#define WARPSMITH_RUNG(NAME, TAKES, HOW, KERNEL, LAUNCH)                                                             \
+#define WARPSMITH_LEVEL(NAME, TAKES, HOW, KERNEL, LAUNCH)                                                            \
   if constexpr (LEVEL == Level::NAME && (TAKES)) return HOW(gemm_##NAME::KERNEL, gemm_##NAME::LAUNCH(m, n, k, gpu)); \
   else
-  WARPSMITH_RUNG(naive, FLOAT, plain, gemm, launch)
-  WARPSMITH_RUNG(coalesced, FLOAT, plain, gemm, launch)
-  WARPSMITH_RUNG(shared, FLOAT, plain, gemm, launch)
-  WARPSMITH_RUNG(tile_1d, FLOAT, plain, gemm, launch)
-  WARPSMITH_RUNG(tile_2d, true, plain, gemm<T>, launch)
-  WARPSMITH_RUNG(vector, FLOAT, plain, gemm, launch)
-  WARPSMITH_RUNG(warp_tiles, true, plain, gemm<T>, launch)
-  WARPSMITH_RUNG(double_buffer, FLOAT, plain, gemm, launch)
-  WARPSMITH_RUNG(wmma, true, plain, gemm<T>, launch<T>)
-  WARPSMITH_RUNG(wmma_tiles, !FLOAT, plain, gemm<T>, launch<T>)
-  WARPSMITH_RUNG(wmma_buffered, !FLOAT, plain, gemm<T>, launch<T>)
-  WARPSMITH_RUNG(cp_async, !FLOAT, plain, gemm<T>, launch)
-  WARPSMITH_RUNG(mma, !FLOAT, plain, gemm<T>, launch)
-  WARPSMITH_RUNG(pipeline, !FLOAT, plain, gemm<T>, launch)
-  WARPSMITH_RUNG(tma_wgmma, !FLOAT, by_tma, gemm<T>, launch)
-  WARPSMITH_RUNG(specialised, !FLOAT, by_tma, gemm<T>, launch)
-  WARPSMITH_RUNG(persistent, !FLOAT, by_tma, gemm<T>, launch)
-  WARPSMITH_RUNG(pingpong, !FLOAT, by_tma, gemm<T>, launch)
-  WARPSMITH_RUNG(cluster, !FLOAT, by_tma, gemm<T>, launch)
-#undef WARPSMITH_RUNG
+  WARPSMITH_LEVEL(naive, FLOAT, plain, gemm, launch)
+  WARPSMITH_LEVEL(coalesced, FLOAT, plain, gemm, launch)
+  WARPSMITH_LEVEL(shared, FLOAT, plain, gemm, launch)
+  WARPSMITH_LEVEL(tile_1d, FLOAT, plain, gemm, launch)
+  WARPSMITH_LEVEL(tile_2d, true, plain, gemm<T>, launch)
+  WARPSMITH_LEVEL(vector, FLOAT, plain, gemm, launch)
+  WARPSMITH_LEVEL(warp_tiles, true, plain, gemm<T>, launch)
+  WARPSMITH_LEVEL(double_buffer, FLOAT, plain, gemm, launch)
+  WARPSMITH_LEVEL(wmma, true, plain, gemm<T>, launch<T>)
+  WARPSMITH_LEVEL(wmma_tiles, !FLOAT, plain, gemm<T>, launch<T>)
+  WARPSMITH_LEVEL(wmma_buffered, !FLOAT, plain, gemm<T>, launch<T>)
+  WARPSMITH_LEVEL(cp_async, !FLOAT, plain, gemm<T>, launch)
+  WARPSMITH_LEVEL(mma, !FLOAT, plain, gemm<T>, launch)
+  WARPSMITH_LEVEL(pipeline, !FLOAT, plain, gemm<T>, launch)
+  WARPSMITH_LEVEL(tma_wgmma, !FLOAT, by_tma, gemm<T>, launch)
+  WARPSMITH_LEVEL(specialised, !FLOAT, by_tma, gemm<T>, launch)
+  WARPSMITH_LEVEL(persistent, !FLOAT, by_tma, gemm<T>, launch)
+  WARPSMITH_LEVEL(pingpong, !FLOAT, by_tma, gemm<T>, launch)
+  WARPSMITH_LEVEL(cluster, !FLOAT, by_tma, gemm<T>, launch)
+#undef WARPSMITH_LEVEL
   if constexpr (LEVEL == Level::stream_k && !FLOAT) {
     const Launch launch = gemm_stream_k::launch(m, n, k, gpu);
     return by_tma(gemm_stream_k::gemm<T>, launch, Workspace(launch, stream));
   } else if constexpr (LEVEL == Level::best) {
 #define WARPSMITH_TOOK(NAME) !try_gemm<T, Level::NAME>(a, b, c, m, n, k, alpha, beta, gpu, stream)
-    const int tiles = ceil_div(m, 128) * ceil_div(n, 128);  // when they are few, a rung with smaller ones is faster
+    const int tiles = ceil_div(m, 128) * ceil_div(n, 128);  // when they are few, a level with smaller ones is faster
     if constexpr (FLOAT) {
       if (4 * tiles < gpu.sms ? WARPSMITH_TOOK(tile_1d) : WARPSMITH_TOOK(double_buffer)) return nullptr;
     } else {
@@ -135,7 +135,7 @@ Refusal try_gemm(const T* a, const T* b, T* c, int m, int n, int k, float alpha,
 #undef WARPSMITH_TOOK
     return try_gemm<T, Level::tile_2d>(a, b, c, m, n, k, alpha, beta, gpu, stream);
   } else {
-    static_assert(NO_SUCH_RUNG<LEVEL>, "gemm has no such rung for this type");
+    static_assert(NO_SUCH_LEVEL<LEVEL>, "gemm has no such level for this type");
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <warpsmith/activations.cuh>
-#include <warpsmith/rungs.cuh>
+#include <warpsmith/levels.cuh>
 #include <warpsmith/vector.cuh>
 
 // Each lesson gets a namespace. Its own includes have all been read by now, and so add nothing to it.
@@ -43,7 +43,7 @@ void activation(const char* name, const float* x, float* out, int count, cudaStr
   if constexpr (LEVEL == Level::scalar) run(activation_scalar::activation<ACTIVATION>, activation_scalar::launch);
   else if constexpr (LEVEL == Level::vector || LEVEL == Level::best)
     run(activation_vector::activation<ACTIVATION>, activation_vector::launch);
-  else static_assert(NO_SUCH_RUNG<LEVEL>, "activation has no such rung");
+  else static_assert(NO_SUCH_LEVEL<LEVEL>, "activation has no such level");
 }
 
 }  // namespace
@@ -62,7 +62,7 @@ static void add(const float* x, const float* y, float* out, int count, cudaStrea
   if constexpr (LEVEL == Level::naive) run(add_naive::add, add_naive::launch);
   else if constexpr (LEVEL == Level::grid_stride) run(add_grid_stride::add, add_grid_stride::launch);
   else if constexpr (LEVEL == Level::float4 || LEVEL == Level::best) run(add_float4::add, add_float4::launch);
-  else static_assert(NO_SUCH_RUNG<LEVEL>, "add has no such rung");
+  else static_assert(NO_SUCH_LEVEL<LEVEL>, "add has no such level");
 }
 
 template <Level LEVEL = Level::best>
@@ -98,7 +98,7 @@ static void transpose(const float* x, float* out, int rows, int cols, cudaStream
   else if constexpr (LEVEL == Level::tiled) run(transpose_tiled::transpose, transpose_tiled::launch);
   else if constexpr (LEVEL == Level::padded || LEVEL == Level::best)
     run(transpose_padded::transpose, transpose_padded::launch);
-  else static_assert(NO_SUCH_RUNG<LEVEL>, "transpose has no such rung");
+  else static_assert(NO_SUCH_LEVEL<LEVEL>, "transpose has no such level");
 }
 
 }  // namespace warpsmith

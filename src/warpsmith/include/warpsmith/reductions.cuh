@@ -4,7 +4,7 @@
 #include <warpsmith/cluster.cuh>
 #include <warpsmith/online_softmax.cuh>
 #include <warpsmith/reduce.cuh>
-#include <warpsmith/rungs.cuh>
+#include <warpsmith/levels.cuh>
 #include <warpsmith/vector.cuh>
 
 // The attribute is an error before sm_90, where `cluster_rank` leaves nothing of the kernel anyway.
@@ -69,7 +69,7 @@ static void softmax(const float* x, float* out, int rows, int cols, cudaStream_t
   else if constexpr (LEVEL == Level::online) require("softmax", run(softmax_online::softmax, softmax_online::launch));
   else if constexpr (LEVEL == Level::cluster)
     require("softmax", run(softmax_cluster::softmax, softmax_cluster::launch));
-  else static_assert(NO_SUCH_RUNG<LEVEL>, "softmax has no such rung");
+  else static_assert(NO_SUCH_LEVEL<LEVEL>, "softmax has no such level");
 }
 
 // weight and bias may be null.
@@ -77,7 +77,7 @@ template <Level LEVEL = Level::best>
 static void layer_norm(const float* x, const float* weight, const float* bias, float* out, int rows, int cols,
                        cudaStream_t stream = nullptr, float eps = 1e-5f) {
   using namespace detail;
-  static_assert(LEVEL == Level::best || LEVEL == Level::two_pass || LEVEL == Level::welford, "no such rung");
+  static_assert(LEVEL == Level::best || LEVEL == Level::two_pass || LEVEL == Level::welford, "no such level");
   if (no_rows(x, out, rows, cols, weight, bias)) return;
   const Gpu gpu = this_gpu();
   auto run = [&](auto kernel, auto launch) {
@@ -89,12 +89,12 @@ static void layer_norm(const float* x, const float* weight, const float* bias, f
     run(layer_norm_two_pass::layer_norm, layer_norm_two_pass::launch);
 }
 
-// weight may be null. Its one rung needs a width that is a multiple of 4.
+// weight may be null. Its one level needs a width that is a multiple of 4.
 template <Level LEVEL = Level::best>
 static void rms_norm(const float* x, const float* weight, float* out, int rows, int cols, cudaStream_t stream = nullptr,
                      float eps = FLT_EPSILON) {
   using namespace detail;
-  static_assert(LEVEL == Level::best || LEVEL == Level::registers, "no such rung");
+  static_assert(LEVEL == Level::best || LEVEL == Level::registers, "no such level");
   if (no_rows(x, out, rows, cols, weight)) return;
   const Gpu gpu = this_gpu();
   const Launch launch = rms_norm_registers::launch(rows, cols, gpu);

@@ -38,7 +38,7 @@ def tensors_of(call: Call) -> dict[str, torch.Tensor]:
     if "out" in parameters:
         named.pop("out", None)
     for name, x in list(named.items()):
-        if isinstance(x, torch.nn.Module):  # a quantized or sparse factor
+        if isinstance(x, torch.nn.Module):  # a quantized or sparse operand
             named |= dict(x.named_buffers(name))
     return {name: x for name, x in named.items() if isinstance(x, torch.Tensor)}
 

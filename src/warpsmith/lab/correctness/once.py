@@ -1,6 +1,6 @@
 """Runs a kernel once on each of some cases, for a tool to watch: Nsight Compute, compute-sanitizer or cuda-gdb.
 
-python -m warpsmith.lab.once OP KERNEL SHAPE:DTYPE[:FIELD=VALUE...]...
+python -m warpsmith.lab.correctness.once OP KERNEL SHAPE:DTYPE[:FIELD=VALUE...]...
 """
 
 import dataclasses

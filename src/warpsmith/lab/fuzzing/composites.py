@@ -52,14 +52,14 @@ def product_gradients(call: Call, operands: dict[str, Any], out: Tensor, grad: T
     spec: Any = registry.spec_of(call)
     options = call.kwargs
     activation = options["activation"]
-    pulled = wide(grad)
-    error = torch.zeros_like(pulled)
+    incoming = wide(grad)
+    error = torch.zeros_like(incoming)
     if activation == "relu":
-        pulled = pulled * (out > 0)
+        incoming = incoming * (out > 0)
     elif activation:
         before, before_error = _whole(spec.expected(call.but(activation=None)), out)
-        error = pulled.abs() * (before_error + _SLOPE_ERROR)
-        pulled, error = _stored(pulled * _slope(activation, before), error, out.dtype)
+        error = incoming.abs() * (before_error + _SLOPE_ERROR)
+        incoming, error = _stored(incoming * _slope(activation, before), error, out.dtype)
 
     values = {name: wide(x) for name, x in operands.items() if isinstance(x, Tensor)}
     rounding: Rounding = "truncated"
@@ -69,7 +69,7 @@ def product_gradients(call: Call, operands: dict[str, Any], out: Tensor, grad: T
     elif operands["a"].dtype == torch.float32:
         rounding = "tf32" if options["precision"] == "tf32" else "truncated"
 
-    def pull_back(name: str, pull: Tensor, power: int) -> Tensor:
+    def gradient(name: str, cotangent: Tensor, power: int) -> Tensor:
         with torch.enable_grad():
             given = {key: (x**power).requires_grad_(key == name) for key, x in values.items()}
             b = given["b"].T if call.function is linear else given["b"]
@@ -78,31 +78,31 @@ def product_gradients(call: Call, operands: dict[str, Any], out: Tensor, grad: T
                 total = total + options["beta"] ** power * given["c"]
             if "bias" in given:
                 total = total + (given["bias"] if b.dim() > 1 else given["bias"].reshape(()))
-            return torch.autograd.grad(total, given[name], pull)[0]
+            return torch.autograd.grad(total, given[name], cotangent)[0]
 
     found = {}
     for name, operand in operands.items():
         if not (isinstance(operand, Tensor) and operand.requires_grad):
             continue
-        value = pull_back(name, pulled, 1)
-        spread = pull_back(name, pulled.square(), 2).sqrt()
-        is_factor = name in ("a", "b")
-        depth = max(1, out.numel() * (values["a"].shape[-1] if is_factor else 1) // max(1, operand.numel()))
-        bound = summation_bound(spread, value.abs(), depth, rounding if is_factor else "truncated")
+        value = gradient(name, incoming, 1)
+        spread = gradient(name, incoming.square(), 2).sqrt()
+        is_operand = name in ("a", "b")
+        depth = max(1, out.numel() * (values["a"].shape[-1] if is_operand else 1) // max(1, operand.numel()))
+        bound = summation_bound(spread, value.abs(), depth, rounding if is_operand else "truncated")
         own_error = error
-        # A factor's gradient takes `pulled` in that factor's dtype, and a quantized weight in it too.
-        if is_factor and (out.dtype != operand.dtype or spec.name == "gemm_quantized"):
-            own_error = _stored(*_stored(pulled, error, operand.dtype), operand.dtype)[1]
+        # An operand's gradient takes `incoming` in that operand's dtype, and a quantized weight in it too.
+        if is_operand and (out.dtype != operand.dtype or spec.name == "gemm_quantized"):
+            own_error = _stored(*_stored(incoming, error, operand.dtype), operand.dtype)[1]
         if name == "c" or own_error is not error or activation:  # c's is rounded before beta scales it
             bound = _stored(value, bound, operand.dtype)[1] + torch.finfo(out.dtype).eps * value.abs()
-        if is_factor and options.get("precision") == "split":
+        if is_operand and options.get("precision") == "split":
             bound = bound + 2.0**-19 * depth**0.5 * spread
-        found[name] = value, bound + _WALK * pull_back(name, own_error.square(), 2).sqrt()
+        found[name] = value, bound + _WALK * gradient(name, own_error.square(), 2).sqrt()
     return found
 
 
 def _times(left: Bounded, right: Tensor) -> Bounded:
-    """A matrix product whose left factor is inexact."""
+    """A matrix product whose left operand is inexact."""
     factor, error = left
     value = factor @ right
     summing = dot_error(len(right)) * ((factor.square() @ right.square()).sqrt() + value.abs())
@@ -137,8 +137,8 @@ def moe_gradients(call: Call, grad: Tensor) -> dict[str, Bounded]:
         slope = _slope("silu", gate[0]), gate[1] + _SLOPE_ERROR
         hidden = _each_times(silu, up, dtype)
         unweighted = _stored(*_times(_exactly(grad[tokens]), down[expert]), dtype)
-        pulled = _each_times(unweighted, weight, dtype)
-        halves = _each_times(_each_times(pulled, up, torch.float32), slope, dtype), _each_times(pulled, silu, dtype)
+        incoming = _each_times(unweighted, weight, dtype)
+        halves = _each_times(_each_times(incoming, up, torch.float32), slope, dtype), _each_times(incoming, silu, dtype)
         before = torch.cat([torch.stack(half) for half in halves], -1)
         weighted = _each_times(hidden, weight, dtype)
 
@@ -173,9 +173,9 @@ def route_results(call: Call, weights: Tensor, experts: Tensor) -> tuple[list[Te
 
 def route_gradient(call: Call, experts: Tensor, grad: Tensor) -> dict[str, Bounded]:
     shares, error = _shares(call, experts)
-    pulls = torch.zeros_like(shares).scatter(-1, experts, wide(grad))
-    value = shares * (pulls - (pulls * shares).sum(-1, keepdim=True))
-    size = shares * (pulls.abs() + (pulls * shares).abs().sum(-1, keepdim=True))
+    d_shares = torch.zeros_like(shares).scatter(-1, experts, wide(grad))
+    value = shares * (d_shares - (d_shares * shares).sum(-1, keepdim=True))
+    size = shares * (d_shares.abs() + (d_shares * shares).abs().sum(-1, keepdim=True))
     return {"x": (value, 3 * error.amax(-1, keepdim=True) * size)}
 
 

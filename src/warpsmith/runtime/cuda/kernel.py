@@ -13,7 +13,7 @@ from warpsmith.runtime.plan import Plan
 
 
 def compiler_refusal(device: Device) -> str | None:
-    return nvrtc.refusal(device) or (toolchain.fault() if device.emulated else None)
+    return nvrtc.refusal(device) or (toolchain.refusal() if device.emulated else None)
 
 
 class CudaKernel(DeclaredKernel):

@@ -1,4 +1,4 @@
-"""Runs a Triton kernel on CPU tensors, in Triton's interpreter with its faults mended.
+"""Runs a Triton kernel on CPU tensors, in Triton's interpreter with its errors corrected.
 
 Left alone, that interpreter computes with the bits of a bfloat16 as if they were an integer, truncates
 where a GPU rounds, gives tf32 full precision, rounds twice in `fma`, follows any address, and
@@ -116,13 +116,13 @@ def _widened(operand: Any) -> Any:
 def _through_float32(operation: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
     """Does bfloat16 arithmetic as a GPU does: in float32, rounding the result."""
 
-    def mended(builder: InterpreterBuilder, *operands: Any) -> TensorHandle:
+    def corrected(builder: InterpreterBuilder, *operands: Any) -> TensorHandle:
         result = operation(builder, *map(_widened, operands))
         if any(map(_is_bfloat16, operands)) and result.data.dtype != np.bool_:
             return TensorHandle(round_to_bfloat16(result.data), tl.bfloat16)
         return result
 
-    return mended
+    return corrected
 
 
 class _Builder(InterpreterBuilder):

@@ -44,8 +44,8 @@ def run(
         if source.suffix not in _SUFFIXES:
             endings = ", ".join(_SUFFIXES)
             raise ValueError(f"{source} is not a file that ends in one of {endings}. A program's arguments follow --")
-    if fault := nvcc.refusal(device) or (toolchain.fault() if device.emulated else None):
-        raise NotImplementedError(fault)
+    if reason := nvcc.refusal(device) or (toolchain.refusal() if device.emulated else None):
+        raise NotImplementedError(reason)
     with tempfile.TemporaryDirectory(prefix="warpsmith-") as name:
         program, report = _build(sources, flags, device, Path(name)), Path(name, "report")
         settings = {

@@ -25,7 +25,7 @@ _COMMON_HEADERS = ("algorithm", "cmath", "machine.h")
 
 
 @functools.cache
-def fault() -> str | None:
+def refusal() -> str | None:
     """What keeps the emulator from being built, or None."""
     if not shutil.which("g++"):
         return "the emulator needs g++: install your system's g++ package"
@@ -37,7 +37,7 @@ def fault() -> str | None:
 
 def library(more: Sequence[Path] = (), includes: Sequence[Path] = ()) -> bytes:
     """A shared library of the machine and `more` sources, which may take headers from `includes`."""
-    if reason := fault():
+    if reason := refusal():
         raise NotImplementedError(reason)
     sources = [*sorted(MACHINE.glob("*.cpp")), *more]
     identities = [_identity(source, includes if source in more else ()) for source in sources]

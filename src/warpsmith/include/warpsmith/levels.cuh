@@ -9,7 +9,7 @@
 
 namespace warpsmith {
 
-// The rungs, by the names that the lessons have. Each op has some of them.
+// The levels, by the names that the lessons have. Each op has some of them.
 enum class Level {
   best,  // for this GPU and this problem
   naive,
@@ -28,7 +28,7 @@ namespace {
 using Refusal = const char*;  // null once the kernel is launched
 
 template <Level>
-constexpr bool NO_SUCH_RUNG = false;
+constexpr bool NO_SUCH_LEVEL = false;
 
 // The host cannot tell sm_90 from sm_90a, so this kernel tells it, through its launch bounds.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)

@@ -1,4 +1,4 @@
-"""Every GEMM rung, on the emulator and on a GPU."""
+"""Every GEMM lesson, on the emulator and on a GPU."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from warpsmith.runtime.device import KNOWN_GPUS
 from warpsmith.runtime.spec import Call
 
 HOPPER = lessons("gemm", "gemm_hopper")
-# What M, and N and K, must be multiples of. The other rungs take any size.
+# What M, and N and K, must be multiples of. The other lessons take any size.
 MULTIPLES = (
     dict.fromkeys(["lesson/vector", "lesson/warp_tiles", "lesson/double_buffer"], (1, 4))
     | dict.fromkeys([*lessons("gemm", "gemm_tensor_cores"), *HOPPER], (1, 8))
@@ -20,7 +20,7 @@ MULTIPLES = (
 )
 
 
-class Rung:
+class Lesson:
     def __init__(self, place, name, dtype):
         self.target, self.dtype = Target(place, name), GEMM.dtypes[dtype]
         self.out_dtype = FP16 if dtype == "fp8" else self.dtype
@@ -38,10 +38,10 @@ class Rung:
         self.target.check(a, b, **self.options, **options)
 
 
-def rungs(names, places=("cpu", "cuda"), bf16=True):
+def every_way(names, places=("cpu", "cuda"), bf16=True):
     return [
         pytest.param(
-            Rung(place, name, dtype), id=f"{place}-{name}-{dtype}", marks=[pytest.mark.gpu] * (place == "cuda")
+            Lesson(place, name, dtype), id=f"{place}-{name}-{dtype}", marks=[pytest.mark.gpu] * (place == "cuda")
         )
         for place in places
         for name in names
@@ -53,47 +53,47 @@ def rungs(names, places=("cpu", "cuda"), bf16=True):
 @pytest.fixture(autouse=True)
 def _prepare(request):
     torch.manual_seed(0)
-    rung = getattr(request.node, "callspec", None) and request.node.callspec.params.get("rung")
-    needs_hopper = rung and rung.target.place == "cuda" and rung.target.kernel in HOPPER
+    lesson = getattr(request.node, "callspec", None) and request.node.callspec.params.get("lesson")
+    needs_hopper = lesson and lesson.target.place == "cuda" and lesson.target.kernel in HOPPER
     if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
 
 
 @pytest.mark.races
-@pytest.mark.parametrize("rung", rungs(lessons("gemm")))
-def test_off_every_tile_with_alpha_and_beta(rung):
-    a, b = rung.factors(131, 261, 395 if rung.target.place == "cuda" else 173)
-    rung.check(a, b, alpha=0.5, beta=-2.0, c=rung.target.randn(len(a), b.shape[1], dtype=rung.out_dtype))
+@pytest.mark.parametrize("lesson", every_way(lessons("gemm")))
+def test_off_every_tile_with_alpha_and_beta(lesson):
+    a, b = lesson.factors(131, 261, 395 if lesson.target.place == "cuda" else 173)
+    lesson.check(a, b, alpha=0.5, beta=-2.0, c=lesson.target.randn(len(a), b.shape[1], dtype=lesson.out_dtype))
 
 
-@pytest.mark.parametrize("rung", rungs(lessons("gemm"), bf16=False))
+@pytest.mark.parametrize("lesson", every_way(lessons("gemm"), bf16=False))
 @settings(max_examples=6)
 @given(m=st.integers(1, 140), n=st.integers(1, 140), k=st.integers(1, 70))
-def test_any_size(rung, m, n, k):
-    rung.check(*rung.factors(m, n, k))  # onto NaN, which beta = 0 must not read
+def test_any_size(lesson, m, n, k):
+    lesson.check(*lesson.factors(m, n, k))  # onto NaN, which beta = 0 must not read
 
 
-@pytest.mark.parametrize("rung", rungs(lessons("gemm"), bf16=False))
-def test_an_empty_k_gives_zeros_or_is_refused(rung):
-    if rung.target.kernel in HOPPER:
+@pytest.mark.parametrize("lesson", every_way(lessons("gemm"), bf16=False))
+def test_an_empty_k_gives_zeros_or_is_refused(lesson):
+    if lesson.target.kernel in HOPPER:
         with pytest.raises(NotImplementedError, match=r"TMA|grid"):
-            rung.check(*rung.factors(16, 16, 0))
+            lesson.check(*lesson.factors(16, 16, 0))
     else:
-        rung.check(*rung.factors(16, 16, 0))
-    assert rung.target.gemm(*rung.factors(0, 16, 16), **rung.options).shape == (0, 16)
+        lesson.check(*lesson.factors(16, 16, 0))
+    assert lesson.target.gemm(*lesson.factors(0, 16, 16), **lesson.options).shape == (0, 16)
 
 
-@pytest.mark.parametrize("rung", rungs(HOPPER, places=["cuda"], bf16=False))
+@pytest.mark.parametrize("lesson", every_way(HOPPER, places=["cuda"], bf16=False))
 @pytest.mark.parametrize("shape", [(2304, 2048, 1032), (4480, 3000, 136), (128, 256, 16392), (640, 520, 4104)], ids=str)
-def test_many_tiles_for_each_block_and_many_blocks_for_each_tile(rung, shape):
-    a, b = rung.factors(*shape)
-    rung.check(a, b)
-    first, *again = (rung.target.gemm(a, b, **rung.options) for _ in range(5))
+def test_many_tiles_for_each_block_and_many_blocks_for_each_tile(lesson, shape):
+    a, b = lesson.factors(*shape)
+    lesson.check(a, b)
+    first, *again = (lesson.target.gemm(a, b, **lesson.options) for _ in range(5))
     assert all(torch.equal(first, one) for one in again)
 
 
 @pytest.mark.parametrize("name", MULTIPLES)
-def test_a_size_that_a_rung_cannot_take_is_refused_with_the_reason(name):
+def test_a_size_that_a_lesson_cannot_take_is_refused_with_the_reason(name):
     dtype = next(dtype for dtype in GEMM.dtypes if registry.find_kernel("gemm", name).suits(dtype))
     call = GEMM.make(GEMM.case((32, 35, 19), dtype), torch.device("meta")).using(name)
     with pytest.raises(NotImplementedError, match=r"multiples? of \d+.*n = 35, k = 19"):
@@ -111,7 +111,7 @@ def test_a_size_that_a_rung_cannot_take_is_refused_with_the_reason(name):
         ("lesson/wmma", FP32, 90, "precision='tf32'"),
     ],
 )
-def test_a_gpu_or_dtype_that_a_rung_cannot_take(name, dtype, arch, reason):
+def test_a_gpu_or_dtype_that_a_lesson_cannot_take(name, dtype, arch, reason):
     with pytest.raises(NotImplementedError, match=reason):
         route_of(*Target("meta").factors(64, 64, 64, dtype=dtype), KNOWN_GPUS[arch], kernel=name)
 
@@ -136,11 +136,11 @@ def test_a_matrix_beyond_int_indexes_is_refused():
 
 
 def test_operands_that_are_not_dense_are_copied_and_explain_says_so(device):
-    rung = device._replace(kernel="lesson/vector")
-    a, b = rung.randn(1 + 20 * 12, dtype=FP32)[1:].view(20, 12), rung.randn(8, 12, dtype=FP32).T
-    rung.check(a, b, c=rung.randn(8, dtype=FP32), beta=1)
-    assert [note[0] for note in ws.explain(ws.gemm, a, b, kernel=rung.kernel).copies] == ["a", "b"]
-    assert ws.explain(ws.gemm, a.clone(), b.contiguous(), kernel=rung.kernel).copies == ()
+    lesson = device._replace(kernel="lesson/vector")
+    a, b = lesson.randn(1 + 20 * 12, dtype=FP32)[1:].view(20, 12), lesson.randn(8, 12, dtype=FP32).T
+    lesson.check(a, b, c=lesson.randn(8, dtype=FP32), beta=1)
+    assert [note[0] for note in ws.explain(ws.gemm, a, b, kernel=lesson.kernel).copies] == ["a", "b"]
+    assert ws.explain(ws.gemm, a.clone(), b.contiguous(), kernel=lesson.kernel).copies == ()
 
 
 def test_accumulating_in_place(device):

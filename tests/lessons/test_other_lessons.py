@@ -1,4 +1,4 @@
-"""The rungs of the memory, reduction and attention courses, on the emulator and on a GPU."""
+"""The lessons of the memory, reduction and attention courses, on the emulator and on a GPU."""
 
 import functools
 import math
