@@ -218,7 +218,7 @@ def test_a_failing_example_leaves_the_model_as_it_was():
     ("options", "error", "words"),
     [
         ({"model": "gpt2"}, TypeError, "torch.nn.Module, got str"),
-        ({"weights": "int4"}, ValueError, "'int8', 'fp8' or None, got 'int4'"),
+        ({"weights": "int3"}, ValueError, "'int4' or None, got 'int3'"),
         ({"precision": "high"}, ValueError, "precision"),
         ({"skip": ["norms"]}, ValueError, "'norms', and the kinds are"),
         ({"skip": "linear", "weights": "fp8"}, ValueError, "which skip leaves alone"),

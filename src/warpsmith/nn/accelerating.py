@@ -22,7 +22,8 @@ def accelerate(
     *,
     force: bool = False,
     example_inputs: Any = None,
-    weights: Literal["int8", "fp8"] | None = None,
+    weights: Literal["int8", "fp8", "int4"] | None = None,
+    offload: bool = False,
     precision: Precision | None = None,
     skip: Kind | Iterable[Kind] = (),
 ) -> Report:
@@ -35,7 +36,8 @@ def accelerate(
         force: Replaces all that it can, faster or not.
         example_inputs: A tensor, a tuple of arguments or a dict of keywords for the model. Each kind of replacement
             is then timed in it, with a backward pass if the model is in training mode, and the clock decides.
-        weights: "int8" or "fp8": linear layers multiply by an 8-bit copy of their weights, which cannot be trained.
+        weights: "int8", "fp8" or "int4": linear layers multiply by a quantized copy, which cannot be trained.
+        offload: With `weights`, the originals stay on the CPU, so that only the copies take the GPU's memory.
         precision: For linear layers in float32, as for `gemm`.
         skip: Kinds to leave alone, as the report names them: "linear", "conv", "norm", "activation", "attention",
             "rope", "mlp", "experts", "loss" and "lora".
@@ -46,11 +48,13 @@ def accelerate(
     """
     skipped = {skip} if isinstance(skip, str) else set(skip or ())
     _check(model, weights, precision, skipped)
+    if offload and not weights:
+        raise ValueError("offload keeps only quantized copies on the GPU: pass weights='int8', 'fp8' or 'int4' too")
     if (skipped or example_inputs is not None) and any(isinstance(one, Mixin) for one in model.modules()):
         words = "this model is accelerated already, and skip and example_inputs leave that be: undo() its report first"
         warnings.warn(words, stacklevel=2)
     step = None if example_inputs is None else Step(model, example_inputs)
-    setting = Setting(model, _gpu_name(model), force, WEIGHTS[weights] if weights else None, precision)
+    setting = Setting(model, _gpu_name(model), force, WEIGHTS[weights] if weights else None, precision, offload)
     found = list(survey(setting))
     findings = [_overruled(finding, force, skipped) for _, _, finding in found]
     patches = [finding.patch for finding in findings if finding.patch]
@@ -86,7 +90,7 @@ def _check(model: Any, weights: Any, precision: Any, skipped: set[Any]) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if weights not in (None, *WEIGHTS):
-        raise ValueError(f"weights must be 'int8', 'fp8' or None, got {weights!r}")
+        raise ValueError(f"weights must be 'int8', 'fp8', 'int4' or None, got {weights!r}")
     check_precision(precision)
     if unknown := skipped - set(KINDS):
         raise ValueError(f"skip holds {', '.join(sorted(map(repr, unknown)))}, and the kinds are {', '.join(KINDS)}")

@@ -1,6 +1,7 @@
 """What a rule is told about the model, and what it answers for one module."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
@@ -21,12 +22,19 @@ class Setting:
     model: torch.nn.Module
     gpu: str | None  # its name; None if there is none
     force: bool
-    weights: torch.dtype | None
+    weights: torch.dtype | str | None
     precision: str | None
+    offload: bool = False
 
     @property
     def is_measured(self) -> bool:
         return self.gpu is not None and MEASURED_GPU in self.gpu.replace("-", " ").split()
+
+    @functools.cached_property
+    def tied(self) -> set[int]:
+        """The ids of the parameters that several modules hold."""
+        holders = Counter(id(x) for one in self.model.modules() for x in one.parameters(recurse=False))
+        return {key for key, count in holders.items() if count > 1}
 
     @functools.cached_property
     def kept_dense(self) -> set[torch.nn.Module]:

@@ -17,8 +17,12 @@ _VECTOR = 8  # 16-bit elements in the 16 bytes that cuBLAS's fast kernels need e
 def find_linear(layer: Any, setting: Setting, replacement: type = modules.Linear, transposed: bool = False) -> Finding:
     """A `transposed` layer keeps its weight as (in, out)."""
     if setting.weights is not None and layer not in setting.kept_dense:
-        patch = EightBitPatch(layer, setting.weights, transposed)
-        return Finding("linear", "8-bit weights were asked for", patch, pays=True, is_asked_for=True)
+        offload = setting.offload and id(layer.weight) not in setting.tied
+        patch = EightBitPatch(layer, setting.weights, transposed, offload)
+        reason = "quantized weights were asked for"
+        if setting.offload:
+            reason += "; the original is on the CPU" if offload else "; the original is tied, so it is not offloaded"
+        return Finding("linear", reason, patch, pays=True, is_asked_for=True)
     if setting.precision is not None and layer.weight.dtype == torch.float32:
         asked = ClassPatch(layer, replacement, precision=setting.precision)
         return Finding("linear", f"precision={setting.precision!r} was asked for", asked, pays=True, is_asked_for=True)
