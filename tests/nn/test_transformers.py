@@ -21,7 +21,7 @@ from models import (
     tiny,
     with_lora,
 )
-from support import BF16, command, compiled, run_python
+from support import BF16, compiled, run_python
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 import warpsmith as ws
@@ -494,17 +494,3 @@ def test_a_small_llama_follows_the_loss_curve_for_200_steps():
     ours, theirs = map(curve, pair(model))
     assert theirs[-1] < 0.6 * theirs[0]
     assert (ours - theirs).abs().max() < 0.03 * (theirs[0] - theirs[-1])
-
-
-@pytest.mark.slow
-def test_the_model_suites_check_a_small_model_with_no_gpu(monkeypatch):
-    monkeypatch.setattr("warpsmith.lab.timing.benchmark.default_device", lambda: ws.runtime.device.CPU)
-    records = ws.lab.bench(suites=["model-lora", "model-decode"])
-    assert [(one.suite, one.passed) for one in records] == [("model-lora", True), *[("model-decode", True)] * 2]
-    assert command("bench", "--suite", "model-train", "--dtype", "fp16").exit_code == 2
-
-
-def test_the_model_suites_fail_a_wrong_model(monkeypatch):
-    monkeypatch.setattr("warpsmith.lab.timing.benchmark.default_device", lambda: ws.runtime.device.CPU)
-    monkeypatch.setattr("warpsmith.nn.hf.attention.rope", lambda x, cos, sin: x)
-    assert ws.lab.bench(suites="model-train")[0].passed is False

@@ -2,7 +2,7 @@
 
 from warpsmith.cli import options
 from warpsmith.cli.tables import new_table
-from warpsmith.lab.timing import workloads
+from warpsmith.lab.timing.models.cases import SUITES
 from warpsmith.runtime import registry
 
 
@@ -30,6 +30,6 @@ def listing(op: options.Op = None) -> None:
         console.print(f"{spec.name}: {spec.summary}\n", kernels, "", suites, sep="\n")
     if not op:
         suites = new_table("suite", "problems", "peer", "first problem", right=("problems",))
-        for name, (cases, peers) in workloads.SUITES.items():
+        for name, (cases, _, peers) in SUITES.items():
             suites.add_row(name, str(len(cases)), peers[0], str(cases[0]))
-        console.print("Whole models, with `accelerate`\n", suites, sep="\n")
+        console.print("Whole models\n", suites, sep="\n")

@@ -21,6 +21,9 @@ from typing import Any, Self, TypeVar
 T = TypeVar("T")
 
 PATIENCE = 900.0  # seconds for what is not a kernel's run: starting up, and compiling
+OUT_OF_MEMORY = "the problem does not fit in the GPU memory that is free"
+
+_listeners: list[Connection] = []  # in a child: its parent, during a call in which that answers questions
 
 
 class WorkerLostError(RuntimeError):
@@ -68,21 +71,36 @@ class Worker:
                 )
             self._child, self._is_ready = (process, ours), False
 
-    def call(self, function: Callable[..., T], *args: Any, seconds: float = PATIENCE) -> T:
-        """`function(*args)` in the child. A ValueError there is raised here, as the user's mistake that it is."""
+    def call(
+        self,
+        function: Callable[..., T],
+        *args: Any,
+        seconds: float = PATIENCE,
+        answer: Callable[[Any], Any] | None = None,
+    ) -> T:
+        """`function(*args)` in the child. A ValueError there is raised here, as the user's mistake that it is.
+
+        `answer` replies to the child's `ask_parent`, and each reply gives the child its `seconds` anew.
+        """
         self.start()
         if not self._is_ready:
             self._is_ready = self._receive(PATIENCE)
-        assert self._child is not None
-        with contextlib.suppress(OSError):  # if it has died, receiving says how
-            self._child[1].send((function, args))
-        outcome, value = self._receive(seconds)
+        outcome, value = self._exchange((function, args, answer is not None), seconds)
+        while answer is not None and outcome == "question":
+            outcome, value = self._exchange(answer(value), seconds)
         if outcome == "mistake":
             raise ValueError(value)
         if outcome == "error":
             self.stop()
             raise WorkerLostError(value)
         return value
+
+    def pause(self, pauses: bool) -> None:
+        """Stops the child and all that it started, or lets them go on."""
+        child = self._child
+        if child is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child[0].pid, signal.SIGSTOP if pauses else signal.SIGCONT)
 
     def stop(self) -> None:
         if self._child is not None:
@@ -93,6 +111,13 @@ class Worker:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+    def _exchange(self, message: Any, seconds: float) -> Any:
+        if self._child is None:
+            raise WorkerLostError("was stopped")
+        with contextlib.suppress(OSError):  # if it has died, receiving says how
+            self._child[1].send(message)
+        return self._receive(seconds)
 
     def _receive(self, seconds: float) -> Any:
         assert self._child is not None
@@ -114,11 +139,24 @@ def is_out_of_memory(error: Exception) -> bool:
     return re.search(r"CUDA\b.*out of memory|CUDA_ERROR_OUT_OF_MEMORY", str(error)) is not None
 
 
+def has_listener() -> bool:
+    return bool(_listeners)
+
+
+def ask_parent(question: Any) -> Any:
+    """The reply of the `answer` that this call was made with, or None if there is none."""
+    if not _listeners:
+        return None
+    _listeners[0].send(("question", question))
+    return _listeners[0].recv()
+
+
 def _serve(connection: Connection) -> None:
     connection.send(True)
     while True:
         try:
-            function, args = connection.recv()
+            function, args, is_heard = connection.recv()
+            _listeners[:] = [connection] if is_heard else []
             connection.send(("done", function(*args)))
         except (EOFError, ConnectionError):
             return
@@ -126,7 +164,7 @@ def _serve(connection: Connection) -> None:
             connection.send(("mistake", str(mistake)))
         except Exception as error:
             if is_out_of_memory(error):
-                connection.send(("mistake", "the problem does not fit in the GPU memory that is free"))
+                connection.send(("mistake", OUT_OF_MEMORY))
             else:
                 connection.send(("error", "".join(traceback.format_exception_only(error)).strip()))
 

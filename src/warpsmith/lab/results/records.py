@@ -64,6 +64,8 @@ class Record:
     suspect: str | None = None  # why its time is too good to be true
     tuning: str | None = None  # from `tune`: "trial", "heuristic" or "winner"
     peak_bytes: int | None = None  # of a model's step: the most that PyTorch had allocated on the GPU
+    first_step_s: float | None = None  # of an eager model, with the compiling of its kernels
+    graph_breaks: int | None = None  # of a compiled model
 
     @property
     def name(self) -> str:

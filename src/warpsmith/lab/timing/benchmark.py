@@ -10,10 +10,11 @@ import torch
 from warpsmith.lab import logs, selection
 from warpsmith.lab.correctness.judge import TIME_LIMIT, Judge, Judgement, cases_for
 from warpsmith.lab.results.records import Record
-from warpsmith.lab.timing import timer, workloads
+from warpsmith.lab.timing import timer
 from warpsmith.lab.timing.contest import run_job
 from warpsmith.lab.timing.jobs import Job, check_memory, select_jobs
-from warpsmith.lab.timing.models import ModelJob, model_jobs, run_model_job
+from warpsmith.lab.timing.models.cases import SUITES
+from warpsmith.lab.timing.models.contest import ModelJob, model_jobs, run_model_job
 from warpsmith.lab.worker import Worker, WorkerLostError
 from warpsmith.runtime import files
 from warpsmith.runtime.device import Device, default_device
@@ -54,10 +55,10 @@ def select_work(
 ) -> list[Job | ModelJob]:
     """The ops' jobs, and after them those of the suites that time a whole model."""
     names = selection.listed(suites)
-    models = [job for name in names if name in workloads.SUITES for job in model_jobs(name)]
+    models = [job for name in names if name in SUITES for job in model_jobs(name)]
     if models and (op or kernels or shapes or dtypes or sizes or shapes_file):
         raise ValueError(f"{models[0].suite} times a whole model, and takes no op, kernel, shape or dtype")
-    others = [name for name in names if name not in workloads.SUITES]
+    others = [name for name in names if name not in SUITES]
     if models and not others:
         return [*models]
     return [*select_jobs(op, kernels, shapes, dtypes, others, sizes, shapes_file, device), *models]

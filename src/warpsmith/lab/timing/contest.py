@@ -14,7 +14,7 @@ from warpsmith.lab.correctness.checker import CachedReference, check
 from warpsmith.lab.correctness.trial import compile_fault, reason_of
 from warpsmith.lab.results.records import Record
 from warpsmith.lab.selection import Progress
-from warpsmith.lab.timing import roofline, timer
+from warpsmith.lab.timing import roofline, timer, turns
 from warpsmith.lab.timing.jobs import COPY, Job
 from warpsmith.runtime import registry
 from warpsmith.runtime.binary import CompileError
@@ -56,12 +56,13 @@ def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress |
     elif job.timing != "device":
         work[job.peer] = [spec.native(call) for call in calls]
     first = {name: queue[0] for name, queue in work.items()}
-    if job.timing == "device":
-        timings = timer.time_on_gpu(first, device.place, method)
-    elif job.timing in ("call", "training"):
-        timings = timer.time_on_host(first, method)
-    else:
-        timings = timer.time_first_calls(work)
+    with turns.alone():
+        if job.timing == "device":
+            timings = timer.time_on_gpu(first, device.place, method)
+        elif job.timing in ("call", "training"):
+            timings = timer.time_on_host(first, method)
+        else:
+            timings = timer.time_first_calls(work)
 
     records |= {kernel: checked(job, calls[-1], kernel, reference) for kernel in timed}
     for kernel, record in records.items():

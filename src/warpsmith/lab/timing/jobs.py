@@ -11,7 +11,7 @@ import torch
 from warpsmith.lab import selection
 from warpsmith.lab.cases import cases_of
 from warpsmith.lab.results.records import Record
-from warpsmith.lab.timing import workloads
+from warpsmith.lab.timing.models.cases import SUITES
 from warpsmith.runtime import files, registry
 from warpsmith.runtime.device import NOWHERE, Device
 from warpsmith.runtime.spec import Spec
@@ -131,11 +131,11 @@ def select_jobs(
     jobs = []
     for name in selection.listed(suites):
         if not (owners := [spec for spec in specs if name in spec.suites]):
-            if name in workloads.SUITES:
+            if name in SUITES:
                 raise ValueError(f"{name} times a whole model, so only `bench` takes it")
             known = [
                 *dict.fromkeys(suite for spec in specs for suite in spec.suites),
-                *([] if op else workloads.SUITES),
+                *([] if op else SUITES),
             ]
             raise ValueError(f"there is no suite {name!r}; the suites are {', '.join(known) or 'none'}")
         for spec in owners:

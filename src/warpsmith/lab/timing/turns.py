@@ -1,0 +1,136 @@
+"""How jobs that run side by side share one GPU.
+
+A job holds a `share` of the GPU while it runs anything large, which bounds the memory in use, and none while it only
+compiles. It is timed `alone`, with every other job's process stopped. In a job that runs by itself these do nothing.
+"""
+
+import collections
+import contextlib
+import gc
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.lab import worker
+from warpsmith.lab.worker import Worker
+
+
+@contextlib.contextmanager
+def share(part: float) -> Iterator[None]:
+    """Waits until this part of the GPU is free, and holds it."""
+    _hold(part)
+    try:
+        yield
+    finally:
+        _hold(0)
+
+
+@contextlib.contextmanager
+def share_between_compiles(part: float) -> Iterator[None]:
+    """For the first call of a compiled function: it takes its share each time that Dynamo is done with a frame.
+
+    The backward pass is compiled with the forward pass, so that no activations are held meanwhile.
+    """
+    from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
+    from torch._functorch import config
+
+    def on_start(event: CallbackArgs) -> None:
+        if event.callback_trigger == CallbackTrigger.DYNAMO:
+            _hold(0)
+
+    def on_end(event: CallbackArgs) -> None:
+        if event.callback_trigger == CallbackTrigger.DYNAMO:
+            _hold(part)
+
+    callback_handler.register_start_callback(on_start)
+    callback_handler.register_end_callback(on_end)
+    try:
+        with config.patch(force_non_lazy_backward_lowering=True):
+            yield
+    finally:
+        callback_handler.remove_start_callback(on_start)
+        callback_handler.remove_end_callback(on_end)
+        _hold(0)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Inside `share(1)`. The other jobs stand still, so that they take neither the GPU nor the host's cores."""
+    worker.ask_parent(("pause", True))
+    try:
+        yield
+    finally:
+        worker.ask_parent(("pause", False))
+
+
+def clock() -> float:
+    """Seconds, without those in which another job was timed."""
+    return worker.ask_parent(("clock", None)) or time.monotonic()
+
+
+def _hold(part: float) -> None:
+    if worker.has_listener() and not part and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+    worker.ask_parent(("hold", part))
+
+
+class Rota:
+    """The parent's side. Shares are given in the order in which they were asked for."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = workers
+        self._changed = threading.Condition()
+        self._held: dict[Worker, float] = {}
+        self._waiting: collections.deque[Worker] = collections.deque()
+        self._timed: Worker | None = None
+        self._paused_at = 0.0
+        self._paused_seconds = 0.0
+
+    def answer(self, asker: Worker, question: tuple[str, Any]) -> float | None:
+        kind, value = question
+        with self._changed:
+            if kind == "hold":
+                self._hold(asker, value)
+            elif kind == "pause":
+                self._pause(asker, value)
+            else:
+                self._changed.wait_for(lambda: self._timed in (None, asker))
+                return time.monotonic() - self._paused_seconds
+        return None
+
+    def leave(self, asker: Worker) -> None:
+        """Takes back what it held, however its job ended."""
+        with self._changed:
+            if self._timed is asker:
+                self._pause(asker, False)
+            self._hold(asker, 0)
+
+    def start(self, worker: Worker) -> None:
+        """Starts its process, but not while a job is timed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._timed is None)
+            worker.start()
+
+    def _hold(self, asker: Worker, part: float) -> None:
+        self._held.pop(asker, None)
+        self._changed.notify_all()
+        if part:
+            self._waiting.append(asker)
+            self._changed.wait_for(lambda: self._waiting[0] is asker and sum(self._held.values()) + part <= 1)
+            self._held[self._waiting.popleft()] = part
+            self._changed.notify_all()
+
+    def _pause(self, asker: Worker, pauses: bool) -> None:
+        for other in self._workers:
+            if other is not asker:
+                other.pause(pauses)
+        if pauses:
+            self._paused_at = time.monotonic()
+        else:
+            self._paused_seconds += time.monotonic() - self._paused_at
+        self._timed = asker if pauses else None
+        self._changed.notify_all()

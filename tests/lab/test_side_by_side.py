@@ -1,0 +1,81 @@
+"""Jobs in worker processes, and how they share a GPU."""
+
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+from warpsmith.lab import worker
+from warpsmith.lab.timing import turns
+from warpsmith.lab.timing.models.cases import ModelCase
+from warpsmith.lab.timing.models.contest import ModelJob
+from warpsmith.lab.timing.side_by_side import run_side_by_side
+
+
+class Process:
+    is_paused = False
+
+    def pause(self, pauses):
+        self.is_paused = pauses
+
+
+def asking(rota, asker, part):
+    """A thread that has its share, or is in the queue for it."""
+    thread = threading.Thread(target=rota.answer, args=(asker, ("hold", part)), daemon=True)
+    thread.start()
+    while thread.is_alive() and asker not in rota._waiting:
+        thread.join(0.001)
+    return thread
+
+
+def test_shares_are_given_in_order_and_never_add_up_to_more_than_the_gpu():
+    a, b, c, d = processes = [Process() for _ in range(4)]
+    rota = turns.Rota(processes)
+    rota.answer(a, ("hold", 1 / 2))
+    rota.answer(b, ("hold", 1 / 4))
+    whole, quarter = asking(rota, c, 1), asking(rota, d, 1 / 4)
+    rota.answer(a, ("hold", 0))
+    assert rota._held == {b: 1 / 4}
+    rota.leave(b)
+    whole.join()
+    assert rota._held == {c: 1}
+    rota.leave(c)
+    quarter.join()
+    assert rota._held == {d: 1 / 4}
+
+
+def test_the_others_stand_still_while_one_is_timed_and_go_on_if_it_is_lost():
+    timed, other = processes = [Process(), Process()]
+    rota = turns.Rota(processes)
+    rota.answer(timed, ("hold", 1))
+    rota.answer(timed, ("pause", True))
+    assert (timed.is_paused, other.is_paused) == (False, True)
+    rota.leave(timed)
+    assert not other.is_paused
+    assert not rota._held
+
+
+def act(job):
+    """What a worker does in place of a benchmark. The job's suite says what."""
+    what, _, folder = job.suite.partition(":")
+    with turns.share(1), turns.alone():
+        if what == "crash":
+            os._exit(3)
+        if what == "crowded" and not Path(folder, "tried").exists():
+            Path(folder, "tried").touch()
+            raise ValueError(worker.OUT_OF_MEMORY)
+    record = job.record(job.ours, "compiled")
+    record.passed = not os.listdir(os.environ["WARPSMITH_CACHE_DIR"])  # noqa: PTH208
+    return [record]
+
+
+@pytest.mark.slow
+def test_a_crash_loses_one_record_and_a_job_that_had_no_room_goes_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    suites = ["crash", f"crowded:{tmp_path}", "sound"]
+    jobs = [ModelJob(suite, ModelCase("train", 1, 1), "accelerate", ("compiled",)) for suite in suites]
+    done = dict(run_side_by_side(jobs, workers=3, run=act))
+    assert [done[index][0].passed for index in range(3)] == [None, True, True]
+    assert "exit status 3" in done[0][0].note
+    assert list(done)[-1] == 1
