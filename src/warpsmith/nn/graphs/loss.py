@@ -10,6 +10,7 @@ from warpsmith.nn.graphs.nodes import (
     arguments,
     aten,
     between,
+    is_last,
     is_number,
     is_op,
     is_same_size,
@@ -22,9 +23,11 @@ from warpsmith.nn.graphs.nodes import (
 _REDUCTIONS = ("none", "mean", "sum")  # as ATen numbers them
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
+Cut = tuple[int, int | None, int | None, int]  # the arguments of `aten.slice`: a dimension, start, end and step
+
 
 class Loss(NamedTuple):
-    """Cast `x` and `weight` to `dtype`, and flatten `x` to a row for each label."""
+    """Cast `x` and `weight` to `dtype`, take the `cuts` of `x`, and flatten it to a row for each label."""
 
     x: Node
     weight: Node  # of shape (classes, hidden)
@@ -37,6 +40,7 @@ class Loss(NamedTuple):
     reduction: str
     label_smoothing: float
     inside: frozenset[Node]  # the nodes that only serve it, unless they have users elsewhere
+    cuts: tuple[Cut, ...] = ()  # such as the one that drops each sequence's last token
 
 
 def match_loss(node: Any) -> Loss | None:
@@ -49,8 +53,9 @@ def match_loss(node: Any) -> Loss | None:
     if not all(map(is_number, (reduction, ignore_index, smoothing))):
         return None
 
-    capped, scale, softcap = uncapped(_unflattened(logits), _FLOATS)
-    product = _unflattened(capped)
+    whole, late_cuts = _uncut(unflattened(logits))
+    capped, scale, softcap = uncapped(whole, _FLOATS)
+    product, early_cuts = _uncut(capped if late_cuts else unflattened(capped))
     if is_op(product, aten.linear):
         x, weight, bias = arguments(product)
     elif is_op(product, aten.matmul):
@@ -69,10 +74,21 @@ def match_loss(node: Any) -> Loss | None:
     if any(value(one).dtype not in (dtype, torch.float32) for one in inside - set(product.all_input_nodes)):
         return None
     options = (ignore_index, _REDUCTIONS[reduction], smoothing)
-    return Loss(x, weight, bias, target, dtype, scale, softcap, *options, inside)
+    return Loss(x, weight, bias, target, dtype, scale, softcap, *options, inside, early_cuts + late_cuts)
 
 
-def _unflattened(node: Any) -> Any:
+def _uncut(node: Any) -> tuple[Any, tuple[Cut, ...]]:
+    """The earliest node of which this one has some of the rows, and the slices that lead from there."""
+    cuts: tuple[Cut, ...] = ()
+    while is_op(node := source(node, _FLOATS), aten.slice):
+        whole, dim, start, end, step = arguments(node)
+        if is_last(dim, node) or any(isinstance(one, Node) for one in (start, end, step)):
+            break
+        node, cuts = whole, ((dim, start, end, step), *cuts)
+    return node, cuts
+
+
+def unflattened(node: Any) -> Any:
     """The earliest node that has the same rows in the same order."""
     while is_op(node := source(node, _FLOATS), *RESHAPES):
         before, after = value(node.args[0]), value(node)

@@ -1,0 +1,111 @@
+"""Attention, as a call of `scaled_dot_product_attention` or written out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from warpsmith.compiler.proposal import LEAST_FLOPS, Proposal, refusal_of, spell, typical, unproven, without_autocast
+from warpsmith.compiler.shadow import Shadow
+from warpsmith.nn.graphs.attention import Attention, match_attention
+from warpsmith.nn.graphs.nodes import aten, is_op, is_same_shape, value
+from warpsmith.ops.attention.api import attention
+from warpsmith.ops.attention.operators import widest_head
+
+_LEAST_TOKENS = 1024  # with fewer, a block's start and end outweigh its loop, and cuDNN's are quicker
+
+
+def find(node: Node, shadow: Shadow) -> Proposal | None:
+    found = match_attention(node)
+    if found is None or any(value(one).dim() != 4 for one in found[:3]):
+        return None
+    q, k, dtype = value(found.query), value(found.key), value(node).dtype
+    if not is_same_shape(q.shape[:2], value(node).shape[:2]):  # the queries are broadcast
+        return None
+    is_call = is_op(node, aten.scaled_dot_product_attention)
+    what = f"{spell(q.shape)} on {spell(k.shape[2:3])} keys" + ("" if is_call else ", written out")
+    tensors = (found.query, found.key, found.value, found.added, found.shown, found.hidden, found.sinks)
+    options = (found.scale, found.softcap, found.is_causal, found.dropout, dtype, _order(node))
+    refusal = refusal_of(q, dtype) or _refusal(found, dtype) or (_chosen_by_user(shadow) if is_call else None)
+    slower = unproven(q, dtype) or _slower(found)
+    return Proposal(what, node, found.inside, attend, (*tensors, *options), refusal, slower)
+
+
+def _refusal(found: Attention, dtype: torch.dtype) -> str | None:
+    if any(typical(value(one).shape[-1:]) > widest_head(dtype) for one in (found.query, found.value)):
+        return f"the kernels take heads of up to {widest_head(dtype)} channels"
+    masks = [refusal_of(value(mask), value(mask).dtype) for mask in found.added]
+    if any(value(mask).device != value(found.query).device for mask in found.added):
+        return "a mask is on another device"
+    return next(filter(None, masks), None)
+
+
+def _chosen_by_user(shadow: Shadow) -> str | None:
+    """Only PyTorch's `math` backend has a second derivative, for one."""
+    cuda = torch.backends.cuda
+    are_all_allowed = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled()
+    is_set_inside = any("sdp" in getattr(node.target, "__name__", "") for node in shadow.module.graph.nodes)
+    return None if are_all_allowed and not is_set_inside else "the program chooses among PyTorch's attention kernels"
+
+
+def _slower(found: Attention) -> str | None:
+    q, k, v = (value(one) for one in found[:3])
+    if min(typical(q.shape[2:3]), typical(k.shape[2:3])) < _LEAST_TOKENS:
+        return f"our kernels win only from {_LEAST_TOKENS} queries and keys"
+    if 2 * typical((*q.shape[:3], k.shape[2], q.shape[3] + v.shape[3])) < LEAST_FLOPS:
+        return "it is too small to pay for the call"
+    return None
+
+
+def _order(node: Node) -> tuple[int, ...]:
+    """The result's dimensions, from the outermost in memory.
+
+    The program may take views that only the original's strides allow. But most programs go on to put each token's heads
+    side by side in a new tensor, and our kernels can write them so.
+    """
+    if len(node.users) == 1:
+        (moved,) = node.users
+        is_swap = is_op(moved, aten.transpose) and {dim % 4 for dim in moved.args[1:]} == {1, 2}  # type: ignore[operator]
+        is_swap = is_swap or (is_op(moved, aten.permute) and list(moved.args[1]) == [0, 2, 1, 3])  # type: ignore[arg-type]
+        copies = (aten.contiguous, aten.reshape, aten.flatten)
+        if is_swap and all(is_op(user, *copies) and _is_dense(value(user)) for user in moved.users):
+            return (0, 2, 1, 3)
+    return _dimensions(value(node))
+
+
+def _dimensions(x: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(x.dim()), key=lambda dim: -typical([x.stride(dim)])))
+
+
+def _is_dense(x: Tensor) -> bool:
+    return all(typical([x.stride(dim)]) == typical(x.shape[dim + 1 :]) for dim in range(x.dim()))
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    values: Tensor,
+    added: Sequence[Tensor],
+    shown: Tensor | None,
+    hidden: Tensor | None,
+    sinks: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    is_causal: bool,
+    dropout: float,
+    dtype: torch.dtype,
+    order: Sequence[int],
+) -> Tensor:
+    """What stands in the graph."""
+    mask = shown if hidden is None else ~hidden
+    if added:
+        bias = added[0] if len(added) == 1 else sum(one.float() for one in added)
+        mask = bias if mask is None else torch.where(mask, bias, -math.inf)  # type: ignore[assignment, arg-type]
+    operands = (x.to(dtype) for x in (query, key, values))
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks, "enable_gqa": True}
+    with without_autocast(query):
+        out = attention(*operands, mask, float(dropout), is_causal, **options)
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

@@ -1,0 +1,57 @@
+"""What a pattern's finder gives, and the facts that every finder asks about."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from warpsmith.runtime.device import device_at
+from warpsmith.runtime.dispatch import operand_refusal
+from warpsmith.runtime.op import FLOATS
+from warpsmith.runtime.torch_state import example_size
+
+# Our ops are called through Python, and keep the host busier than Inductor's kernels do. An H100 takes about as long
+# for this much arithmetic as the host takes for one such call, so a model that waits for its host is left as it is.
+LEAST_FLOPS = 2**35
+
+
+class Proposal(NamedTuple):
+    """To compute the node `end` of a shadow as `function(*arguments)`. The arguments may hold nodes of that shadow."""
+
+    what: str
+    end: Node
+    inside: frozenset[Node]  # the nodes between the arguments and the end
+    function: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    refusal: str | None  # why our op cannot do it
+    slower: str | None  # why it would not gain
+    is_deferred: bool = False  # it runs after the compiled graph, on that graph's outputs
+
+
+def refusal_of(x: Tensor, dtype: torch.dtype) -> str | None:
+    """Why no kernel takes this tensor in this dtype."""
+    return operand_refusal([x]) if dtype in FLOATS else f"the kernels do not take {dtype}"
+
+
+def unproven(x: Tensor, dtype: torch.dtype) -> str | None:
+    """Why we do not know that our kernels win on this tensor's device, in this dtype."""
+    if not x.is_cuda or device_at(x.device.index).arch != 90:
+        return "our kernels are known to win only on Hopper GPUs"
+    return "our kernels win only in 16 bits" if dtype == torch.float32 else None
+
+
+def typical(sizes: Iterable[Any]) -> int:
+    """Their product in the call that was traced. Asking adds no guard. A size that depends on data counts as 0."""
+    return math.prod(example_size(size) or 0 for size in sizes)
+
+
+def spell(sizes: Iterable[Any]) -> str:
+    return "x".join(str(example_size(size) or "?") for size in sizes)
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    """For a replacement, which is given the dtypes that the program arrived at."""
+    return torch.autocast(x.device.type, enabled=False)

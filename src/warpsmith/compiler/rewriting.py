@@ -1,0 +1,117 @@
+"""Finds our patterns in a graph of Dynamo's, and puts in our ops where that is both right and faster."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from warpsmith.compiler import attention, linear, loss, tail
+from warpsmith.compiler.proposal import Proposal
+from warpsmith.compiler.reporting import Decision, place_of
+from warpsmith.compiler.shadow import Shadow, UnreadableError, from_product
+from warpsmith.nn.graphs.nodes import aten, is_op, value
+
+KINDS: dict[str, Callable[[Node, Shadow], Proposal | None]] = {
+    "attention": attention.find,
+    "loss": loss.find,
+    "linear": linear.find,
+}
+
+# Dynamo has no node for a cast that autocast makes, nor for a step of `x[:, :2, None]`. Those are made again.
+_REPEATABLE = (aten.to, aten._to_copy, aten.slice, aten.select)
+
+
+class Settings(NamedTuple):
+    force: bool = False  # replace even where we do not know that it gains
+    skip: tuple[str, ...] = ()
+
+
+class Rewritten(NamedTuple):
+    decisions: list[Decision]
+    tail: Callable[..., Any] | None  # from the graph's new outputs to those that it had
+
+
+def rewrite(module: GraphModule, settings: Settings) -> Rewritten:
+    """Changes the module in place."""
+    try:
+        shadow = Shadow(module)
+    except UnreadableError:
+        where = place_of(module.graph.output_node().prev)
+        return Rewritten([Decision("all", "a whole graph", where, "it changes a tensor's shape in place")], None)
+    decisions: list[Decision] = []
+    deferred = _rewrite(shadow, settings, decisions, can_defer=True)
+    return Rewritten(decisions, tail.split_off(module, deferred) if deferred else None)
+
+
+def _rewrite(shadow: Shadow, settings: Settings, decisions: list[Decision], can_defer: bool) -> list[Node]:
+    """Returns the new nodes that are to run after the graph."""
+    for region in shadow.regions:
+        _rewrite(region, settings, decisions, can_defer=False)
+    proposals = [(kind, find(node, shadow)) for node in shadow.graph.nodes for kind, find in KINDS.items()]
+    deferred = []
+    replaced: set[Node] = set()
+    for kind, proposal in proposals:
+        if proposal is None or proposal.end not in shadow.origin or proposal.end in replaced:
+            continue
+        end = shadow.origin[proposal.end]
+        reason = "it was asked to skip these" if kind in settings.skip else proposal.refusal
+        reason = reason or _obstacle(proposal, shadow)
+        if proposal.is_deferred:
+            is_as_outside = can_defer and proposal.end.meta["has_grad"] == torch.is_grad_enabled()
+            reason = reason or (tail.obstacle(end) if is_as_outside else "it cannot be moved out of the graph")
+        if not settings.force:
+            reason = reason or proposal.slower
+        decisions.append(Decision(kind, proposal.what, place_of(end), reason))
+        if reason is None:
+            _replace(proposal, shadow)
+            replaced.add(proposal.end)
+            if proposal.is_deferred:
+                deferred.append(end)
+    if replaced:
+        shadow.module.recompile()
+    return deferred
+
+
+def _obstacle(proposal: Proposal, shadow: Shadow) -> str | None:
+    """Why the replacement would not compute what the program does, or would not spare it any work."""
+    end = proposal.end
+    pattern = {*proposal.inside, end}
+    if any(one.meta["has_grad"] != end.meta["has_grad"] for one in pattern):
+        return "a part of it has no gradient"
+    spared = proposal.inside if proposal.is_deferred else from_product(proposal.inside)
+    if any(user not in pattern for one in spared for user in one.users):
+        return "the program also uses what we would never compute"
+    moment = next(reversed(shadow.graph.nodes)) if proposal.is_deferred else end
+    operands: list[Node] = []
+    map_arg(proposal.arguments, operands.append)
+    while operands:
+        operand = operands.pop()
+        if operand not in shadow.origin and is_op(operand, *_REPEATABLE):
+            operands += operand.all_input_nodes
+        elif operand not in shadow.origin:
+            return "it is inside a larger call"
+        elif not shadow.is_current(operand, moment):
+            return "the program may write to one of its inputs meanwhile"
+    return None
+
+
+def _replace(proposal: Proposal, shadow: Shadow) -> None:
+    """The end node becomes the call, so that it stays the origin of what later patterns read."""
+    graph, end = shadow.module.graph, shadow.origin[proposal.end]
+
+    def operand(node: Node) -> Node:
+        if node in shadow.origin:
+            return shadow.origin[node]
+        with graph.inserting_before(end):
+            repeated = graph.node_copy(node, operand)
+        repeated.meta = {"example_value": value(node)}
+        return repeated
+
+    end.args, end.kwargs = map_arg(proposal.arguments, operand), {}
+    end.op, end.target = "call_function", proposal.function
+    # AOTAutograd would drop the rest by itself, but keep a dropout for the random numbers that it draws.
+    for node in reversed(from_product(proposal.inside)):
+        spared = shadow.origin.get(node)
+        if spared is not None and spared is not end and not spared.users:
+            graph.erase_node(spared)

@@ -1,0 +1,194 @@
+"""The backend as its users meet it: its name, its options, its report, and Inductor behind it."""
+
+import importlib.metadata
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from compiling import Traced, compare, results
+from torch._dynamo.utils import counters
+from torch.nn import functional
+
+import warpsmith as ws
+from warpsmith import compiler
+from warpsmith.compiler import inductor
+from warpsmith.lab.timing.models import building, contenders, steps
+from warpsmith.lab.timing.models.cases import SUITES
+
+FORCE = {"warpsmith.force": True}
+CASES = {case.model: case for case in SUITES["model-backend"].cases + SUITES["model-families"].cases[:4]}
+
+
+def attend(q):
+    return functional.scaled_dot_product_attention(q, q, q, is_causal=True) * 2
+
+
+def queries(length=6, place="cpu", dtype=torch.float32, heads=2, width=16):
+    return torch.randn(2, heads, length, width, device=place, dtype=dtype, requires_grad=True)
+
+
+def test_the_entry_point_and_the_name_lead_to_the_backend():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    target = project["entry-points"]["torch_dynamo_backends"]["warpsmith"]
+    assert importlib.metadata.EntryPoint("warpsmith", target, "torch_dynamo_backends").load() is compiler.backend
+    assert torch._dynamo.lookup_backend("warpsmith") is compiler.backend
+
+
+@pytest.mark.slow
+def test_an_install_needs_no_import(tmp_path):
+    (about := tmp_path / "stand_in-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: stand-in\nVersion: 1\n")
+    (about / "entry_points.txt").write_text("[torch_dynamo_backends]\nwarpsmith = warpsmith.compiler:backend\n")
+    program = "import torch; torch.compile(torch.sin, backend='warpsmith'); import warpsmith.compiler"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_what_would_not_gain_is_left_as_it_was_and_the_report_says_why():
+    backend = Traced()
+    kinds, reasons = compare(attend, [queries()], backend=backend, options=None)
+    assert not kinds
+    assert "Hopper" in reasons
+    assert "warpsmith" not in backend.codes[0]
+    assert f"2x2x6x16 on 6 keys, at test_backend.py:{attend.__code__.co_firstlineno + 1}" in repr(compiler.report())
+    torch.compiler.reset()
+    assert not compiler.report().left_alone
+
+
+def test_a_kind_can_be_skipped():
+    kinds, reasons = compare(attend, [queries()], options=FORCE | {"warpsmith.skip": "attention"})
+    assert not kinds
+    assert "skip" in reasons
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"warpsmith.forced": True}, "no option 'warpsmith.forced'"),
+        ({"warpsmith.force": "no"}, "True or False"),
+        ({"warpsmith.skip": ["norm"]}, "some of attention, loss, linear"),
+        ({"max_autotuned": True}, "Unexpected optimization option max_autotuned"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(attend, backend="warpsmith", options=options)(queries())
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"mode": "reduce-overhead"}, {"triton.cudagraphs": True}), ({"options": FORCE | {"dce": True}}, {"dce": True})],
+)
+def test_a_mode_and_the_other_options_reach_inductor(settings, expected, monkeypatch):
+    given = {}
+
+    def compile_fx(module, inputs, config_patches, **_):
+        given.update(config_patches)
+        return module
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    torch.compile(attend, backend="warpsmith", **settings)(queries())
+    assert given == expected
+
+
+@pytest.mark.slow
+def test_inductor_finds_a_graph_in_its_cache_until_our_source_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+    def causal(q):  # with nothing else in it, so that Inductor has no C++ to compile
+        return functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    def is_cached():
+        counters.clear()
+        with ws.emulate():
+            assert compare(causal, [queries().detach()], backend="warpsmith") == (["attention"], "")
+        assert not counters["aot_autograd"]["autograd_cache_bypass"]
+        return bool(counters["aot_autograd"]["autograd_cache_hit"] or counters["inductor"]["fxgraph_cache_hit"])
+
+    assert not is_cached()
+    assert is_cached()
+    monkeypatch.setattr(inductor, "_digest_of_source", lambda: "another release")
+    assert not is_cached()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "kinds"),
+    [
+        ("llama", {"attention", "loss"}),
+        ("gpt_oss", {"attention", "loss"}),
+        ("gpt2", {"attention", "linear", "loss"}),
+        ("whisper", {"attention", "linear"}),
+        ("dit", {"attention", "linear"}),
+    ],
+)
+def test_a_model_gets_our_kernels_and_keeps_its_results(model, kinds):
+    pytest.importorskip("transformers")
+    case, place = CASES[model].shrunk(), torch.device("cpu")
+    batch, stock = building.make_batch(case, place), building.make_model(case, place)
+    truth = steps.in_float32(case, batch, place)
+    eager = steps.errors(case, batch, contenders.step_of("torch", case, stock, batch)(), truth)
+    stock.compile(backend=Traced(), options=FORCE, fullgraph=True)
+    with ws.emulate():
+        ours = steps.errors(case, batch, steps.make_step(case, stock, batch)(), truth)
+    assert {one.kind for one in compiler.report().replaced} == kinds
+    assert (ours <= 2 * eager + 2**-9).all()
+
+
+def block(x, weight, head, labels):
+    q = functional.linear(functional.linear(x, weight).relu(), weight).unflatten(-1, (-1, 64)).transpose(1, 2)
+    attended = functional.scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2).flatten(2)
+    logits = functional.linear(attended, head)
+    return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten()), logits
+
+
+def loss_of_block(*arguments):
+    return block(*arguments)[0]
+
+
+def block_inputs(length, place):
+    shapes = [(2, length, 128), (128, 128), (200, 128)]
+    floats = [torch.randn(shape, device=place, dtype=torch.bfloat16) / 4 for shape in shapes]
+    return [*(x.requires_grad_() for x in floats), torch.randint(200, (2, length), device=place)]
+
+
+def assert_agree(compiled, function, inputs):
+    ours, theirs = ([*outputs, *grads[:3]] for outputs, grads in (results(one, inputs) for one in (compiled, function)))
+    for x, y in zip(ours, theirs, strict=True):
+        assert (x.float() - y.float()).norm() <= 0.03 * y.float().norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [block, loss_of_block])
+def test_through_inductor_with_dynamic_shapes(function):
+    compiled = torch.compile(function, backend="warpsmith", options=FORCE, dynamic=True, fullgraph=True)
+    for length in (200, 333):
+        assert_agree(compiled, function, block_inputs(length, "cuda"))
+    assert sorted(one.kind for one in compiler.report().replaced) == ["attention", "linear", "loss"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [block, loss_of_block])
+def test_cuda_graphs_replay_on_new_data(function):
+    counters.clear()
+    compiled = torch.compile(function, backend="warpsmith", options=FORCE | {"triton.cudagraphs": True})
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_agree(compiled, function, block_inputs(200, "cuda"))
+    assert len(compiler.report().replaced) == 3
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_long_attention_is_replaced_unasked_and_short_attention_is_not():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    compiled = torch.compile(attend, backend="warpsmith", mode="reduce-overhead", dynamic=False)
+    for length in (4096, 32):
+        q = queries(length, "cuda", torch.bfloat16, heads=8, width=128)
+        torch.testing.assert_close(compiled(q), attend(q), rtol=0.03, atol=0.03)
+    report = compiler.report()
+    assert [one.what for one in report.replaced] == ["2x8x4096x128 on 4096 keys"]
+    assert [one.what for one in report.left_alone] == ["2x8x32x128 on 32 keys"]
