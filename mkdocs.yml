@@ -54,6 +54,7 @@ nav:
           - learn/occupancy.md
   - Guides:
       - models.md
+      - compile.md
       - distributed.md
       - guide.md
       - own-kernels.md

@@ -19,6 +19,12 @@ pytest.importorskip("transformers")
 CASES = {str(case): case for suite in SUITES.values() for case in suite.cases}
 
 
+def installed(case):
+    if case.model == "vit":
+        pytest.importorskip("timm")
+    return case
+
+
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr("warpsmith.lab.timing.benchmark.default_device", lambda: CPU)
@@ -26,7 +32,7 @@ def no_gpu(monkeypatch):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_in_16_bits_is_close_to_the_one_in_float32(name):
-    case = CASES[name].shrunk()
+    case = installed(CASES[name]).shrunk()
     batch = building.make_batch(case, CPU.place)
     results = contenders.step_of("recomputing", case, building.make_model(case, CPU.place), batch)()
     errors = steps.errors(case, batch, results, steps.in_float32(case, batch, CPU.place))
@@ -40,7 +46,7 @@ def test_a_step_in_16_bits_is_close_to_the_one_in_float32(name):
 )
 def test_a_model_has_as_many_weights_as_the_published_one(model, millions):
     case = next(case for case in CASES.values() if case.model == model)
-    built = building.make_model(case, torch.device("meta"))
+    built = building.make_model(installed(case), torch.device("meta"))
     assert round(sum(one.numel() for one in built.parameters()) / 1e6) == millions
 
 

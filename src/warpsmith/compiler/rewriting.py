@@ -1,5 +1,6 @@
 """Finds our patterns in a graph of Dynamo's, and puts in our ops where that is both right and faster."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,7 +81,8 @@ def _obstacle(proposal: Proposal, shadow: Shadow) -> str | None:
     if any(one.meta["has_grad"] != end.meta["has_grad"] for one in pattern):
         return "a part of it has no gradient"
     spared = proposal.inside if proposal.is_deferred else from_product(proposal.inside)
-    if any(user not in pattern for one in spared for user in one.users):
+    users = {user for one in spared for user in one.users} - pattern
+    if any(user.users or user.target is not operator.getitem for user in users):  # such as the indices of a maximum
         return "the program also uses what we would never compute"
     moment = next(reversed(shadow.graph.nodes)) if proposal.is_deferred else end
     operands: list[Node] = []

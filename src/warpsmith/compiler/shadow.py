@@ -18,6 +18,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_float, is_concrete_int
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from warpsmith.nn.graphs.nodes import aten, is_op, value
 from warpsmith.runtime.torch_state import TorchDispatchMode, below_autograd, schema_of, tree_leaves, tree_map_only
@@ -51,7 +52,7 @@ class Shadow(TorchDispatchMode):
         self.graph = Graph()
         self.origin: dict[Node, Node] = {}  # the node of Dynamo's that has the same value, if one has
         self.regions: list[Shadow] = []  # of the parts under activation checkpointing
-        self._nodes: dict[int, Node] = {}  # the latest for each fake tensor, by its id
+        self._nodes = WeakTensorKeyDictionary()  # the latest for each fake tensor
         self._sharers: dict[int, set[Node]] = collections.defaultdict(set)  # of each storage
         self._outdated_at: dict[Node, int] = {}
         self._written: list[torch.Tensor] = []  # by the node of Dynamo's that is being read
@@ -98,9 +99,9 @@ class Shadow(TorchDispatchMode):
         except Exception:  # a function may be anyone's, and may refuse to run below autograd
             return False
         is_silent_write = str(node.target).endswith("_") and not self._written  # such as `requires_grad_`
-        if is_silent_write or len(results) != len(expected) or any(id(x) not in self._nodes for x in results):
+        if is_silent_write or len(results) != len(expected) or any(x not in self._nodes for x in results):
             return False
-        made = [self._nodes[id(x)] for x in results]
+        made = [self._nodes[x] for x in results]
         for x in self._written:
             self._outdate(x, but=made)
         for one, x in zip(made, expected, strict=True):
@@ -125,14 +126,14 @@ class Shadow(TorchDispatchMode):
     def _nodes_of(self, node: Node) -> list[Node]:
         """For each tensor that a node of Dynamo's gives. One whose memory has been written to since is opaque."""
         for x in _tensors(example(node)):
-            known = self._nodes.get(id(x))
+            known = self._nodes.get(x)
             if known is None or known in self._outdated_at:
                 known = self._add(opaque, (known,), {}, x)
             self._bind(x, known, node if example(node) is x else None)
-        return [self._nodes[id(x)] for x in _tensors(example(node))]
+        return [self._nodes[x] for x in _tensors(example(node))]
 
     def _bind(self, x: torch.Tensor, node: Node, origin: Node | None) -> None:
-        self._nodes[id(x)] = node
+        self._nodes[x] = node
         self._sharers[_storage(x)].add(node)
         if origin is not None:
             self.origin.setdefault(node, origin)
@@ -151,7 +152,7 @@ class Shadow(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim" or func.__name__.startswith("sym_"):
             return func(*args, **kwargs)
-        if torch.Tag.inplace_view in func.tags:
+        if torch.Tag.inplace_view in func.tags and func is not aten.detach_.default:
             raise UnreadableError
         node_args, node_kwargs = tree_map_only((torch.Tensor, *_SYMBOLS), self._argument, (args, kwargs))
         if schema_of(func).is_mutable:
@@ -169,7 +170,7 @@ class Shadow(TorchDispatchMode):
 
     def _argument(self, x: Any) -> Any:
         if isinstance(x, torch.Tensor):
-            return self._nodes[id(x)]
+            return self._nodes[x]
         if isinstance(x, torch.SymInt) and is_concrete_int(x):
             return int(x)
         if isinstance(x, torch.SymFloat) and is_concrete_float(x):
@@ -179,7 +180,7 @@ class Shadow(TorchDispatchMode):
     def _record(self, node: Node) -> None:
         result = value(node)
         if isinstance(result, torch.Tensor):
-            self._nodes[id(result)] = node
+            self._nodes[result] = node
         elif isinstance(result, tuple | list):
             for index, one in enumerate(result):
                 self._record(self._add(operator.getitem, (node, index), {}, one))
@@ -202,6 +203,7 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 
 
 def _storage(x: torch.Tensor) -> int:
+    """Dynamo's nodes keep their tensors alive, so no number comes twice."""
     return x.untyped_storage()._cdata if torch._C._has_storage(x) else id(x)
 
 
