@@ -97,15 +97,15 @@ def attend(
     is_causal: bool,
     dropout: float,
     dtype: torch.dtype,
-    order: Sequence[int],
+    order: tuple[int, ...],
 ) -> Tensor:
     """What stands in the graph."""
     mask = shown if hidden is None else ~hidden
     if added:
         bias = added[0] if len(added) == 1 else sum(one.float() for one in added)
-        mask = bias if mask is None else torch.where(mask, bias, -math.inf)  # type: ignore[assignment, arg-type]
-    operands = (x.to(dtype) for x in (query, key, values))
+        mask = bias if mask is None else torch.where(mask, bias, -math.inf)  # type: ignore[assignment]
+    q, k, v = (x.to(dtype) for x in (query, key, values))
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks, "enable_gqa": True}
     with without_autocast(query):
-        out = attention(*operands, mask, float(dropout), is_causal, **options)
+        out = attention(q, k, v, mask, float(dropout), is_causal, **options)
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

@@ -32,12 +32,13 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
     activation = _activation(end, product)
     if activation not in ACTIVATIONS:
         return None
-    sizes = (typical(value(x).shape[:-1]), *value(weight).shape)
+    rows = typical(value(x).shape[:-1])
+    outputs, inputs = (typical([size]) for size in value(weight).shape)
     dtype = value(product).dtype
     inside = between(end, {product}) | {product}
     refusal = refusal_of(value(x), dtype)
-    slower = unproven(value(x), dtype) or _slower(*(typical([size]) for size in sizes), value(end).requires_grad)
-    what = f"{spell(sizes)} with {activation}"
+    slower = unproven(value(x), dtype) or _slower(rows, outputs, inputs, value(end).requires_grad)
+    what = f"{spell([rows, outputs, inputs])} with {activation}"
     return Proposal(what, end, inside, activated_linear, (x, weight, bias, activation), refusal, slower)
 
 

@@ -34,8 +34,8 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
 
     if logits := _returned_logits(node, found, shadow):
         inside = frozenset(one for one in from_product(found.inside) if one > logits)
-        arguments = (logits, found.target, *options)
-        return Proposal(f"{what}, which are returned", node, inside, of_logits, arguments, refusal, slower, True)
+        operands = (logits, found.target, *options)
+        return Proposal(f"{what}, which are returned", node, inside, of_logits, operands, refusal, slower, True)
     if found.bias is not None or found.softcap is not None or found.scale != 1:
         refusal = "our op has no bias, scale or soft cap"
     arguments = (found.x, found.cuts, found.weight, found.dtype, found.target, *options)

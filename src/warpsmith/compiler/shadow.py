@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp import autocast_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_float, is_concrete_int
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -74,10 +75,10 @@ class Shadow(TorchDispatchMode):
     def _read(self, node: Any) -> None:
         if node.target is torch._C._set_grad_enabled:
             node.target(*node.args)
-        elif node.target is torch.amp._enter_autocast:
+        elif node.target is autocast_mode._enter_autocast:
             self._autocasts[node] = self._undo.enter_context(contextlib.ExitStack())
             self._autocasts[node].enter_context(torch.autocast(*node.args))
-        elif node.target is torch.amp._exit_autocast and node.args[0] in self._autocasts:
+        elif node.target is autocast_mode._exit_autocast and node.args[0] in self._autocasts:
             self._autocasts[node.args[0]].close()
         elif not isinstance(example(node), _SIZES) and not (_is_plain(node) and self._run(node)):
             self._read_opaque(node)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from torch.amp import autocast_mode
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from warpsmith.compiler.shadow import example
@@ -36,7 +37,7 @@ def obstacle(start: Node) -> str | None:
 
 def _may_act(node: Node) -> bool:
     is_pure = node.target in _ARITHMETIC and isinstance(example(node), torch.Tensor)
-    return not is_pure and node.target is not torch.amp._exit_autocast
+    return not is_pure and node.target is not autocast_mode._exit_autocast
 
 
 def split_off(module: GraphModule, starts: Collection[Node]) -> Callable[..., Any]:
