@@ -64,3 +64,22 @@ def test_probabilities_promote_and_have_no_label_to_ignore(device):
     torch.testing.assert_close(ws.cross_entropy(x, target), functional.cross_entropy(x.float(), target))
     with pytest.raises(ValueError, match="ignore_index is 3, but target holds probabilities"):
         ws.cross_entropy(x, target, ignore_index=3)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_a_linear_layers_bias_scale_and_soft_cap(device, softcap, is_frozen):
+    x, weight, bias = (device.randn(*shape, dtype=FP32) for shape in ((9, 16), (21, 16), (21,)))
+    target = torch.arange(9, device=device.place).where(torch.arange(9, device=device.place) != 4, -100)
+    inputs = [one.requires_grad_() for one in ([x] if is_frozen else [x, weight, bias])]
+    logits = 0.7 * functional.linear(x, weight, bias)
+    expected = functional.cross_entropy(softcap * torch.tanh(logits / softcap) if softcap else logits, target)
+    found = ws.linear_cross_entropy(x, weight, target, bias=bias, scale=0.7, softcap=softcap)
+    ours, theirs = ((loss, *torch.autograd.grad(loss, inputs)) for loss in (found, expected))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("options", "words"), [({"softcap": 0.0}, "positive"), ({"bias": torch.ones(4)}, r"\(3,\)")])
+def test_a_bad_bias_or_soft_cap(options, words):
+    with pytest.raises(ValueError, match=words):
+        ws.linear_cross_entropy(torch.ones(2, 4), torch.ones(3, 4), torch.zeros(2).long(), **options)

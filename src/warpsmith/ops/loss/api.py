@@ -1,9 +1,11 @@
 """`cross_entropy` and `linear_cross_entropy`."""
 
+import math
 import numbers
 from typing import Any, Literal
 
 import torch
+from torch.nn import functional
 
 from warpsmith.ops.arguments import check_devices, check_real
 from warpsmith.ops.loss import operators
@@ -46,6 +48,9 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
+    bias: Array | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
     kernel: str | None = None,
 ) -> Array:
     """Returns the cross-entropy of the logits `x @ weight.T`, of which the kernels hold only a part at a time.
@@ -57,9 +62,15 @@ def linear_cross_entropy(
         ignore_index: As for `cross_entropy`.
         reduction: As for `cross_entropy`.
         label_smoothing: As for `cross_entropy`.
+        bias: Shape (V,). It is added to the logits, at the cost of a copy of the weight.
+        scale: The logits are then multiplied by it, as by one over a temperature.
+        softcap: Each logit then becomes `softcap * tanh(logit / softcap)`.
         kernel: As for `gemm`.
     """
-    return solve(linear_cross_entropy_request, kernel, (x, weight, target), (ignore_index, reduction, label_smoothing))
+    options = (ignore_index, reduction, label_smoothing, scale, softcap)
+    if bias is None:
+        return solve(linear_cross_entropy_request, kernel, (x, weight, target), options)
+    return solve(_request_with_bias, kernel, (x, weight, target, bias), options)
 
 
 def cross_entropy_request(
@@ -99,7 +110,15 @@ def cross_entropy_request(
 
 
 def linear_cross_entropy_request(
-    x: Any, weight: Any, target: Any, ignore_index: int, reduction: str, label_smoothing: float
+    x: Any,
+    weight: Any,
+    target: Any,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    bias: Any = None,
 ) -> Request:
     x, weight, target = autocast(to_tensors(("x", "weight", "target"), (x, weight, target), required=3))
     check_devices({"x": x, "weight": weight, "target": target})
@@ -109,9 +128,31 @@ def linear_cross_entropy_request(
     if x.dtype != weight.dtype:
         raise TypeError(f"x and weight must have one dtype, got {x.dtype} and {weight.dtype}")
     _check_labels(target, tuple(x.shape[:-1]))
-    options = _options(x, label_smoothing, ignore_index, reduction)
+    smoothing, smooths, *options = _options(x, label_smoothing, ignore_index, reduction)
+    scale = check_real("scale", scale)
+    if softcap is not None and not 0 < check_real("softcap", softcap) < math.inf:
+        raise ValueError(f"softcap must be positive and finite, got {softcap}")
+    if bias is not None:
+        (bias,) = to_tensors(("bias",), (bias,))
+        check_devices({"x": x, "bias": bias})
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias must have shape ({len(weight)},), one for each class, got {tuple(bias.shape)}")
+        x, weight = with_bias_column(x, weight, bias)
+    leading = (smoothing, scale, float(softcap or 0), smooths, softcap is not None)
     is_frozen = needs_gradient([x]) and not needs_gradient([weight])
-    return operators.linear_cross_entropy.request(x, weight, target, *options, "x" if is_frozen else None)
+    return operators.linear_cross_entropy.request(x, weight, target, *leading, *options, "x" if is_frozen else None)
+
+
+def _request_with_bias(x: Any, weight: Any, target: Any, bias: Any, *options: Any) -> Request:
+    return linear_cross_entropy_request(x, weight, target, *options, bias)  # type: ignore[call-arg]
+
+
+def with_bias_column(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A bias is the weight of a channel that is always 1. More channels of zeros keep the rows aligned."""
+    if bias is None:
+        return x, weight
+    columns = functional.pad(bias.to(weight.dtype)[:, None], (0, operators.VECTOR - 1))
+    return functional.pad(x, (0, operators.VECTOR), value=1.0), torch.cat((weight, columns), 1)
 
 
 def _check_labels(target: torch.Tensor, shape: tuple[int, ...]) -> None:

@@ -16,6 +16,7 @@ import triton.language as tl
 from triton.language import tensor as Tensor
 
 from warpsmith.ops._layout.reducing import formula
+from warpsmith.primitives.activations import tanh
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.rows import row_sums
 from warpsmith.primitives.softmax import exp, max_and_sum, merge_max_and_sum, nan
@@ -28,6 +29,20 @@ class Options(NamedTuple):
     smoothing: Any  # False if there is none
     ignore_index: Any
     classes: Any
+    scale: Any  # of the logits, or False
+    softcap: Any  # or False
+
+
+@triton.jit
+def capped(x: Tensor, options: Options) -> tl.tuple:
+    """The logits after their scale and their soft cap, and the cap's derivative."""
+    derivative = 1.0
+    if options.scale is not False:
+        x *= options.scale
+    if options.softcap is not False:
+        x, derivative = tanh(x * (1.0 / options.softcap))
+        x *= options.softcap
+    return x, derivative
 
 
 @triton.jit
@@ -52,6 +67,7 @@ def summarise_row(
     inside: Tensor, x: Tensor, weight: Tensor, target: Tensor, target_x: Tensor, target_w: Tensor, options: Options
 ) -> tl.tuple:
     """The softmax's two statistics, and for smoothing `mass` = sum(w) and `spread` = sum(w * (row_max - x))."""
+    x = capped(x, options)[0]
     row_max, sum_exp = max_and_sum(inside, x)
     if options.smoothing is False:
         mass, spread = tl.zeros_like(sum_exp), tl.zeros_like(sum_exp)
@@ -80,7 +96,7 @@ def finish_row(
     row_max, sum_exp, mass, spread = statistics
     is_counted = target != options.ignore_index
     sum_exp = tl.where(is_class(target, options), sum_exp, nan())
-    loss = target_w * (row_max - target_x + tl.log(sum_exp))
+    loss = target_w * (row_max - capped(target_x, options)[0] + tl.log(sum_exp))
     p_scale = target_w
     if options.smoothing is not False:
         each = options.smoothing / options.classes
@@ -113,13 +129,17 @@ def logits_grad(
     grad: Tensor,
     count: Tensor,
     options: Options,
+    SCALED: tl.constexpr,
 ) -> tl.tuple:
     """The logits' gradient: the softmax less the smoothed one-hot label, both weighted."""
+    x, derivative = capped(x, options)
+    if SCALED and options.scale is not False:
+        derivative *= options.scale
     label = tl.where(position == target.to(tl.int32), target_w, 0.0)
     if options.smoothing is not False:
         label = (1.0 - options.smoothing) * label + options.smoothing / options.classes * weight
     is_counted = target != options.ignore_index
-    dx = (exp(x - row_max) * p_scale - label) * (grad / count)
+    dx = (exp(x - row_max) * p_scale - label) * (grad / count) * derivative
     return (tl.where(is_counted, dx, 0.0),)
 
 

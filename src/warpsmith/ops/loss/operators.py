@@ -114,6 +114,7 @@ def _from_kept_grad(saved: Saved, grad: Tensor) -> Results:
     scale = torch.where(saved.target != saved.ignore_index, _row_scale(saved, grad) / kept_grad_scale(x.dtype), 0)[
         ..., None
     ]
+    scale = scale * saved.scale
     if saved.kept_grad_of == "x":
         return ((saved.kept_grad * scale).to(x.dtype),)
     kept_grad, x_grad = saved.kept_grad[:, :classes], None
@@ -179,7 +180,7 @@ def cross_entropy_backward(
     kernels={"portable": ".chunked:Chunked"},
     allocate=_allocate_with_kept_grad,
     hidden=("saved", "count", "kept_grad"),
-    untuned=("kept_grad_of",),  # the best chunk is the same whether or not gradients follow
+    untuned=("kept_grad_of", "caps"),  # the best chunk is the same with or without gradients and a soft cap
     refusal=_refusal,
     saves=("x", "weight", "target", "saved", "count", "kept_grad"),
     flops=lambda target, weight, kept_grad_of, **_: (4 if kept_grad_of == "x" else 2) * target.numel() * weight.numel(),
@@ -189,14 +190,22 @@ def linear_cross_entropy(
     weight: Tensor,
     target: Tensor,
     smoothing: float,
+    scale: float,
+    softcap: float,
     smooths: bool,
+    caps: bool,
     ignore_index: int,
     reduction: str,
     dtype: torch.dtype | None,
     kept_grad_of: str | None,
 ) -> Tensor:
     logits = functional.linear(x, weight).reshape(-1, weight.shape[0])
-    loss = _loss(logits.to(dtype or logits.dtype), target.reshape(-1), None, smoothing, ignore_index, reduction)
+    logits = logits.to(dtype or logits.dtype)
+    if caps:
+        logits = softcap * torch.tanh(logits * (scale / softcap))
+    elif scale != 1:
+        logits = logits * scale
+    loss = _loss(logits, target.reshape(-1), None, smoothing, ignore_index, reduction)
     return loss.reshape(target.shape) if reduction == "none" else loss
 
 
@@ -205,13 +214,16 @@ def _(saved: Saved, grad: Tensor) -> Results:
     if saved.kept_grad_of and not torch.is_grad_enabled():  # a second derivative must see how that gradient came about
         return _from_kept_grad(saved, grad)
     wants = ("x" in saved.needs, "weight" in saved.needs)
-    return linear_cross_entropy_backward(grad, saved.x, saved.weight, saved.target, *_known(saved), *wants)
+    left, count, smoothing, smooths, *rest = _known(saved)
+    options = (smoothing, saved.scale, saved.softcap, smooths, saved.caps, *rest)
+    return linear_cross_entropy_backward(grad, saved.x, saved.weight, saved.target, left, count, *options, *wants)
 
 
 @op(
     kernels={"portable": ".chunked:Chunked"},
     allocate=_allocate_wanted,
     outputs=("out", "weight_grad"),
+    untuned=("caps",),
     refusal=_refusal,
     flops=lambda target, weight, wants_x, wants_weight, **_: (
         2 * (wants_x + wants_weight) * target.numel() * weight.numel()
@@ -226,10 +238,14 @@ def linear_cross_entropy_backward(
     saved: Tensor,
     count: Tensor | None,
     smoothing: float,
+    scale: float,
+    softcap: float,
     smooths: bool,
+    caps: bool,
     ignore_index: int,
     reduction: str,
     wants_x: bool,
     wants_weight: bool,
 ) -> Tensor:
-    return linear_cross_entropy.in_pytorch(x, weight, target, smoothing, smooths, ignore_index, reduction, None, None)
+    options = (smoothing, scale, softcap, smooths, caps, ignore_index, reduction)
+    return linear_cross_entropy.in_pytorch(x, weight, target, *options, None, None)

@@ -43,7 +43,10 @@ class Logits(NamedTuple):
 
     def options(self, problem: Problem) -> formulas.Options:
         smoothing = problem.smoothing if problem.smooths else ABSENT
-        return formulas.Options(smoothing, Int(problem.ignore_index, wide=True), self.classes)
+        is_linear = "scale" in problem.scalars
+        scale = problem.scale if is_linear else ABSENT
+        softcap = problem.softcap if is_linear and problem.caps else ABSENT
+        return formulas.Options(smoothing, Int(problem.ignore_index, wide=True), self.classes, scale, softcap)
 
 
 class Portable(TiledKernel):
@@ -92,7 +95,7 @@ def add_total(plan: Plan, problem: Problem) -> None:
 def add_dlogits(
     plan: Plan, problem: Problem, logits: Logits, grad: Operand | None, out: Operand, settings: Settings = NO_SETTINGS
 ) -> TileConfig:
-    """With no `grad`, the gradient of each row's own loss, times `kept_grad_scale`."""
+    """With no `grad`, the gradient of each row's own loss, times `kept_grad_scale` and without the logits' scale."""
     x, dim = logits.x, class_dim(logits.x)
     _, largest, pull, own = logits.statistics()
     if logits.target.dtype.is_floating_point:
@@ -104,7 +107,8 @@ def add_dlogits(
         inputs += [logits.by_row(grad), problem.operand("count") or constant(1)]
     else:
         inputs += [constant(kept_grad_scale(out.dtype)), constant(1)]
-    return add_map(plan, function, inputs, [out], [logits.options(problem)], settings, dim)
+    scalars = [logits.options(problem)] + [Const(grad is not None)] * (function is formulas.logits_grad)
+    return add_map(plan, function, inputs, [out], scalars, settings, dim)
 
 
 def flat_saved(problem: Problem) -> Operand:

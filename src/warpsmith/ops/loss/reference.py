@@ -54,12 +54,23 @@ def _logits(request: Request) -> Iterator[tuple[slice, Tensor, Any]]:
             yield where, logits, _product_error(x[where].double(), columns, logits).amax(1, keepdim=True)
 
 
+def _capped(request: Request, logits: Tensor, off: Any) -> tuple[Tensor, Any, Any]:
+    """After the scale and the soft cap: the logits, their derivative, and the most that one may be off."""
+    scale = request.scalars.get("scale", 1)
+    if not request.modes.get("caps"):
+        return scale * logits, scale, abs(scale) * off
+    cap = request.scalars["softcap"]
+    share = torch.tanh(logits * scale / cap)
+    return cap * share, scale * (1 - share.square()), abs(scale) * off + 16 * FLOAT32 * cap
+
+
 def rows(request: Request) -> Iterator[Rows]:
     labels, smoothing = request.tensors["target"].detach(), request.scalars["smoothing"]
     is_soft = labels.is_floating_point()
     labels = by_row(labels) if is_soft else labels.reshape(-1, 1)
     weight = None if _is_linear(request) else request.tensors["weight"]
-    for where, logits, off in _logits(request):
+    for where, products, product_error in _logits(request):
+        logits, derivative, off = _capped(request, products, product_error)
         classes, target = logits.shape[1], labels[where]
         weights = logits.new_ones(classes) if weight is None else wide(weight)
         if is_soft:
@@ -81,7 +92,10 @@ def rows(request: Request) -> Iterator[Rows]:
         loss_error = torch.where(counts, 2 * share * mass.abs() + sum_error(classes) * loss.abs(), 0)
         dlogits = torch.where(counts, logs.exp() * mass - wanted, 0)
         error = logs.exp() * mass.abs() * (2 * share + exp_error(logits - largest)) + 8 * FLOAT32 * wanted.abs()
-        yield Rows(where, saved, loss_error, dlogits, torch.where(counts, error, 0))
+        if request.modes.get("caps"):
+            error = error + 2 * dlogits.abs() * off / request.scalars["softcap"]
+        error = torch.where(counts, error, 0) * abs(request.scalars.get("scale", 1))
+        yield Rows(where, saved, loss_error, dlogits * derivative, error)
 
 
 def saved(request: Request) -> tuple[Tensor, Tensor]:

@@ -44,7 +44,9 @@ def _after_forward(spec: Spec[Any], case: Any, normal: Normal) -> tuple[Any, ...
     x, target = forward.first, forward.tensors["target"]
     saved = x.new_empty((len(target), len(operators.SAVED))) if x.is_meta else reference.saved(forward)[0]
     saved = saved.float().contiguous()
-    return x.new_full((), 3), *forward.tensors.values(), saved, saved[:, 3].sum(), 0.0, False, _IGNORED, "mean"
+    switches = [forward.modes[name] for name in ("smooths", "caps") if name in forward.modes]
+    options = (*forward.scalars.values(), *switches, _IGNORED, "mean")
+    return x.new_full((), 3), *forward.tensors.values(), saved, saved[:, 3].sum(), *options
 
 
 def _inputs(case: MatrixCase, normal: Normal) -> Call:
@@ -96,6 +98,7 @@ def _linear_inputs(case: LinearCase, normal: Normal) -> Call:
 def _linear_stresses(call: Call) -> Stresses:
     yield from _with_options(call)
     yield None, "with logits in the hundreds, where exp overflows", call.but(64 * call.args[0])
+    yield "softcap", "with a scale and a soft cap", call.but(scale=1.5, softcap=3.0)
 
 
 def _by_token(call: Call, request: Request, result: Any) -> Any:
