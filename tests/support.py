@@ -125,7 +125,7 @@ def barrier_offsets(binary):
 def sound_binaries(plan, spilled_bytes=0):
     """Each launch's binary, once it has passed what every kernel must."""
     for launch, binary in plan.compiled():
-        packed = [struct.calcsize(code) for code in parameter_codes(split(launch.arguments, []))]
+        packed = [struct.calcsize(f"<{code}") for code in parameter_codes(split(launch.arguments, []))]
         assert binary.parameter_bytes == packed + [8] * launch.program.hidden_pointers
         assert shared_bytes(launch, binary) <= plan.device.shared_bytes
         assert binary.spilled_bytes <= spilled_bytes, binary.name

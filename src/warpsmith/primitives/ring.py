@@ -70,9 +70,3 @@ def release_previous(ring: Ring, step: gl.tensor, pred: gl.tensor) -> None:
     """The consumer hands back the slot of the step before `step`, if `pred`."""
     STAGES: gl.constexpr = ring.full.shape[0]
     mbarrier.arrive(ring.empty.index((step + STAGES - 1) % STAGES), pred=pred)
-
-
-@gluon.jit
-def hold_order(idle: gl.shared_memory_descriptor) -> None:
-    """Keeps ptxas from moving work across this point, by a loop that ends at once. Nothing arrives on `idle`."""
-    mbarrier.wait(idle.index(0), 1)

@@ -6,12 +6,15 @@ of the compiled code unless wrapped in `Const`. Tuples, named or not, group argu
 kernel as tuples.
 """
 
+import re
+import struct
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 ALIGNMENT = 16  # bytes: the widest load, and what TMA asks of addresses and strides
+_TENSOR_MAP_ALIGNMENT = 64
 
 # Integers from here up are 64 bits wide, which leaves a kernel room to round the others up.
 WIDE = 2**30
@@ -35,13 +38,19 @@ class Tiled(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """A bare TMA descriptor, as CUDA C++ takes it. Rows of its `box` are 128 bytes long, and swizzled."""
+    """A bare TMA descriptor, as CUDA C++ takes it. Rows of its `box` are 32, 64 or 128 bytes long, and swizzled."""
 
     slot: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    round_to_tf32: bool = False
+
+    @property
+    def swizzle(self) -> int:
+        """The driver's code for the pattern that spans a row of the box."""
+        return {32: 1, 64: 2, 128: 3}[self.box[-1] * self.dtype.itemsize]
 
 
 class Scalar(NamedTuple):
@@ -62,6 +71,12 @@ class Const(NamedTuple):
     """A value that is compiled into the kernel. None needs no wrapping."""
 
     value: Hashable
+
+
+class Struct(NamedTuple):
+    """The only argument of a CUDA C++ kernel that takes one struct. Each tuple inside is a struct or an array."""
+
+    members: tuple[Any, ...]
 
 
 class Parameter(NamedTuple):
@@ -127,6 +142,8 @@ def parameter_codes(node: Any) -> list[str]:
     """The `struct` code of each parameter in the entry point compiled for a signature."""
     if isinstance(node, Const):
         return []
+    if isinstance(node, Struct):
+        return [_as_in_c(node.members)[0]]
     if not isinstance(node, Parameter):
         return [code for member in node for code in parameter_codes(member)]
     if node.kind == "tiled":  # the tensor map, then its extents and its strides
@@ -134,3 +151,22 @@ def parameter_codes(node: Any) -> list[str]:
     if node.kind == "int":
         return ["q" if node.dtype == torch.int64 else "i"]
     return [{"pointer": "Q", "scalar": "f", "map": "128s"}[node.kind]]
+
+
+def field_offsets(code: str) -> list[int]:
+    """Where each value lies that a `struct` code packs."""
+    return [struct.calcsize(f"<{code[: field.start()]}") for field in re.finditer(r"128s|[iqQf]", code)]
+
+
+def _as_in_c(node: Any) -> tuple[str, int]:
+    """The `struct` code of a member, with the padding that C gives it, and its alignment."""
+    if isinstance(node, Const):
+        return "", 1
+    if isinstance(node, Parameter):
+        (code,) = parameter_codes(node)
+        return code, min(struct.calcsize(code), _TENSOR_MAP_ALIGNMENT)
+    code, widest = "", 1
+    for member, alignment in map(_as_in_c, node):
+        code += "x" * (-struct.calcsize(f"<{code}") % alignment) + member
+        widest = max(widest, alignment)
+    return code + "x" * (-struct.calcsize(f"<{code}") % widest), widest

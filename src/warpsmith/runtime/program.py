@@ -39,6 +39,7 @@ class Launch(NamedTuple):
     is_dependent: bool = False  # it calls `wait_for_previous_kernel` before it touches global memory
     block: Grid | None = None  # None if the compiler decides
     shared_bytes: int = 0  # of dynamic shared memory, beyond what the compiler asks for
+    cluster: Grid | None = None  # None unless the launch, and not the code, gives the blocks of a cluster
 
 
 def shared_bytes(launch: Launch | None, binary: Binary) -> int:

@@ -67,10 +67,9 @@ def numbers(*shape, seed=0):
     return torch.randint(1, 2**30, shape, dtype=torch.int32, generator=torch.Generator().manual_seed(seed))
 
 
-def set_swizzle(swizzle, device, monkeypatch):
-    """A bare tensor map has only the widest otherwise."""
-    name = "emulator.launch._SWIZZLE_128" if device.emulated else "launch.driver.SWIZZLE_128"
-    monkeypatch.setattr(f"warpsmith.runtime.{name}", swizzle)
+def set_swizzle(swizzle, monkeypatch):
+    """Whatever the box's width."""
+    monkeypatch.setattr(TensorMap, "swizzle", swizzle)
 
 
 def places(shape, box, corner, swizzle):
@@ -117,7 +116,7 @@ def loaded(x, words, box, corner, swizzle):
     ids=str,
 )
 def test_a_box_is_loaded_swizzled_with_zeros_beyond_the_tensor(shape, box, corner, swizzle, device, monkeypatch):
-    set_swizzle(swizzle, device, monkeypatch)
+    set_swizzle(swizzle, monkeypatch)
     body = f"if (threadIdx.x == 0) {{ full.expect({4 * math.prod(box)}); {load(box, corner)} }} full.wait(0);"
     x, words = numbers(*shape), numbers(WORDS, seed=1)
     _, tile = launch(TMA % ("", MAP, body), device, (x, words), box)
@@ -138,7 +137,7 @@ def test_a_multicast_reaches_both_blocks(device):
 
 @pytest.mark.parametrize(("reduction", "swizzle"), [("", 3), ("", 1), (".add", 3), (".min", 2), (".max", 0)])
 def test_a_box_is_stored_or_reduced_up_to_the_tensors_edge(reduction, swizzle, device, monkeypatch):
-    set_swizzle(swizzle, device, monkeypatch)
+    set_swizzle(swizzle, monkeypatch)
     box, corner = (16, 4 << swizzle), (9, 36)
     opcode = f"cp{'.reduce' if reduction else ''}.async.bulk.tensor.2d.global.shared::cta{reduction}.bulk_group"
     x, words = numbers(20, 40), numbers(WORDS, seed=1)

@@ -13,7 +13,7 @@ _REGISTERS = {1: 136, 2: 168, 3: 128}
 
 def hopper_refusal(device: Device) -> str | None:
     if device.interpreted:
-        return "it is written in Gluon, which runs only on a GPU or under emulate(gpu='sm_90')"
+        return "it runs only on a GPU or under emulate(gpu='sm_90')"
     return None if device.arch == 90 else f"it needs sm_90, and {device.name} is sm_{device.arch}"
 
 

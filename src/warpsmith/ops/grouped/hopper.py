@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops._layout.specialised import add_specialised, hopper_refusal
-from warpsmith.ops.gemm.hopper.layout import readable, tiles
 from warpsmith.ops.gemm.shared.embedded import matrix_of
 from warpsmith.ops.gemm.shared.operands import extent, strided
+from warpsmith.ops.gemm.shared.tma import readable
+from warpsmith.ops.gemm.variants.layout import tiles
 from warpsmith.ops.grouped.groups import make_groups, order_of_weights
 from warpsmith.ops.grouped.hopper_kernel import STEP, Job, gemm_grouped_hopper, gemm_grouped_weights_hopper
 from warpsmith.ops.grouped.problem import Grouped

@@ -5,8 +5,15 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from warpsmith.ops.gemm.hopper.kernel import CONSUMER_REGISTERS, PRODUCER_REGISTERS, Pipeline
-from warpsmith.ops.gemm.hopper.variant_kernel import ROWS, Feed, mainloop_dense, make_pipeline
+from warpsmith.ops.gemm.variants.kernel import (
+    CONSUMER_REGISTERS,
+    PRODUCER_REGISTERS,
+    ROWS,
+    Feed,
+    Pipeline,
+    mainloop_dense,
+    make_pipeline,
+)
 from warpsmith.ops.grouped.groups import first_group, reach, seek, tile_of
 from warpsmith.primitives.activations import activate
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel

@@ -6,10 +6,11 @@ import torch
 
 from warpsmith.ops._layout.rounding import power_of_two
 from warpsmith.ops.compressed.plan import EXTRA, in_slots_of
-from warpsmith.ops.gemm.hopper.layout import Arrangement, add_variant, gluon_refusal, readable
 from warpsmith.ops.gemm.problem import A, B, Matrix
 from warpsmith.ops.gemm.shared.config import VariantConfig, count_tiles, schedule_variations
 from warpsmith.ops.gemm.shared.split_k import in_units
+from warpsmith.ops.gemm.shared.tma import readable, tma_refusal
+from warpsmith.ops.gemm.variants.layout import Arrangement, add_variant
 from warpsmith.ops.quantized.hopper_kernel import mainloop_int8, mainloop_promoted, mainloop_widened
 from warpsmith.ops.quantized.problem import SCALES, QuantizedGemm
 from warpsmith.ops.quantized.scales import is_shared, is_stepped
@@ -28,7 +29,7 @@ class Hopper(Kernel[Problem, VariantConfig]):
     config_type = VariantConfig
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        return gluon_refusal(QuantizedGemm.of(problem).gemm, device)
+        return tma_refusal(QuantizedGemm.of(problem).gemm, device)
 
     def configure(self, problem: Problem, device: Device, settings: Settings) -> VariantConfig:
         quantized = QuantizedGemm.of(problem)

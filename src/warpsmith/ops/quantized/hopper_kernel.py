@@ -1,4 +1,4 @@
-"""The main loops of the Hopper GEMM's quantized variants. They run in `gemm/hopper/variant_kernel.py`.
+"""The main loops of the Hopper GEMM's quantized variants. They run in `gemm/variants/kernel.py`.
 
 Each takes the scales of the M and of the N operand as its extras.
 """
@@ -7,9 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from warpsmith.ops.gemm.hopper.kernel import zero_accumulator
-from warpsmith.ops.gemm.hopper.variant_kernel import ROWS, Feed, m_tile, mainloop_dense, n_tile
 from warpsmith.ops.gemm.shared.schedule import Work
+from warpsmith.ops.gemm.variants.kernel import ROWS, Feed, m_tile, mainloop_dense, n_tile, zero_accumulator
 from warpsmith.ops.quantized.scales import of_step, of_sum
 from warpsmith.primitives.ring import receive, release
 from warpsmith.primitives.wgmma import indices

@@ -38,14 +38,18 @@ def add_launch(plan: Plan, source: Source, settings: Mapping[str, int], form: Fo
     geometry = geometry_of(source, form, plan.device, constant)
     workspace = plan.allocate(geometry.workspace + -geometry.workspace % 4) if geometry.workspace else None
     if workspace is not None and geometry.zeroed:
-        count = -(-geometry.zeroed // 4)
-        add_launch(plan, _clear(), {}, Form({"count": count}, {"words": Buffer(workspace, torch.int32, (count,))}))
+        add_clear(plan, workspace, -(-geometry.zeroed // 4))
     with source.reading("the kernel's parameters", source.kernel_position):
         arguments = tuple(argument(one, form, workspace, constant) for one in source.parameters)
         entry = source.name + template_arguments(source, form, types)
     text, stamp = source.with_settings(settings), files.stamp(str(source.path))
     program = CudaProgram(text, source.path, entry, tuple(source.parameters), stamp=stamp)
     plan.launches.append(Launch(program, geometry.grid, arguments, False, geometry.block, geometry.shared))
+
+
+def add_clear(plan: Plan, slot: int, words: int) -> None:
+    """Adds the launch that zeroes the start of a buffer."""
+    add_launch(plan, _clear(), {}, Form({"count": words}, {"words": Buffer(slot, torch.int32, (words,))}))
 
 
 def geometry_of(source: Source, form: Form, device: Device, constant: Lookup) -> Geometry:

@@ -49,6 +49,12 @@ def staged(path: Path, ask_compiler: Callable[[Path], list[Path]]) -> Iterator[S
         yield Staged(folder, [digest(header) for header in originals if header.is_file()])
 
 
+def of_library_kernel(path: Path) -> list[Path]:
+    """All that the file can include, if it is one of the ops' own."""
+    is_ours = path.is_relative_to(_PACKAGE / "ops")
+    return sorted([*OURS.rglob("*.cuh"), *path.parent.glob("*.cuh")]) if is_ours else []
+
+
 def _original(header: Path, mirror: Path | None) -> Path:
     if mirror and header.is_relative_to(mirror):
         header = Path(header.anchor, header.relative_to(mirror))

@@ -64,7 +64,9 @@ def compile_cuda(text: str, path: Path, entry: str, device: Device) -> Binary:
         return _Job(headers.located(text, path), folder / path.name, stand_ins, every_option)
 
     def ask_compiler(folder: Path) -> list[Path]:
-        """Without CUDA's own headers, which their version stands for."""
+        """Without CUDA's own headers, which their version stands for. Asking takes longer than loading a kernel."""
+        if ours := headers.of_library_kernel(path):
+            return ours
         toolkit = cuda_headers()
         return [one for one in library.headers(job(folder)) if not any(map(one.is_relative_to, toolkit))]
 

@@ -16,7 +16,7 @@ class CudaProgram(NamedTuple):
     text: str
     path: Path
     entry: str  # the kernel with its template arguments: "gemm<half>"
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[Parameter, ...]  # none if it takes a Struct
     stamp: Hashable = None  # changes with its headers, so that code loaded before an edit is not used after it
 
     @property
@@ -29,4 +29,5 @@ class CudaProgram(NamedTuple):
     def emulate(self, launch: Launch, values: Sequence[Any], device: Device) -> None:
         from warpsmith.runtime.emulator.launch import Role, emulate
 
-        emulate(launch, values, device.for_cuda, [Role(one.name, one.read_only) for one in self.parameters])
+        roles = [Role(one.name, one.read_only) for one in self.parameters] or [Role("its argument")]
+        emulate(launch, values, device.for_cuda, roles)

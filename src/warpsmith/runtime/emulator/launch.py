@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import struct
 import threading
 import weakref
@@ -13,7 +14,16 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.runtime import cache
-from warpsmith.runtime.arguments import Leaf, Pointer, Signature, TensorMap, Tiled, parameter_codes, split
+from warpsmith.runtime.arguments import (
+    Leaf,
+    Pointer,
+    Signature,
+    TensorMap,
+    Tiled,
+    field_offsets,
+    parameter_codes,
+    split,
+)
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.emulator import toolchain, traffic
@@ -25,7 +35,7 @@ _SPACING = 2**40  # between the addresses that a kernel is given, so that an ove
 
 # The TensorMap of machine/launch.h.
 _TENSOR_MAP = struct.Struct("<Q5Q5I5II3B")
-_TENSOR_MAP_MAGIC, _TF32, _SWIZZLE_128 = 0x50414D54, 11, 3
+_TENSOR_MAP_MAGIC, _TF32 = 0x50414D54, 11
 _ELEMENTS = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9, torch.int32: 3, torch.int64: 5}
 
 _Report = ctypes.CFUNCTYPE(None, c_char_p, c_int, POINTER(c_uint64))
@@ -46,6 +56,7 @@ class _Job(ctypes.Structure):
         ("kernel", c_char_p),
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
+        ("cluster", c_uint32 * 3),
         ("dynamic_shared_bytes", c_uint32),
         ("sms", c_uint32),
         ("arguments", POINTER(c_void_p)),
@@ -104,8 +115,8 @@ def emulate(launch: Launch, values: Sequence[Any], device: Device, roles: Sequen
 
     memory = _Memory(launch, values, roles)
     codes = parameter_codes(signature) + ["Q"] * launch.program.hidden_pointers
-    fields = [*_fields(leaves, values, memory, binary), *[0] * launch.program.hidden_pointers]
-    cells = [ctypes.create_string_buffer(_packed(code, field)) for code, field in zip(codes, fields, strict=True)]
+    fields = itertools.chain(_fields(leaves, values, memory, binary), [0] * launch.program.hidden_pointers)
+    cells = [ctypes.create_string_buffer(_packed(code, fields)) for code in codes]
     counted: list[traffic.Traffic] = []
 
     def report(line: bytes, kind: int, tally: Any) -> None:
@@ -115,6 +126,7 @@ def emulate(launch: Launch, values: Sequence[Any], device: Device, roles: Sequen
         binary.name.encode(),
         launch.grid,
         launch.block or (binary.threads, 1, 1),
+        launch.cluster or (0, 0, 0),
         launch.shared_bytes + binary.shared_bytes,
         device.sms,
         (c_void_p * len(cells))(*map(ctypes.addressof, cells)),
@@ -139,9 +151,9 @@ def _run(module: _Module, job: _Job) -> None:
     running.result()
 
 
-def _packed(code: str, field: Any) -> bytes:
-    """A float that is too large for 32 bits becomes infinite, as it does on its way to a GPU."""
-    return bytes(ctypes.c_float(field)) if code == "f" else struct.pack(f"<{code}", field)
+def _packed(code: str, fields: Iterator[Any]) -> bytes:
+    """One parameter, from as many of the fields as it holds."""
+    return struct.pack(f"<{code}", *itertools.islice(fields, len(field_offsets(code))))
 
 
 class _Memory:
@@ -181,9 +193,9 @@ def _fields(leaves: list[Leaf], values: Sequence[Any], memory: _Memory, binary: 
             yield _tensor_map(leaf, memory.addresses[leaf.slot], *next(boxes))
             yield from (*leaf.shape, *leaf.strides)
         elif isinstance(leaf, TensorMap):
-            yield _tensor_map(leaf, memory.addresses[leaf.slot], leaf.box, _SWIZZLE_128)
-        else:
-            yield 1 if leaf.slot is None else values[leaf.slot]
+            yield _tensor_map(leaf, memory.addresses[leaf.slot], leaf.box, leaf.swizzle)
+        else:  # a float that is too large for 32 bits becomes infinite, as it does on its way to a GPU
+            yield 1 if leaf.slot is None else ctypes.c_float(values[leaf.slot]).value
 
 
 def _tensor_map(tensor: Tiled | TensorMap, address: int, box: Sequence[int], swizzle: int) -> bytes:
@@ -195,6 +207,6 @@ def _tensor_map(tensor: Tiled | TensorMap, address: int, box: Sequence[int], swi
     def innermost_first(sides: Sequence[int]) -> list[int]:
         return [*sides[::-1], *[0] * (5 - len(sides))]
 
-    element = _TF32 if isinstance(tensor, Tiled) and tensor.round_to_tf32 else _ELEMENTS.get(tensor.dtype, 0)
+    element = _TF32 if tensor.round_to_tf32 else _ELEMENTS.get(tensor.dtype, 0)
     sides = [side for one in ([*strides, size], tensor.shape, box) for side in innermost_first(one)]
     return _TENSOR_MAP.pack(address, *sides, _TENSOR_MAP_MAGIC, len(box), element, swizzle)

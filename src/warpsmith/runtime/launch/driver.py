@@ -13,7 +13,6 @@ from warpsmith.runtime.binary import Binary, ClusterTooLarge
 from warpsmith.runtime.memory import extent
 
 TENSOR_MAP_BYTES = 128
-SWIZZLE_128 = 3
 DEFAULT_SHARED_BYTES = 48 * 1024
 
 _Type = cu.CUtensorMapDataType

@@ -15,22 +15,40 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cu
 
-from warpsmith.runtime.arguments import Leaf, Pointer, Signature, TensorMap, Tiled, parameter_codes, split
+from warpsmith.runtime.arguments import (
+    Leaf,
+    Pointer,
+    Signature,
+    TensorMap,
+    Tiled,
+    field_offsets,
+    parameter_codes,
+    split,
+)
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.launch import driver
-from warpsmith.runtime.program import Launch, Program, Runner, check_fit, shared_bytes
+from warpsmith.runtime.program import Grid, Launch, Program, Runner, check_fit, shared_bytes
 from warpsmith.runtime.torch_state import allocator, raw_stream_getter
 
 # A frame is a row of cells, each large enough and aligned for a tensor map. Cell 0 is the driver's
-# CUlaunchConfig, and each parameter has one of the rest.
+# CUlaunchConfig, and each parameter has one of the rest. A Struct, being the only one, takes as many as it needs.
 _CELL = driver.TENSOR_MAP_BYTES
 _CELLS = 512
 _CONFIG = "7I4xQQI76x"  # grid, block, shared bytes; stream; attributes and their count
 _STREAM_WORD = 4
+_ATTRIBUTE = struct.Struct("<I4x3I52x")  # its name, and a union of 64 bytes
 
-_DEPENDENT_LAUNCH = cu.CUlaunchAttribute()
-_DEPENDENT_LAUNCH.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-_DEPENDENT_LAUNCH.value.programmaticStreamSerializationAllowed = 1
+
+@functools.cache
+def _attributes(is_dependent: bool, cluster: Grid | None) -> ctypes.Array[ctypes.c_char]:
+    """An array of CUlaunchAttribute. The cache keeps it alive for the templates that point to it."""
+    names = cu.CUlaunchAttributeID
+    content = b""
+    if is_dependent:
+        content += _ATTRIBUTE.pack(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
+    if cluster:
+        content += _ATTRIBUTE.pack(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, *cluster)
+    return ctypes.create_string_buffer(content)
 
 
 class _PerThread(threading.local):
@@ -56,10 +74,11 @@ class _Loaded:
         self.function = driver.load(binary)
         self.is_enlarged = False
         self.boxes = [(tuple(box), swizzle) for box, swizzle in binary.boxes]
-        cells = [f"{code}{_CELL - struct.calcsize(code)}x" for code in parameter_codes(signature)]
+        cells = [f"{code}{-struct.calcsize('<' + code) % _CELL}x" for code in parameter_codes(signature)]
         if len(cells) + program.hidden_pointers >= _CELLS:
             raise ValueError(f"{binary.name} has {len(cells)} parameters, and a launch takes fewer than {_CELLS - 2}")
         self.layout = struct.Struct("<" + _CONFIG + "".join(cells) + f"{_CELL * program.hidden_pointers}x")
+        self.offsets = [_CELL + offset for offset in field_offsets("".join(cells))]
 
 
 @functools.cache
@@ -88,7 +107,7 @@ def _lay_out(launch: Launch, device: Device, context_id: int) -> _Step:
     fields: list[Any] = []
     addresses, scalars = [], []
     for leaf in leaves:
-        offset = _CELL * (len(fields) + 1)
+        offset = loaded.offsets[len(fields)]
         if isinstance(leaf, int):
             fields.append(leaf)
         elif isinstance(leaf, Tiled):
@@ -100,7 +119,7 @@ def _lay_out(launch: Launch, device: Device, context_id: int) -> _Step:
             fields.append(0)
         elif isinstance(leaf, TensorMap):
             addresses.append((offset // 8, leaf.slot))
-            fields.append(driver.tensor_map(*leaf[1:], driver.SWIZZLE_128, False))
+            fields.append(driver.tensor_map(*leaf[1:5], leaf.swizzle, leaf.round_to_tf32))
         elif leaf.slot is None:
             fields.append(1)
         else:
@@ -111,7 +130,9 @@ def _lay_out(launch: Launch, device: Device, context_id: int) -> _Step:
         *(launch.block or (binary.threads, 1, 1)),
         launch.shared_bytes + binary.shared_bytes,
     )
-    template = loaded.layout.pack(*geometry, 0, _DEPENDENT_LAUNCH.getPtr(), launch.is_dependent, *fields)
+    attributes = _attributes(launch.is_dependent, launch.cluster)
+    count = len(attributes) // _ATTRIBUTE.size
+    template = loaded.layout.pack(*geometry, 0, ctypes.addressof(attributes), count, *fields)
     return _Step(loaded.function, template, len(template), addresses, scalars)
 
 

@@ -185,13 +185,13 @@ def compute_grads(
     dk = zeros(SIDE, WIDTH)
     dv = zeros(SIDE, WIDTH)
     like_scores = zeros(SIDE, ROWS)  # gives only the shape and the layout
+    is_shifted = any_shift(tile, statistics, True)
     mbarrier.wait(pipeline.kv_full.index(0), 0)
 
     # Main loop.
     for step in range(tile.steps):
-        # These come before the wgmmas, where Triton 3.9 has the registers for them.
+        # This comes before the wgmmas, where Triton 3.9 has the registers for it.
         at = step_at(tile, masks, statistics, step, RANK, ROWS, True)
-        is_shifted = any_shift(statistics, at.line, ROWS)
 
         # S^T = K Q^T and dP^T = V dO^T.
         slot = receive(pipeline.ring, step)

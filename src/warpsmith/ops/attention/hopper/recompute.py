@@ -109,12 +109,23 @@ def as_row(buffers: gl.tuple, WHICH: gl.constexpr, slot: gl.tensor, like: gl.ten
 
 
 @gluon.jit
-def any_shift(statistics: Statistics, line: gl.tensor, QUERIES: gl.constexpr) -> gl.tensor:
-    """Whether any of these queries has a shift. Nearly always none has, which saves an instruction for each score."""
-    found = 0
-    for i in gl.static_range((QUERIES + FLAGGED_ROWS - 1) // FLAGGED_ROWS):
-        found |= gl.load(statistics.flags + line // FLAGGED_ROWS + i)
-    return found != 0
+def any_shift(tile: Tile, statistics: Statistics, BY_KEYS: gl.constexpr) -> gl.tensor:
+    """Whether any query that the tile may meet has a shift. Nearly always none has, which saves an instruction a score.
+
+    It is asked once a tile. In the main loop, a load would wait behind the previous step's atomics.
+    """
+    CHUNK: gl.constexpr = 128
+    IN_EVERY_WARP: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
+    work, seq = tile.work, tile.seq
+    first = 0 if BY_KEYS else tile.start // FLAGGED_ROWS
+    end = gl.cdiv(seq.queries if BY_KEYS else gl.minimum(seq.queries, tile.start + 2 * SIDE), FLAGGED_ROWS)
+    found = gl.zeros([CHUNK], gl.int32, IN_EVERY_WARP)
+    for member in range(tile.members.value):
+        line = line_of(statistics, work.batch, work.head * tile.members.value + member, seq.q_start)
+        for done in range(first, end, CHUNK):
+            places = done + gl.arange(0, CHUNK, IN_EVERY_WARP)
+            found |= gl.load(statistics.flags + line // FLAGGED_ROWS + places, mask=places < end, other=0)
+    return gl.max(found, 0) != 0
 
 
 @gluon.jit

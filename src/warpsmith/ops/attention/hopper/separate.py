@@ -175,12 +175,12 @@ def compute_grads(
     OWN: gl.constexpr = RANK % SIDES
     dx = accumulators(own_parts(pipeline.x, RANK, SIDES), SIDE) if WANTS_X else ()
     dy = accumulators(own_parts(pipeline.y, RANK, SIDES), SIDE) if WANTS_Y else ()
+    is_shifted = any_shift(tile, statistics, BY_KEYS)
     mbarrier.wait(pipeline.kept_full.index(0), 0)
 
     # Main loop.
     for step in range(tile.steps):
         at = step_at(tile, masks, statistics, step, OWN, COLS, BY_KEYS)
-        is_shifted = any_shift(statistics, at.line, COLS if BY_KEYS else SIDE)
 
         # S, and from it P.
         slot = receive(pipeline.x_ring, step)

@@ -16,8 +16,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from warpsmith.ops.conv.images import Array, finish
-from warpsmith.ops.gemm.hopper.kernel import CONSUMER_REGISTERS, PRODUCER_REGISTERS, wait_wgmma
-from warpsmith.ops.gemm.hopper.store import stage
+from warpsmith.ops.gemm.variants.kernel import CONSUMER_REGISTERS, PRODUCER_REGISTERS, wait_wgmma
+from warpsmith.ops.gemm.variants.store import stage
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.division import divide
 from warpsmith.primitives.ring import claim, make_ring, receive, release_previous

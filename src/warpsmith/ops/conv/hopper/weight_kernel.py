@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from warpsmith.ops.conv.hopper.kernel import PATCH, RUN, Job, corner_of, move_of
 from warpsmith.ops.conv.images import Array, at
-from warpsmith.ops.gemm.hopper.kernel import CONSUMER_REGISTERS, PRODUCER_REGISTERS
+from warpsmith.ops.gemm.variants.kernel import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.division import divide
 from warpsmith.primitives.ring import claim, make_ring, receive, release_previous

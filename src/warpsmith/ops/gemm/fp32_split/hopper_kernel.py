@@ -6,9 +6,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from warpsmith.ops.gemm.fp32_split.halves import LOW, RUN
 from warpsmith.ops.gemm.fp32_split.kernel import unscale_and_check
-from warpsmith.ops.gemm.hopper.kernel import zero_accumulator
-from warpsmith.ops.gemm.hopper.variant_kernel import ROWS, Feed, m_tile, n_tile
 from warpsmith.ops.gemm.shared.schedule import Work
+from warpsmith.ops.gemm.variants.kernel import ROWS, Feed, m_tile, n_tile, zero_accumulator
 from warpsmith.primitives.ring import receive, release
 from warpsmith.primitives.wgmma import indices
 

@@ -9,11 +9,12 @@ from warpsmith.ops._layout.tiled import add_launch
 from warpsmith.ops.gemm.fp32_split.halves import RUN, Halves, add_halves
 from warpsmith.ops.gemm.fp32_split.hopper_kernel import mainloop_halves
 from warpsmith.ops.gemm.fp32_split.kernel import BAND, PATCH, Survey, gemm_recompute, gemm_split
-from warpsmith.ops.gemm.hopper.layout import Arrangement, add_variant, gluon_refusal
 from warpsmith.ops.gemm.problem import SLOTS, A, B, GemmProblem
 from warpsmith.ops.gemm.shared.config import VariantConfig, raster, schedule_variations, slices_to_fill
 from warpsmith.ops.gemm.shared.operands import extent, strided
 from warpsmith.ops.gemm.shared.split_k import Units, in_units
+from warpsmith.ops.gemm.shared.tma import tma_refusal
+from warpsmith.ops.gemm.variants.layout import Arrangement, add_variant
 from warpsmith.runtime.arguments import WIDE, Pointer
 from warpsmith.runtime.device import KIB, Device
 from warpsmith.runtime.kernel import Kernel, Settings
@@ -78,7 +79,7 @@ class HopperSplit(Split):
     summary = "Gluon for sm_90: float32 as three float16 products on wgmma, with the same guard"
 
     def refusal(self, problem: GemmProblem, device: Device) -> str | None:
-        return super().refusal(problem, device) or gluon_refusal(problem, device)
+        return super().refusal(problem, device) or tma_refusal(problem, device)
 
     def _first_choice(self, device: Device) -> VariantConfig:
         return VariantConfig(128, 128, stages=3)

@@ -1,1 +1,1 @@
-"""The GEMM in Gluon for sm_90, and the frame of its variants for other precisions."""
+"""The GEMM for sm_90, in CUDA C++. `kernel.cuh` is the place to start."""

@@ -21,7 +21,6 @@ class Schedule(NamedTuple):
     TILE_K: Any
     count: Any  # units of work
     order: Any
-    last: Any  # the furthest (row, column) at which a tile may begin, or None
     steps: Any  # tiles along K
     slices: Any  # a Divisor, or None if K is whole
     slice_steps: Any
@@ -37,7 +36,7 @@ class Work(NamedTuple):
     steps: Any
 
 
-def make_schedule(problem: GemmProblem, config: Config, last: tuple[int, int] | None = None) -> tuple[Schedule, int]:
+def make_schedule(problem: GemmProblem, config: Config) -> tuple[Schedule, int]:
     """The schedule, and how many slices of K it has. No slice is empty."""
     tiles_m, tiles_n = ceil_div(problem.m, config.tile_m), ceil_div(problem.n, config.tile_n)
     steps = ceil_div(problem.k, config.tile_k) or 1  # an empty K is one step, all of it masked
@@ -50,7 +49,6 @@ def make_schedule(problem: GemmProblem, config: Config, last: tuple[int, int] | 
         Const(config.tile_k),
         count,
         make_tile_order(tiles_m, tiles_n, config.band, config.order == "m"),
-        last,
         steps,
         divisor(slices) if slices > 1 else None,
         slice_steps,
@@ -70,6 +68,4 @@ def locate(schedule: Schedule, index: tl.tensor) -> Work:
     tl.assume(steps > 0)  # a path around the loop would make ptxas serialise every wgmma in it
     INDEX: tl.constexpr = tl.int64 if schedule.WIDE else tl.int32
     row, col = row.to(INDEX) * schedule.TILE_M, col.to(INDEX) * schedule.TILE_N
-    if schedule.last is not None:
-        row, col = tl.minimum(row, schedule.last[0]), tl.minimum(col, schedule.last[1])
     return Work(batch, slab, row, col, tl.cast(first_step, INDEX), steps.to(INDEX))

@@ -70,9 +70,9 @@ class Units(NamedTuple):
 
 
 @contextlib.contextmanager
-def in_units(plan: Plan, problem: GemmProblem, config: Config, last: tuple[int, int] | None = None) -> Iterator[Units]:
+def in_units(plan: Plan, problem: GemmProblem, config: Config) -> Iterator[Units]:
     """The launches that multiply go in this block. If K is split, the sum over its slices follows them."""
-    schedule, slices = make_schedule(problem, config, last)
+    schedule, slices = make_schedule(problem, config)
     if slices == 1:
         yield Units(schedule, problem, OUT)
     else:

@@ -1,22 +1,40 @@
 // Activations. They keep NaN, and make none from finite values.
 #pragma once
 
-#include <warpsmith/launch.cuh>
+#include <warpsmith/ptx.cuh>
 
 namespace warpsmith {
 
 enum class Activation { gelu, gelu_tanh, relu, sigmoid, silu, none };
 
-__device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
+constexpr float LOG2_OF_E = 1.44269504f;
+
+// 1 / (1 + 2^exponent), in two special-function calls. Division would put range checks around its own.
+__device__ __forceinline__ float logistic(float exponent) {
+  float result = 1 + fast_exp2(exponent);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  return result;
+}
+
+__device__ __forceinline__ float sigmoid(float x) { return logistic(-LOG2_OF_E * x); }
+
+// GELU's (1 + tanh(u)) / 2, as sigmoid(2u), which does not cancel for negative u.
+constexpr float GELU_LINEAR = 1.59576912f, GELU_CUBIC = 0.044715f * GELU_LINEAR;
+__device__ __forceinline__ float gelu_tanh_gate(float x) {
+  return logistic(x * (-LOG2_OF_E * GELU_LINEAR - LOG2_OF_E * GELU_CUBIC * (x * x)));
+}
 
 template <Activation ACTIVATION>
 __device__ __forceinline__ float activate(float x) {
   if constexpr (ACTIVATION == Activation::gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
-  // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-  if constexpr (ACTIVATION == Activation::gelu_tanh) return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x));
+  if constexpr (ACTIVATION == Activation::gelu_tanh) return x * gelu_tanh_gate(x);
   if constexpr (ACTIVATION == Activation::relu) return x < 0 ? 0 : x;  // fmaxf would drop a NaN
   if constexpr (ACTIVATION == Activation::silu) return x * sigmoid(x);
   return ACTIVATION == Activation::sigmoid ? sigmoid(x) : x;
 }
+
+// An activation's input, as it is kept for the backward pass. Every activation is a straight line well before this
+// limit, and the limit's cube is finite.
+__device__ __forceinline__ float saturate(float x) { return x > 4096 ? 4096 : x < -4096 ? -4096 : x; }
 
 }  // namespace warpsmith

@@ -14,13 +14,6 @@ struct alignas(1024) Staging {
   SwizzledTile<T, 16, 64> strips[2];
 };
 
-// The reverse of ldmatrix.
-__device__ __forceinline__ void stmatrix(void* row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
-}
-
 template <Float16 T>
 struct Output {
   const TensorMap<T, 16, 64>& map;

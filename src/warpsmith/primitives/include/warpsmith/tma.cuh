@@ -50,10 +50,10 @@ struct Barrier {
   }
 };
 
-// True in one thread of the block's first warp. Told so by an instruction, the compiler issues that thread's copies
+// True in one thread of one warp of the block. Told so by an instruction, the compiler issues that thread's copies
 // directly; after `threadIdx.x == 0` it wraps each in a loop over the lanes.
-__device__ __forceinline__ bool is_elected() {
-  if (__shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) != 0) return false;
+__device__ __forceinline__ bool is_elected(int warp = 0) {
+  if (__shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) != warp) return false;
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;

@@ -58,6 +58,17 @@ __device__ __forceinline__ void wgmma_finish(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
+// The reverse of ldmatrix.
+template <bool TRANSPOSED = false>
+__device__ __forceinline__ void stmatrix(void* row, const uint32_t (&from)[4]) {
+#define WARPSMITH_STMATRIX(MODE)                                                                                  \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 [%0], {%1, %2, %3, %4};"                         \
+               ::"r"(shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory")
+  if constexpr (TRANSPOSED) WARPSMITH_STMATRIX(".trans");
+  else WARPSMITH_STMATRIX("");
+#undef WARPSMITH_STMATRIX
+}
+
 // PTX names every register of the sums.
 #define WARPSMITH_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define WARPSMITH_FIRST_32                                                                               \

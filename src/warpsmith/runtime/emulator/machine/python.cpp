@@ -16,7 +16,7 @@ struct Buffer {
 
 struct Job {
   const char* kernel;
-  Triple grid, block;
+  Triple grid, block, cluster;
   uint32_t dynamic_shared_bytes, sms;
   const void* const* arguments;
   uint32_t argument_count;
@@ -56,6 +56,7 @@ Status emulator_run(Module* module, const void* given) try {
   Launch launch = {module, module->find_function(job.kernel), job.grid, job.block};
   if (!launch.kernel || launch.kernel->parameters.size() != job.argument_count)
     throw Fault{text("its launch: there is no kernel %s of %u parameters", job.kernel, job.argument_count)};
+  launch.cluster = job.cluster;
   launch.dynamic_shared_bytes = job.dynamic_shared_bytes;
   launch.arguments = job.arguments;
   launch.sms = job.sms;

@@ -1,6 +1,8 @@
-"""The frame of the Hopper GEMM's variants: fp8, int8, 8-bit weights, and float32 in two halves.
+"""The frame of the Hopper GEMMs that work on their operands or sums in registers, in Gluon.
 
-They share the dense kernel's producer, schedule and epilogue. Each brings its own LOOP, the main loop over K:
+They are fp8, int8, 8-bit weights, and float32 in two halves. A producer warp, `load`, keeps a ring of stages full by
+TMA, and a consumer warpgroup for each 64 rows drains it. With SWAP (swap-AB), B is wgmma's M operand. Gluon's shapes
+are powers of two, so the N operand is a tuple of parts. Each variant brings its own LOOP, the main loop over K:
 
     accs, is_accurate = LOOP(feed, extras, work, top, left, FIRST_ROW)
 
@@ -15,23 +17,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from warpsmith.ops.gemm.hopper.kernel import (
-    CONSUMER_REGISTERS,
-    PRODUCER_REGISTERS,
-    Pipeline,
-    load,
-    wait_wgmma,
-    zero_accumulator,
-)
-from warpsmith.ops.gemm.hopper.store import Sink, allocate_staging, bias_for, store
 from warpsmith.ops.gemm.shared.epilogue import Epilogue
 from warpsmith.ops.gemm.shared.schedule import Schedule, locate
+from warpsmith.ops.gemm.variants.store import Sink, allocate_staging, bias_for, store
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
-from warpsmith.primitives.ring import make_ring, receive, release_previous
-from warpsmith.primitives.tiles import Tiles, allocate_tiles, as_matrix
+from warpsmith.primitives.ring import claim, make_ring, receive, release_previous
+from warpsmith.primitives.tiles import Tiles, allocate_tiles, as_matrix, load_tile
 from warpsmith.primitives.wgmma import subtiles_of
 
+PRODUCER_REGISTERS = gl.constexpr(40)
+CONSUMER_REGISTERS = gl.constexpr(232)
 ROWS = gl.constexpr(64)  # of one wgmma, and so of a warpgroup
+
+
+class Pipeline(NamedTuple):
+    m_stages: Any
+    n_stages: Any  # an array of stages for each part of the N operand
+    ring: Any
 
 
 class Feed(NamedTuple):
@@ -42,6 +44,42 @@ class Feed(NamedTuple):
     pipeline: Any
     step: Any  # how many have gone through the ring before this unit of work
     unit: Any  # its number
+
+
+@gluon.jit
+def load(m_operand: Tiles, n_operand: gl.tuple, pipeline: Pipeline, schedule: Schedule, SWAP: gl.constexpr) -> None:
+    """The producer."""
+    m_stages, n_stages, ring = pipeline
+    N_ROWS: gl.constexpr = schedule.TILE_M if SWAP else schedule.TILE_N
+    M_BITS: gl.constexpr = m_operand.ROWS * m_operand.descriptor.dtype.primitive_bitwidth
+    COLUMN_BITS: gl.constexpr = M_BITS + N_ROWS * n_operand[0].descriptor.dtype.primitive_bitwidth
+    step = 0
+    for index in range(gl.program_id(0), schedule.count, gl.num_programs(0)):
+        work = locate(schedule, index)
+        top, left = (work.col, work.row) if SWAP else (work.row, work.col)
+        for k in range(work.first_step, work.first_step + work.steps):
+            slot = claim(ring, step, schedule.TILE_K * COLUMN_BITS // 8)
+            landed = ring.full.index(slot)
+            depth = k * schedule.TILE_K
+            load_tile(m_operand, work.batch, top, depth, landed, m_stages.index(slot))
+            for i in gl.static_range(len(n_operand)):
+                part_left = left + i * n_operand[0].ROWS
+                load_tile(n_operand[i], work.batch, part_left, depth, landed, n_stages[i].index(slot))
+            step += 1
+
+
+@gluon.jit
+def zero_accumulator(part: Tiles, ROWS: gl.constexpr) -> gl.tensor:
+    DEPTH: gl.constexpr = 256 // part.descriptor.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], instr_shape=[16, part.ROWS, DEPTH])
+    return gl.zeros([ROWS, part.ROWS], gl.float32, LAYOUT)
+
+
+@gluon.jit
+def wait_wgmma(accs: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
+    """Waits until at most IN_FLIGHT steps of wgmma are unfinished."""
+    results = hopper.warpgroup_mma_wait(IN_FLIGHT * len(accs), deps=accs)
+    return (results,) if len(accs) == 1 else results
 
 
 @gluon.jit
@@ -61,12 +99,12 @@ def make_pipeline(m_operand: Tiles, n_operand: gl.tuple, STAGES: gl.constexpr) -
     for i in gl.static_range(len(n_operand)):
         n_stages += (allocate_tiles(n_operand[i], STAGES),)
     m_stages = allocate_tiles(m_operand, STAGES)
-    return Pipeline(m_stages, n_stages, make_ring(STAGES, m_operand.ROWS // ROWS), 0, 0)
+    return Pipeline(m_stages, n_stages, make_ring(STAGES, m_operand.ROWS // ROWS))
 
 
 @gluon.jit
 def mainloop_dense(feed: Feed, steps: gl.tensor, FIRST_ROW: gl.constexpr) -> gl.tuple:
-    """The dense kernel's main loop, in which wgmma accumulates over all of K."""
+    """The plain main loop, in which wgmma accumulates over all of K."""
     ACC_DTYPE: gl.constexpr = gl.int32 if feed.m_operand.descriptor.dtype == gl.int8 else gl.float32
     accs = ()
     for i in gl.static_range(len(feed.n_operand)):

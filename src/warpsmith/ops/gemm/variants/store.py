@@ -1,4 +1,4 @@
-"""The Hopper GEMM's epilogue, which takes a tile from registers to memory a subtile at a time.
+"""The variants' epilogue, which takes a tile from registers to memory a subtile at a time.
 
 Staging a whole tile would take the shared memory of a pipeline stage or more. A subtile takes a quarter of that, and
 TMA stores one while the next is converted, and the last while the next tile is multiplied.

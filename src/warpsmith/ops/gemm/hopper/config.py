@@ -1,0 +1,102 @@
+"""The settings of the Hopper GEMM, and what follows from them."""
+
+from typing import NamedTuple
+
+from warpsmith.ops._layout.rounding import ceil_div
+from warpsmith.ops.gemm.shared.config import BARRIER_BYTES
+from warpsmith.runtime.device import Device
+
+SUBTILE_BYTES = 8192
+MOST_CLUSTER_BLOCKS = 8
+_MOST_ACCUMULATORS = 208  # of a thread's 240 registers
+
+
+class HopperConfig(NamedTuple):
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int
+    consumers: str  # "single", "cooperative" or "pingpong": see kernel.cuh
+    split_k: int = 1
+    order: str = "m"
+    band: int = 8
+    cluster_m: int = 1  # blocks, whose tiles lie along M and share their loads of B
+    cluster_n: int = 1
+    join: str = "kernel"  # what adds the slices of K: a second "kernel", a "cluster", or "stream" for stream-K
+
+    @property
+    def warpgroups(self) -> int:
+        return 1 if self.consumers == "single" else 2
+
+    @property
+    def swapped(self) -> bool:
+        """Swap-AB: whether B is wgmma's M operand, which suits any tile whose own M side wgmma cannot take."""
+        sides = (128, 256) if self.consumers == "cooperative" else (64, 128)
+        return self.tile_m not in sides
+
+    @property
+    def mma_m(self) -> int:
+        """The tile's side along wgmma's M."""
+        return self.tile_n if self.swapped else self.tile_m
+
+    @property
+    def mma_n(self) -> int:
+        """And along its N."""
+        return self.tile_m if self.swapped else self.tile_n
+
+    @property
+    def rows(self) -> int:
+        """The part of `mma_m` that one warpgroup holds."""
+        return self.mma_m // 2 if self.consumers == "cooperative" else self.mma_m
+
+    @property
+    def accumulators(self) -> int:
+        """Of a thread."""
+        return self.rows * self.mma_n // 128
+
+    @property
+    def cluster_k(self) -> int:
+        return self.split_k if self.join == "cluster" else 1
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.cluster_m * self.cluster_n * self.cluster_k
+
+    def stage_bytes(self, itemsize: int) -> int:
+        """Each operand's tile starts on 1024 bytes, where the swizzle's pattern does."""
+        return sum(ceil_div(side * self.tile_k * itemsize, 1024) * 1024 for side in (self.tile_m, self.tile_n))
+
+    def most_stages(self, itemsize: int, device: Device) -> int:
+        """Those that leave each warpgroup room to stage a subtile."""
+        return (device.shared_bytes - BARRIER_BYTES - self.warpgroups * SUBTILE_BYTES) // self.stage_bytes(itemsize)
+
+    def refusal(self, itemsize: int, device: Device) -> str | None:
+        if self.consumers not in ("single", "cooperative", "pingpong"):
+            return "consumers must be single, cooperative or pingpong"
+        if self.rows not in (64, 128) or self.mma_m not in (64, 128, 256):
+            return "each warpgroup needs 64 or 128 rows or columns of the tile"
+        if self.mma_n > 256 or self.mma_n % 8:
+            return "a tile's side must be a multiple of 8, and at most 256"
+        if self.accumulators > _MOST_ACCUMULATORS:
+            return "the accumulators do not fit in a warpgroup's registers"
+        if self.tile_k not in (16, 32, 64, 128, 256):
+            return "tile_k must be a power of two from 16 to 256"
+        if not 2 <= self.stages <= 16:
+            return "stages must be from 2 to 16"
+        if self.stages > self.most_stages(itemsize, device):
+            return f"the stages do not fit in the {device.shared_bytes} bytes of shared memory"
+        if self.cluster_blocks > MOST_CLUSTER_BLOCKS:
+            return f"a cluster has at most {MOST_CLUSTER_BLOCKS} blocks"
+        return self._join_refusal(itemsize)
+
+    def _join_refusal(self, itemsize: int) -> str | None:
+        if self.join not in ("kernel", "cluster", "stream"):
+            return "join must be kernel, cluster or stream"
+        if self.join == "stream" and self.split_k > 1:
+            return "stream-K chooses its own slices, so split_k must be 1"
+        if self.cluster_k > 1 and self.consumers == "pingpong":
+            return "a cluster that splits K has one tile, which two consumers cannot take in turn"
+        staged = self.mma_m // 64 * ceil_div(self.mma_n, 32) * SUBTILE_BYTES
+        if self.cluster_k > 1 and staged > self.stages * self.stage_bytes(itemsize):
+            return "a cluster that splits K needs stages enough to hold a tile's float32 sums"
+        return None

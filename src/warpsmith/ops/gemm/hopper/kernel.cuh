@@ -1,0 +1,203 @@
+// The Hopper GEMM: persistent, warp-specialised, and in clusters that share their loads.
+//
+// One block stays on each SM and walks its part of the work. The producer, `produce`, keeps a ring of shared-memory
+// stages full by TMA, and runs ahead into the next tile while this one is stored. Consumer warpgroups, `consume`, drain
+// the ring with asynchronous wgmma. There are three ways to arrange them:
+//
+// - single: one warpgroup, for small tiles.
+// - cooperative: two, each with half the rows of a large tile, which has the least traffic from L2.
+// - pingpong: two that take tiles in turn, so one's whole epilogue runs while the other has the tensor cores.
+//
+// wgmma's M is always 64, while its N is any multiple of 8, so a tile can be cut to make a whole number of waves.
+// Usually A is the M operand and B the N operand. With SWAP (swap-AB) they change places, and the tile is computed
+// transposed. source.py writes the constants that this file is compiled with, and the wgmma for their N.
+#include "join.cuh"
+#include "operand.cuh"
+
+using Epilogue = EPILOGUE;
+
+constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : 2;
+constexpr int MMA_K = 32 / sizeof(Element);
+
+struct Arguments {
+  Operand m, n;
+  Schedule schedule;
+  float alpha;
+  Workspace workspace;
+  Epilogue epilogue;
+};
+
+struct Stage {
+  OperandTile<MMA_M, M_ALONG_K> m;
+  OperandTile<MMA_N, N_ALONG_K> n;
+};
+
+struct Shared {
+  Subtile<Epilogue::Staged> staging[GROUPS][BUFFERS];
+  Stage stages[STAGES];
+  Barrier full[STAGES];   // completes when a stage's bytes have landed
+  Barrier empty[STAGES];  // completes when every block that shares loads with this one has read its own stage
+  Barrier turns[2];       // for pingpong: barrier i completes when consumer i may begin its next tile
+};
+
+// A place in the ring. Each lap flips the barriers' phase.
+struct Cursor {
+  unsigned slot = 0, lap = 0;
+
+  __device__ __forceinline__ void next() {
+    if (++slot == STAGES) slot = 0, ++lap;
+  }
+
+  __device__ __forceinline__ void skip(unsigned steps) {
+    lap += (slot + steps) / STAGES;
+    slot = (slot + steps) % STAGES;
+  }
+};
+
+// The blocks of a cluster that need the same tiles of an operand. They take turns, a step each, to load it for all.
+// So the tile need not divide among them, and the same code serves every shape of cluster.
+struct Sharers {
+  int count, turn;  // it is this block's turn at 0
+  uint16_t blocks;  // 0 if this one is alone
+
+  // Their ranks are `stride` apart, and this block is at `index` among them.
+  __device__ __forceinline__ Sharers(int count, int index, int stride) : count(count), turn(index), blocks(0) {
+#pragma unroll 1
+    for (int i = 0; i < count && count > 1; ++i) blocks |= 1 << cluster_rank() + (i - index) * stride;
+  }
+
+  __device__ __forceinline__ bool take_turn() {
+    const bool is_mine = turn == 0;
+    turn = (is_mine ? count : turn) - 1;
+    return is_mine;
+  }
+};
+
+__device__ __forceinline__ void produce(const Arguments& arguments, Shared& shared) {
+  const dim3 blocks = blocks_of_cluster(), block = block_in_cluster();
+  Sharers of_m(blocks.y, block.y, blocks.x), of_n(blocks.x, block.x, 1);
+  Cursor cursor;
+  Work work = arguments.schedule.find(0);
+  wait_for_previous_kernel();
+  for (int round = 1; work.steps; work = arguments.schedule.find(round++)) {
+#pragma unroll 1
+    for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.next()) {
+      Stage& stage = shared.stages[cursor.slot];
+      Barrier& full = shared.full[cursor.slot];
+      shared.empty[cursor.slot].wait(cursor.lap - 1);
+      full.expect((MMA_M + MMA_N) * TILE_K * sizeof(Element));
+      if (of_m.take_turn()) stage.m.load(arguments.m, work.batch, work.m.start, step * TILE_K, full, of_m.blocks);
+      if (of_n.take_turn()) stage.n.load(arguments.n, work.batch, work.n.start, step * TILE_K, full, of_n.blocks);
+    }
+  }
+  // The barriers must outlive the other blocks' arrivals.
+#pragma unroll 1
+  for (int i = 0; i < STAGES && blocks_sharing_loads() > 1; ++i, cursor.next())
+    shared.empty[cursor.slot].wait(cursor.lap - 1);
+}
+
+// The main loop. It returns with its last step still in flight.
+template <typename Release>
+__device__ __forceinline__ void multiply(Accumulators& sums, Shared& shared, Cursor& cursor, int steps, int first_row,
+                                         Release release_previous) {
+  int step = 0;
+#pragma unroll 1
+  do {  // a path around the loop would make ptxas serialise every wgmma in it
+    const Stage& stage = shared.stages[cursor.slot];
+    shared.full[cursor.slot].wait(cursor.lap);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < TILE_K; k += MMA_K)
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part)
+        wgmma(sums[part], stage.m.describe(first_row + 64 * part, k), stage.n.describe(0, k));
+    wgmma_commit();
+    // One step stays in flight, so the tensor cores never idle. The one before it has read its stage.
+    wgmma_wait<1>();
+    if (step > 0) release_previous();
+    cursor.next();
+  } while (++step < steps);
+}
+
+__device__ __forceinline__ void consume(const Arguments& arguments, Shared& shared, int group) {
+  constexpr bool PINGPONG = CONSUMERS == Consumers::pingpong;
+  const Schedule& schedule = arguments.schedule;
+  const int first_row = CONSUMERS == Consumers::cooperative ? group * 64 * PARTS : 0;
+  const int lane = threadIdx.x % WARP, plane = blocks_sharing_loads();
+  Cursor cursor;
+  const auto release_previous = [&] {  // a lane for each block
+    Barrier& empty = shared.empty[(cursor.slot ? cursor.slot : STAGES) - 1];
+    if (lane < plane) empty.arrive_in_block(blockIdx.z * plane + lane);
+  };
+
+  wait_for_previous_kernel();
+  for (int round = 0;; ++round) {
+    // Prologue.
+    const Work work = schedule.find(round);
+    if (!work.steps) break;
+    if (PINGPONG && round % 2 != group) {
+      cursor.skip(work.steps);
+      continue;
+    }
+    const Box box = box_of(schedule, work, first_row);
+    arguments.epilogue.prefetch(box);
+    Accumulators sums = {};
+    // Waiting on the ring any earlier could mistake an older lap's phase for this one's.
+    if (PINGPONG) shared.turns[group].wait(round / 2 - 1 + group);
+
+    // Main loop.
+    multiply(sums, shared, cursor, work.steps, first_row, release_previous);
+    if (PINGPONG && lane == 0) shared.turns[1 - group].arrive();
+    for (auto& part : sums) wgmma_finish(part);
+    release_previous();
+
+    // Epilogue.
+    const int top = work.m.start + first_row, left = work.n.start;
+    if constexpr (JOIN == Join::cluster) {
+      if (GROUPS > 1) asm volatile("bar.sync 3, %0;" ::"n"(GROUPS * WARPGROUP) : "memory");  // both have left the ring
+      auto* subtiles = reinterpret_cast<Subtile<float>*>(shared.stages) + group * PARTS * Subtile<float>::COUNT;
+      return join_cluster(sums, arguments.alpha, arguments.epilogue, box, top, left, subtiles);
+    }
+    if constexpr (JOIN == Join::stream) {
+      const int worker = __clusterIdx().x;
+      if (work.first_step + work.steps < schedule.steps) {
+        arguments.workspace.send(sums, worker);
+        continue;
+      }
+#pragma unroll 1
+      for (int other = work.first_worker; other < worker; ++other) arguments.workspace.add(sums, other);
+    }
+    store_tile(sums, arguments.alpha, arguments.epilogue, box, top, left, shared.staging[group], group);
+  }
+  if (sizeof(Epilogue) == 128) tma_store_wait<0>();
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __grid_constant__ Arguments arguments) {
+  // The shuffle makes the compiler keep the address, which it would otherwise work out again in every step.
+  const uint32_t address = __shfl_sync(ALL_LANES, shared_address(dynamic_shared<Shared>()), 0);
+  Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(address));
+  const int group = warpgroup_index(), plane = blocks_sharing_loads();
+  if (is_elected(0))
+    for (Barrier& full : shared.full) full.init(1);
+  if (is_elected(1))
+    for (Barrier& empty : shared.empty) empty.init(plane * (CONSUMERS == Consumers::cooperative ? 8 : 4));
+  if (is_elected(2)) {
+    arguments.m.prefetch_map();
+    arguments.n.prefetch_map();
+    for (Barrier& turn : shared.turns) turn.init(4);
+  }
+  // The barriers are ready in every block that this one will signal. Their own fence has released them.
+  __syncthreads();
+  if (plane > 1) {
+    cluster_arrive_relaxed();
+    cluster_wait();
+  }
+
+  if (group == GROUPS) {
+    if (GROUPS > 1) shrink_registers<24>();
+    if (is_elected(4 * GROUPS)) produce(arguments, shared);
+  } else {
+    if (GROUPS > 1) grow_registers<240>();
+    consume(arguments, shared, group);
+  }
+}

@@ -1,0 +1,153 @@
+// Takes a warpgroup's sums from wgmma's layout to the epilogue's, through shared memory, a subtile at a time.
+//
+// Staging a whole tile would take the room of a pipeline stage or more. A subtile takes 8 KiB.
+#pragma once
+
+#include <warpsmith/wgmma.cuh>
+
+#include "epilogue.cuh"
+
+// A warpgroup's part of a tile, as PARTS results of wgmma of 64 rows each. Of each 8 columns, a lane holds two
+// neighbours in row lane / 4 of its warp's 16, and the two that are 8 rows below.
+using Accumulators = float[PARTS][MMA_N / 2];
+
+__device__ __forceinline__ void sync_warpgroup(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(WARPGROUP) : "memory");
+}
+
+// The sums times alpha, in the type that they are staged in. Rounding them all first frees half of their registers.
+template <typename T>
+struct Fragments {
+  static constexpr int COUNT = MMA_N / 2 * sizeof(T) / 4;
+  uint32_t words[PARTS][COUNT];
+
+  __device__ __forceinline__ Fragments(const Accumulators& sums, float alpha) {
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        if constexpr (Float16<T>) words[part][i] = pack<T>(alpha * sums[part][2 * i], alpha * sums[part][2 * i + 1]);
+        else words[part][i] = __float_as_uint(alpha * sums[part][i]);
+      }
+  }
+};
+
+// 64 x SIDE of the sums, laid out as the result is: with SWAP, that is transposed.
+template <typename T>
+struct alignas(1024) Subtile {
+  static constexpr int SIDE = 128 / sizeof(T), COUNT = ceil_div(MMA_N, SIDE);  // in each part
+  static constexpr int ROWS = SWAP ? SIDE : 64, COLS = SWAP ? 64 : SIDE;
+  char bytes[64 * 128];
+
+  // The 16-byte chunks of each 128 bytes are permuted, such that no access below has a bank conflict.
+  __device__ __forceinline__ T* at(unsigned row, unsigned col) {
+    const unsigned offset = (row * COLS + col) * sizeof(T), line = offset / 128;
+    const unsigned pattern = Float16<T> ? line % 8 : (line ^ line / 4) % 4 * 2 + line % 2;
+    return reinterpret_cast<T*>(bytes + (offset ^ pattern * 16));
+  }
+
+  // Writes the columns from `first` on, 32 bytes of each row at a time. Beyond the tile, it repeats the last.
+  __device__ __forceinline__ void write(const uint32_t (&words)[Fragments<T>::COUNT], int first) {
+    const unsigned lane = threadIdx.x % WARP, top = threadIdx.x / WARP % 4 * 16;
+#pragma unroll
+    for (int x = 0; x < SIDE; x += SIDE / 4) {
+      uint32_t own[4];
+      for (int i = 0; i < 4; ++i) own[i] = words[at_most((first + x) * sizeof(T) / 8 + i, Fragments<T>::COUNT - 1)];
+      if constexpr (Float16<T>) {
+        if (SWAP) stmatrix<true>(at(x + lane / 16 * 8 + lane % 8, top + (lane & 8)), own);
+        else stmatrix(at(top + lane % 16, x + lane / 16 * 8), own);
+      } else {
+        for (int i = 0; i < 4; i += 2) {
+          const unsigned row = top + 4 * i + lane / 4, col = x + lane % 4 * 2;
+          if (SWAP) *as_words(at(col, row)) = own[i], *as_words(at(col + 1, row)) = own[i + 1];
+          else store(as_words(at(row, col)), Vector<uint32_t, 2>{own[i], own[i + 1]});
+        }
+      }
+    }
+  }
+
+  // Writes subtile `index`, which is from FIRST to before END. Registers cannot be indexed, so branches pick them.
+  template <int FIRST, int END>
+  __device__ __forceinline__ void write_one(const Fragments<T>& fragments, int index) {
+    constexpr int MIDDLE = (FIRST + END) / 2;
+    if constexpr (END - FIRST == 1) write(fragments.words[FIRST / COUNT], FIRST % COUNT * SIDE);
+    else if (index < MIDDLE) write_one<FIRST, MIDDLE>(fragments, index);
+    else write_one<MIDDLE, END>(fragments, index);
+  }
+
+  __device__ __forceinline__ Values<T> read(int row, int col) {
+    Values<T> values;
+    if constexpr (WIDTH == 1) values.at[0] = *at(row, col);
+    else
+      for (int i = 0; i < Values<T>::BYTES / 16; ++i) values.words[i] = load<4>(as_words(at(row, col + 4 * i)));
+    return values;
+  }
+};
+
+// The part of the result that a warpgroup's rows from `first_row` of the tile fall in.
+__device__ __forceinline__ Box box_of(const Schedule& schedule, const Work& work, int first_row) {
+  const int top = at_least(work.m.start + first_row, work.m.own), left = work.n.own;
+  const int height = at_most(work.m.start + first_row + 64 * PARTS, schedule.m_size) - top;
+  const int width = at_most(work.n.start + MMA_N, schedule.n_size) - left;
+  if (height <= 0 || width <= 0) return {};
+  return SWAP ? Box{{work.slab, left, top}, width, height} : Box{{work.slab, top, left}, height, width};
+}
+
+// Calls the epilogue on what `box` has of the subtile at (top, left) along the M and the N operand.
+template <typename Subtile, typename Epilogue, typename Read>
+__device__ __forceinline__ void apply(const Epilogue& epilogue, const Box& box, int top, int left, Read read) {
+  constexpr int ACROSS = Subtile::COLS / WIDTH, DOWN = WARPGROUP / ACROSS;  // threads
+  constexpr int PASSES = ceil_div(SWAP ? at_most(Subtile::ROWS, MMA_N) : 64, DOWN);
+  constexpr int AT_ONCE = at_most(PASSES & -PASSES, WIDTH == 1 ? 8 : 4);
+  const int x = threadIdx.x % ACROSS * WIDTH, col = (SWAP ? top : left) + x;
+  const auto place = [&](int y) {
+    const int row = (SWAP ? left : top) + y;
+    const bool is_inside = unsigned(row - box.corner.row) < box.rows & unsigned(col - box.corner.col) < box.cols;
+    return Place{box.corner.batch, row, col, is_inside};
+  };
+#pragma unroll 1
+  for (int done = 0; done < PASSES; done += AT_ONCE) {
+    const int y = done * DOWN + threadIdx.x % WARPGROUP / ACROSS;
+    typename Epilogue::Inputs inputs[AT_ONCE];
+    Values<typename Epilogue::Staged> values[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) inputs[i] = epilogue.fetch(place(y + i * DOWN));
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) values[i] = read(y + i * DOWN, x);
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) epilogue.apply(values[i], inputs[i], place(y + i * DOWN));
+  }
+}
+
+// The loop is rolled, so that the epilogue's code exists once.
+// With two buffers, one barrier a subtile is enough: whoever has passed it has also read the subtile before.
+template <typename Epilogue, typename Subtile>
+__device__ __forceinline__ void store_tile(const Accumulators& sums, float alpha, const Epilogue& epilogue,
+                                           const Box& box, int top, int left, Subtile (&buffers)[BUFFERS], int group) {
+  constexpr int COUNT = Subtile::COUNT, SIDE = Subtile::SIDE;
+  const Fragments<typename Epilogue::Staged> fragments(sums, alpha);
+  if constexpr (requires { Epilogue::TMA; }) {
+#pragma unroll
+    for (int i = 0; i < PARTS * COUNT; ++i) {
+      Subtile& subtile = buffers[i % BUFFERS];
+      const int part = i / COUNT, from = at_most(i % COUNT * SIDE, MMA_N - Subtile::SIDE);
+      const bool leader = threadIdx.x % WARPGROUP == 0;
+      if (leader) { if (i == 0) tma_store_wait<0>(); else tma_store_wait<BUFFERS - 1>(); }
+      sync_warpgroup(group);
+      subtile.write(fragments.words[part], from);
+      fence_for_tma();
+      sync_warpgroup(group);
+      if (leader) asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               "cp.async.bulk.commit_group;" ::"l"(&epilogue.map), "r"(SWAP ? top + 64 * part : left + from), "r"(SWAP ? left + from : top + 64 * part), "r"(shared_address(&subtile)) : "memory");
+    }
+  } else
+#pragma unroll 1
+  for (unsigned i = 0; i < PARTS * COUNT; ++i) {
+    Subtile& subtile = buffers[i % BUFFERS];
+    if (i == 0 || BUFFERS == 1) sync_warpgroup(group);
+    subtile.template write_one<0, PARTS * COUNT>(fragments, i);
+    sync_warpgroup(group);
+    const auto read = [&](int y, int x) { return subtile.read(y, x); };
+    apply<Subtile>(epilogue, box, top + i / COUNT * 64, left + i % COUNT * SIDE, read);
+  }
+}

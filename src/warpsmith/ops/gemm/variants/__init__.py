@@ -1,0 +1,1 @@
+"""The Hopper GEMMs whose main loops work in registers."""
