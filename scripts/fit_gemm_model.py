@@ -163,7 +163,9 @@ def main(command: str = "", path: str = "") -> None:
     rates = fit(measured)
     behind = regrets(measured, rates)
     mean = math.exp(statistics.fmean(map(math.log, behind)))
-    return print(f"{rates}\nOn {len(behind)} shapes it is {mean - 1:.1%} behind the best, at worst {max(behind) - 1:.1%}")
+    return print(
+        f"{rates}\nOn {len(behind)} shapes it is {mean - 1:.1%} behind the best, at worst {max(behind) - 1:.1%}"
+    )
 
 
 if __name__ == "__main__":
