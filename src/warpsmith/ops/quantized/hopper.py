@@ -4,20 +4,24 @@ import contextlib
 
 import torch
 
-from warpsmith.ops._layout.rounding import power_of_two
-from warpsmith.ops.compressed.plan import EXTRA, in_slots_of
-from warpsmith.ops.gemm.problem import A, B, Matrix
+from warpsmith.ops._layout.rounding import ceil_div, power_of_two
+from warpsmith.ops.compressed.plan import EXTRA, as_matrix, in_slots_of
+from warpsmith.ops.gemm.hopper.config import HopperConfig
+from warpsmith.ops.gemm.hopper.layout import Scales, add_linear
+from warpsmith.ops.gemm.problem import A, B, GemmProblem, Matrix
 from warpsmith.ops.gemm.shared.config import VariantConfig, count_tiles, schedule_variations
 from warpsmith.ops.gemm.shared.split_k import in_units
 from warpsmith.ops.gemm.shared.tma import readable, tma_refusal
 from warpsmith.ops.gemm.variants.layout import Arrangement, add_variant
-from warpsmith.ops.quantized.hopper_kernel import mainloop_int8, mainloop_promoted, mainloop_widened
+from warpsmith.ops.quantized.hopper_kernel import mainloop_int8, mainloop_widened
 from warpsmith.ops.quantized.problem import SCALES, QuantizedGemm
 from warpsmith.ops.quantized.scales import is_shared, is_stepped
+from warpsmith.runtime.arguments import Int, Pointer
+from warpsmith.runtime.cuda.kernel import compiler_refusal
 from warpsmith.runtime.device import KIB, Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.problem import Problem
+from warpsmith.runtime.problem import Operand, Problem
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (32, 64), (16, 128), (16, 64))
 _IN_FLIGHT = 96 * KIB  # for each SM. With more, a product that is bound by memory measures slower
@@ -25,11 +29,11 @@ _IN_FLIGHT = 96 * KIB  # for each SM. With more, a product that is bound by memo
 
 class Hopper(Kernel[Problem, VariantConfig]):
     name = "hopper"
-    summary = "Gluon for sm_90: int8 and fp8 wgmma with float32 promotion, or weights widened in registers"
+    summary = "For sm_90: int8 and fp8 wgmma with float32 promotion, or weights widened in registers"
     config_type = VariantConfig
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        return tma_refusal(QuantizedGemm.of(problem).gemm, device)
+        return tma_refusal(QuantizedGemm.of(problem).gemm, device) or compiler_refusal(device)
 
     def configure(self, problem: Problem, device: Device, settings: Settings) -> VariantConfig:
         quantized = QuantizedGemm.of(problem)
@@ -55,13 +59,38 @@ class Hopper(Kernel[Problem, VariantConfig]):
         plan, quantized = Plan(device, EXTRA + len(SCALES)), QuantizedGemm.of(problem)
         a, b = _readable(plan, quantized.gemm.a, A), _readable(plan, quantized.gemm.b.transposed(), B)
         arrangement = _arrangement(quantized, config)
-        loop = (
-            mainloop_widened if quantized.is_weight_only else mainloop_int8 if quantized.is_exact else mainloop_promoted
-        )
-        scales = quantized.scales()[:: -1 if arrangement.swapped else 1]
-        with in_units(plan, quantized.gemm, config) as units:
-            add_variant(plan, loop, a, b, scales, arrangement, units, config)
+        if quantized.is_weight_only or quantized.is_exact:
+            loop = mainloop_widened if quantized.is_weight_only else mainloop_int8
+            scales = quantized.scales()[:: -1 if arrangement.swapped else 1]
+            with in_units(plan, quantized.gemm, config) as units:
+                add_variant(plan, loop, a, b, scales, arrangement, units, config)
+        else:
+            gemm = quantized.gemm
+            promoted = _scales(quantized.a_scale, gemm.m, EXTRA), _scales(quantized.b_scale, gemm.n, EXTRA + 1)
+            add_linear(plan, gemm, _in_clusters(gemm, config, arrangement, device), a, b, promoted)
         return in_slots_of(problem, plan, *SCALES)
+
+
+def _scales(scale: Operand | None, rows: int, slot: int) -> Scales:
+    if scale is None:
+        return Scales("Ones", (0,))
+    flags = f"{is_shared(scale, rows)}, {is_stepped(scale)}".lower()
+    strides = [Int(stride, wide=True) for stride in as_matrix(scale).strides]
+    return Scales(f"Scales<{flags}>", (Pointer(slot, torch.float32), *strides, rows))
+
+
+def _in_clusters(gemm: GemmProblem, config: VariantConfig, arrangement: Arrangement, device: Device) -> HopperConfig:
+    """Pairs of blocks share the loads of B, or else of A, unless an odd tile would cost another wave."""
+    rows, cols = ceil_div(gemm.m, config.tile_m), ceil_div(gemm.n, config.tile_n)
+
+    def waves(rows: int, cols: int) -> int:
+        return ceil_div(gemm.batch * config.split_k * rows * cols, device.sms)
+
+    shares_b = rows > 1 and waves(rows + rows % 2, cols) == waves(rows, cols)
+    shares_a = cols > 1 and waves(rows, cols + cols % 2) == waves(rows, cols) and not shares_b
+    consumers = "single" if arrangement.warpgroups == 1 else "cooperative"
+    settings = config._asdict() | {"cluster_m": 1 + shares_b, "cluster_n": 1 + shares_a}
+    return HopperConfig(tile_k=config.tile_k, consumers=consumers, **settings)
 
 
 def _readable(plan: Plan, matrix: Matrix, slot: int) -> tuple[Matrix, int]:

@@ -1,6 +1,6 @@
 """The main loops of the Hopper GEMM's quantized variants. They run in `gemm/variants/kernel.py`.
 
-Each takes the scales of the M and of the N operand as its extras.
+Each takes the scales of the M and of the N operand as its extras. The loop for fp8 is `gemm/hopper/promoted.cuh`.
 """
 
 from triton.experimental import gluon
@@ -45,38 +45,6 @@ def mainloop_int8(
     if scales[0] is not False:
         accs = scaled(accs, scales, top, left)
     return accs, True
-
-
-@gluon.jit
-def mainloop_promoted(
-    feed: Feed, scales: gl.tuple, work: Work, top: gl.tensor, left: gl.tensor, FIRST_ROW: gl.constexpr
-) -> gl.tuple:
-    """fp8 by fp8, whose accumulator keeps only about 13 bits; and int8 with scales that change along K.
-
-    Each step's result is promoted: CUDA cores scale it and add it in float32, while the other warpgroup has the tensor
-    cores. The parts of the N operand take turns in `step_acc`, which leaves registers for a tile of 128 x 256.
-    """
-    PARTS: gl.constexpr = len(feed.n_operand)
-    step_acc = zero_accumulator(feed.n_operand[0], ROWS)
-    accs = (step_acc,) * PARTS
-    if feed.m_operand.descriptor.dtype == gl.int8:
-        step_acc = step_acc.to(gl.int32)
-    scales_next = step_scales(accs, scales, top, left, work.first_step)
-    for k in range(work.steps):
-        scales_now = scales_next  # loaded a step ahead, to hide the latency
-        next_step = work.first_step + gl.minimum(k + 1, work.steps - 1)
-        scales_next = step_scales(accs, scales, top, left, next_step)
-        slot = receive(feed.pipeline.ring, feed.step + k)
-        updated = ()
-        for i in gl.static_range(PARTS):
-            b = n_tile(feed, slot, i).permute((1, 0))
-            issued = hopper.warpgroup_mma(m_tile(feed, slot, FIRST_ROW), b, step_acc, use_acc=False, is_async=True)
-            step_acc = hopper.warpgroup_mma_wait(0, deps=[issued])
-            if i == PARTS - 1:
-                release(feed.pipeline.ring, feed.step + k)
-            updated += (accs[i] + step_acc.to(gl.float32) * (scales_now[0] * scales_now[1 + i]),)
-        accs = updated
-    return scaled(accs, scales, top, left), True
 
 
 @gluon.constexpr_function

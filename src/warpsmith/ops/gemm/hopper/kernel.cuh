@@ -13,8 +13,10 @@
 // transposed. source.py writes the constants that this file is compiled with, and the wgmma for their N.
 #include "join.cuh"
 #include "operand.cuh"
+#include "promoted.cuh"
 
 using Epilogue = EPILOGUE;
+using Scaling = SCALING;
 
 constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : 2;
 constexpr int MMA_K = 32 / sizeof(Element);
@@ -24,6 +26,7 @@ struct Arguments {
   Schedule schedule;
   float alpha;
   Workspace workspace;
+  Scaling scaling;
   Epilogue epilogue;
 };
 
@@ -96,10 +99,9 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared& shar
     shared.empty[cursor.slot].wait(cursor.lap - 1);
 }
 
-// The main loop. It returns with its last step still in flight.
-template <typename Release>
-__device__ __forceinline__ void multiply(Accumulators& sums, Shared& shared, Cursor& cursor, int steps, int first_row,
-                                         Release release_previous) {
+// The main loop. It calls `on_issued` while its last step is still in flight.
+__device__ __forceinline__ void multiply(const Unscaled&, auto& sums, Shared& shared, Cursor& cursor, const Work& work,
+                                         int first_row, auto release_previous, auto on_issued) {
   int step = 0;
 #pragma unroll 1
   do {  // a path around the loop would make ptxas serialise every wgmma in it
@@ -110,13 +112,16 @@ __device__ __forceinline__ void multiply(Accumulators& sums, Shared& shared, Cur
     for (int k = 0; k < TILE_K; k += MMA_K)
 #pragma unroll
       for (int part = 0; part < PARTS; ++part)
-        wgmma(sums[part], stage.m.describe(first_row + 64 * part, k), stage.n.describe(0, k));
+        wgmma(sums[part], stage.m.describe(first_row + 64 * part, k), stage.n.describe(0, k), true);
     wgmma_commit();
     // One step stays in flight, so the tensor cores never idle. The one before it has read its stage.
     wgmma_wait<1>();
     if (step > 0) release_previous();
     cursor.next();
-  } while (++step < steps);
+  } while (++step < work.steps);
+  on_issued();
+  for (auto& part : sums) wgmma_finish(part);
+  release_previous();
 }
 
 __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shared, int group) {
@@ -146,10 +151,9 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     if (PINGPONG) shared.turns[group].wait(round / 2 - 1 + group);
 
     // Main loop.
-    multiply(sums, shared, cursor, work.steps, first_row, release_previous);
-    if (PINGPONG && lane == 0) shared.turns[1 - group].arrive();
-    for (auto& part : sums) wgmma_finish(part);
-    release_previous();
+    multiply(arguments.scaling, sums, shared, cursor, work, first_row, release_previous, [&] {
+      if (PINGPONG && lane == 0) shared.turns[1 - group].arrive();
+    });
 
     // Epilogue.
     const int top = work.m.start + first_row, left = work.n.start;

@@ -1,7 +1,7 @@
 """Lays out the launches of the Hopper GEMM: any copies, the matmul, and any sum over slices of K."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -60,14 +60,33 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
         plan = Plan(device, SLOTS)
         a = readable(plan, problem.a, A, "a", problem.tf32)
         b = readable(plan, problem.b.transposed(), B, "b", problem.tf32)
-        slices = _slices(problem, config)
-        if slices == 1 or config.join == "cluster":
-            add_hopper(plan, problem, config, a, b, linear_epilogue(problem, OUT), Scalar(ALPHA))
-        else:
-            product, slot = split_k.partial_sums(plan, problem, slices)
-            add_hopper(plan, product._replace(n=problem.n), config, a, b, linear_epilogue(product, slot), Scalar(ALPHA))
-            split_k.sum_slices(plan, problem, slices, slot, product.out.row)
+        add_linear(plan, problem, config, a, b)
         return plan
+
+
+class Scales(NamedTuple):
+    """Those of an 8-bit operand, as promoted.cuh takes them."""
+
+    type: str
+    members: tuple[Any, ...]
+
+
+def add_linear(
+    plan: Plan,
+    problem: GemmProblem,
+    config: HopperConfig,
+    a: tuple[Matrix, int],
+    b: tuple[Matrix, int],
+    scales: tuple[Scales, Scales] | None = None,
+) -> None:
+    """Adds the matmul with the problem's own epilogue, and any second kernel of split-K."""
+    slices = _slices(problem, config)
+    if slices == 1 or config.join == "cluster":
+        add_hopper(plan, problem, config, a, b, linear_epilogue(problem, OUT), Scalar(ALPHA), scales)
+    else:
+        product, slot = split_k.partial_sums(plan, problem, slices)
+        add_hopper(plan, problem, config, a, b, linear_epilogue(product, slot), Scalar(ALPHA), scales)
+        split_k.sum_slices(plan, problem, slices, slot, product.out.row)
 
 
 def add_hopper(
@@ -78,6 +97,7 @@ def add_hopper(
     b: tuple[Matrix, int],
     epilogue: Epilogue,
     alpha: Scalar,
+    scales: tuple[Scales, Scales] | None = None,
 ) -> None:
     """Adds the matmul. Each operand comes with its slot, has K along its columns, and is one that TMA can read."""
     swap, slices = config.swapped, _slices(problem, config)
@@ -87,6 +107,9 @@ def add_hopper(
     cluster = (cluster_m, cluster_n, slices if join == "cluster" else 1)
     m_size, m_last = _extent(m_operand[0], config.mma_m, epilogue.width if swap else 1)
     n_size, n_last = _extent(n_operand[0], config.mma_n, 1 if swap else epilogue.width)
+    if scales:  # a tile must not move off its blocks of scales
+        m_last, n_last = m_size, n_size
+        scales = (scales[1], scales[0]) if swap else scales
 
     # A cluster's tiles are a patch. Workers take a patch each, a wave at a time.
     patches = ceil_div(m_size, config.mma_m * cluster_m), ceil_div(n_size, config.mma_n * cluster_n)
@@ -112,12 +135,15 @@ def add_hopper(
     ring_bytes = config.stages * config.stage_bytes(problem.a.dtype.itemsize)
     spare_subtiles = (plan.device.shared_bytes - BARRIER_BYTES - ring_bytes) // SUBTILE_BYTES
     constants = Constants(
-        element=problem.a.dtype,
+        m_dtype=m_operand[0].dtype,
+        n_dtype=n_operand[0].dtype,
         consumers=config.consumers,
         join=join,
         epilogue=epilogue.type,
+        scaling=f"Promoted<{scales[0].type}, {scales[1].type}>" if scales else "Unscaled",
         mma_m=config.mma_m,
         mma_n=config.mma_n,
+        wgmma_n=min(config.mma_n, 128) if scales else config.mma_n,
         tile_k=config.tile_k,
         parts=config.rows // 64,
         stages=config.stages,
@@ -129,10 +155,11 @@ def add_hopper(
         n_along_k=n_operand[0].row_major,
         batched=batched,
     )
+    scaling = tuple([one.members for one in scales]) if scales else (0,)
     launch = Launch(
         program(constants),
         (workers * cluster[0], *cluster[1:]),
-        Struct((*operands, schedule, alpha, workspace, epilogue.members)),
+        Struct((*operands, schedule, alpha, workspace, scaling, epilogue.members)),
         is_dependent=True,
         block=(constants.threads, 1, 1),
         shared_bytes=ring_bytes + config.warpgroups * constants.buffers * SUBTILE_BYTES + BARRIER_BYTES,

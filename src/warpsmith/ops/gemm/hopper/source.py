@@ -9,18 +9,28 @@ import torch
 from warpsmith.runtime.cuda.program import CudaProgram
 
 C_TYPES = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
-_PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "tf32"}
+_PTX_TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "tf32",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.int8: "s8",
+}
 
 
 class Constants(NamedTuple):
     """All that decides the compiled code. The kernel knows the numbers and flags by these names, in capitals."""
 
-    element: torch.dtype
+    m_dtype: torch.dtype
+    n_dtype: torch.dtype
     consumers: str
     join: str  # or "none"
     epilogue: str  # a C++ type: see epilogue.cuh
+    scaling: str  # another: see promoted.cuh
     mma_m: int
     mma_n: int
+    wgmma_n: int  # the part of that which one instruction takes
     tile_k: int
     parts: int  # a warpgroup's rows, in 64s
     stages: int
@@ -41,11 +51,13 @@ def program(constants: Constants) -> CudaProgram:
         "using namespace warpsmith;",
         "enum class Consumers { single, cooperative, pingpong };",
         "enum class Join { none, kernel, cluster, stream };",
-        f"using Element = {C_TYPES[constants.element]};",
+        f"using Element = {C_TYPES.get(constants.m_dtype, 'uint8_t')};",
+        f"using Product = {'int' if constants.m_dtype == torch.int8 else 'float'};",
         f"constexpr auto CONSUMERS = Consumers::{constants.consumers};",
         f"constexpr auto JOIN = Join::{constants.join};",
         *(f"constexpr auto {name.upper()} = {str(value).lower()};" for name, value in numbers.items()),
         f"#define EPILOGUE {constants.epilogue}",
+        f"#define SCALING {constants.scaling}",
         _wgmma(constants),
         '#include "kernel.cuh"',
     ]
@@ -54,16 +66,18 @@ def program(constants: Constants) -> CudaProgram:
 
 def _wgmma(constants: Constants) -> str:
     """PTX names every register of the sums, which C++ cannot do for an N that is a parameter."""
-    count = constants.mma_n // 2
-    shape = f"m64n{constants.mma_n}k{32 // constants.element.itemsize}"
-    element = _PTX_TYPES[constants.element]
+    count, itemsize = constants.wgmma_n // 2, constants.m_dtype.itemsize
+    is_integer = constants.m_dtype == torch.int8
+    types = ".".join(["s32" if is_integer else "f32", _PTX_TYPES[constants.m_dtype], _PTX_TYPES[constants.n_dtype]])
     registers = ", ".join(f"%{i}" for i in range(count))
-    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    transposes = "" if element == "tf32" else f", {int(not constants.m_along_k)}, {int(not constants.n_along_k)}"
+    sums = ", ".join(f'"+{"r" if is_integer else "f"}"(sums[{i}])' for i in range(count))
+    signs = "" if is_integer else ", 1, 1"
+    transposes = f", {int(not constants.m_along_k)}, {int(not constants.n_along_k)}" if itemsize == 2 else ""
     return f"""
-__device__ __forceinline__ void wgmma(float (&sums)[{count}], uint64_t m, uint64_t n) {{
-  asm volatile("wgmma.mma_async.sync.aligned.{shape}.f32.{element}.{element}"
-               " {{{registers}}}, %{count}, %{count + 1}, 1, 1, 1{transposes};"
+__device__ __forceinline__ void wgmma(auto& sums, uint64_t m, uint64_t n, bool accumulate) {{
+  asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
+               "  wgmma.mma_async.sync.aligned.m64n{constants.wgmma_n}k{32 // itemsize}.{types}"
+               "  {{{registers}}}, %{count}, %{count + 1}, keep{signs}{transposes}; }}"
                : {sums}
-               : "l"(m), "l"(n));
+               : "l"(m), "l"(n), "r"(int(accumulate)));
 }}"""

@@ -1,6 +1,6 @@
 """The frame of the Hopper GEMMs that work on their operands or sums in registers, in Gluon.
 
-They are fp8, int8, 8-bit weights, and float32 in two halves. A producer warp, `load`, keeps a ring of stages full by
+They are int8, 8-bit weights, and float32 in two halves. A producer warp, `load`, keeps a ring of stages full by
 TMA, and a consumer warpgroup for each 64 rows drains it. With SWAP (swap-AB), B is wgmma's M operand. Gluon's shapes
 are powers of two, so the N operand is a tuple of parts. Each variant brings its own LOOP, the main loop over K:
 

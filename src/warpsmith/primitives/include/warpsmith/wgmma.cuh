@@ -51,11 +51,14 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 // Waits for every group, and keeps the compiler from reading `sums` any earlier.
-template <int COUNT>
-__device__ __forceinline__ void wgmma_finish(float (&sums)[COUNT]) {
+template <typename T, int COUNT>
+__device__ __forceinline__ void wgmma_finish(T (&sums)[COUNT]) {
   wgmma_wait<0>();
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < COUNT; ++i) {
+    if constexpr (same<T, float>) asm volatile("" : "+f"(sums[i])::"memory");
+    else asm volatile("" : "+r"(sums[i])::"memory");
+  }
 }
 
 // The reverse of ldmatrix.
