@@ -132,7 +132,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
   Cursor cursor;
   const auto release_previous = [&] {  // a lane for each block
     Barrier& empty = shared.empty[(cursor.slot ? cursor.slot : STAGES) - 1];
-    if (lane < plane) empty.arrive_in_block(blockIdx.z * plane + lane);
+    if (lane < plane) empty.arrive_in_block(JOIN == Join::cluster ? blockIdx.z * plane + lane : lane);
   };
 
   wait_for_previous_kernel();

@@ -13,6 +13,9 @@ struct Scales {
   int64_t row_stride, step_stride;
   int rows;
 
+  template <bool OF_STEP>
+  static constexpr bool DIFFER = !SHARED && OF_STEP == STEPPED;  // from row to row
+
   __device__ __forceinline__ const float* address(int row, int step) const {
     return base + unsigned(at_most(row, rows - 1)) / (SHARED ? 128 : 1) * row_stride + step * step_stride;
   }
@@ -34,6 +37,8 @@ struct Ones {
   int unused;
 
   template <bool>
+  static constexpr bool DIFFER = false;
+  template <bool>
   __device__ __forceinline__ float at(int, int, int) const { return 1; }
   __device__ __forceinline__ void prefetch(int, int) const {}
 };
@@ -45,26 +50,31 @@ struct Promoted {
   OfM of_m;
   OfN of_n;
 
-  // A thread's scales, of one step or of the sum over all. Those that are equal share a register.
+  // A thread's scales, of one step or of the sum over all.
+  template <bool OF_STEP>
   struct Factors {
-    float rows[PARTS][2], cols[PIECES][WGMMA_N / 4];
+    static constexpr int ROWS = OfM::template DIFFER<OF_STEP> ? 2 : 1;
+    static constexpr int COLS = OfN::template DIFFER<OF_STEP> ? WGMMA_N / 4 : 1;
+    float rows[PARTS][ROWS], cols[PIECES][COLS];
 
     __device__ __forceinline__ float at(int part, int piece, int i) const {
-      return rows[part][i / 2 % 2] * cols[piece][i / 4 * 2 + i % 2];
+      return rows[part][i / 2 % ROWS] * cols[piece][(i / 4 * 2 + i % 2) % COLS];
     }
   };
 
   template <bool OF_STEP>
-  __device__ __forceinline__ Factors load(int top, int left, int step) const {
+  __device__ __forceinline__ Factors<OF_STEP> load(int top, int left, int step) const {
     const int y = threadIdx.x / WARP % 4 * 16 + threadIdx.x % WARP / 4, x = threadIdx.x % 4 * 2;
-    Factors factors;
+    Factors<OF_STEP> factors;
 #pragma unroll
-    for (int i = 0; i < PARTS * 2; ++i)
-      factors.rows[i / 2][i % 2] = of_m.template at<OF_STEP>(top + i / 2 * 64, y + i % 2 * 8, step);
+    for (int part = 0; part < PARTS; ++part)
+#pragma unroll
+      for (int i = 0; i < factors.ROWS; ++i)
+        factors.rows[part][i] = of_m.template at<OF_STEP>(top + part * 64, y + i * 8, step);
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece)
 #pragma unroll
-      for (int i = 0; i < WGMMA_N / 4; ++i)
+      for (int i = 0; i < factors.COLS; ++i)
         factors.cols[piece][i] = of_n.template at<OF_STEP>(left + piece * WGMMA_N, i / 2 * 8 + x + i % 2, step);
     return factors;
   }
