@@ -55,7 +55,7 @@ def roles(kernel, file, call="gl.warp_specialize("):
 
 def test_the_two_known_kinds_pass(racecheck):
     log = log_of(
-        roles("gemm_hopper", "gemm/hopper/kernel.py", 'if CONSUMERS == "single"'),
+        roles("gemm_variant", "gemm/variants/kernel.py", "if m_operand.ROWS == ROWS"),
         roles("conv_hopper", "conv/hopper/kernel.py"),
         roles("gemm_grouped_weights_hopper", "grouped/hopper_kernel.py"),
         roles("attention_hopper_backward", "attention/hopper/backward.py"),

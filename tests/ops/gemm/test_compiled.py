@@ -20,14 +20,13 @@ def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
     return {binary.name: binary for binary in binaries}
 
 
-@pytest.mark.parametrize(
-    ("tile_m", "tile_n", "step_bytes", "consumers"), under_each_triton(TILES, TILES[1], TILES[6], TILES[-1])
-)
+@pytest.mark.parametrize(("consumers", "mma_m", "sides", "step_bytes"), TILES)
+@pytest.mark.parametrize("join", ["kernel", "stream"])
 @pytest.mark.slow
-def test_every_hopper_tile(tile_m, tile_n, step_bytes, consumers):
-    kernel = f"hopper:tile_m={tile_m},tile_n={tile_n},tile_k={step_bytes // 2},consumers={consumers},split_k=1"
-    binary = compile_call(*META.factors(4096, 4096, 4096, "nt"), kernel=kernel)["gemm_hopper"]
-    for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"):
+def test_the_widest_hopper_tiles(consumers, mma_m, sides, step_bytes, join):
+    settings = f"tile_m={mma_m},tile_n={sides[0]},tile_k={step_bytes // 2},consumers={consumers},split_k=1,join={join}"
+    binary = compile_call(*META.factors(4096, 4096, 4096, "nt"), kernel=f"hopper:{settings}")["gemm_hopper"]
+    for instruction in ("HGMMA", "UTMALDG.2D.MULTICAST", "STSM"):
         assert instruction in binary.sass
 
 
@@ -66,7 +65,7 @@ def test_ordinary_calls_on_an_h100(shape, layout, dtype, options, launches):
 
 def test_batches_with_several_axes():
     q = META.randn(4, 1024, 8, 256).transpose(1, 2)
-    assert "UTMALDG.4D" in compile_call(q, q.mT)["gemm_hopper"].sass
+    assert "UTMALDG.5D" in compile_call(q, q.mT)["gemm_hopper"].sass
 
 
 @pytest.mark.parametrize("arch", KNOWN_GPUS)

@@ -12,7 +12,6 @@ from support import BF16, FP16, FP32, GEMM, assert_product
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check
 from warpsmith.ops.elementwise.activations import ACTIVATIONS
-from warpsmith.ops.gemm.hopper.choice import TILES
 from warpsmith.runtime.spec import Call
 
 LAYOUTS = ["nn", "nt", "tn", "tt"]
@@ -73,14 +72,6 @@ def test_attention_heads_need_no_copy(target):
     q, k = (target.randn(2, 40, 3, 32).transpose(1, 2) for _ in "qk")
     target.check(q, k.mT)
     assert ws.explain(ws.gemm, q, k.mT, kernel=target.kernel).copies == ()
-
-
-@pytest.mark.races
-@pytest.mark.parametrize("consumers", ["single", "cooperative", "pingpong"])
-@pytest.mark.parametrize("n", [136, 135], ids=["tma", "pointers"])
-def test_each_arrangement_of_warps(hopper, consumers, n):
-    hopper = hopper.using(f"tile_m=128,tile_n=64,tile_k=64,stages=2,consumers={consumers},split_k=1")
-    hopper.check(*hopper.factors(136, n, 320, "nt"), bias=hopper.randn(n))
 
 
 @pytest.mark.races
@@ -155,17 +146,6 @@ def test_tf32_rounds_its_inputs_to_nearest(target):
     a = torch.full((64, 64), 1 + 2**-10 - 2**-13, device=target.place)
     result = target.gemm(a, torch.eye(64, device=target.place), precision="tf32")
     assert result.unique().tolist() == [1 + 2**-10]
-
-
-@pytest.mark.parametrize(("tile_m", "tile_n", "step_bytes", "consumers"), TILES)
-@pytest.mark.parametrize("variant", ["plain", "transposed", "unaligned", "tf32", "split"])
-def test_every_hopper_tile_over_several_waves(hopper, tile_m, tile_n, step_bytes, consumers, variant):
-    tile_k = step_bytes // (4 if variant == "tf32" else 2)
-    settings = f"tile_m={tile_m},tile_n={tile_n},tile_k={tile_k},consumers={consumers}"
-    hopper = hopper.using(f"{settings},split_k={3 if variant == 'split' else 1}")
-    m, n, k = 20 * tile_m + 8, 20 * tile_n + 8 + (variant == "unaligned"), 7 * tile_k + 8
-    a, b = hopper.factors(m, n, k, "tn" if variant == "transposed" else "nt", FP32 if variant == "tf32" else BF16)
-    hopper.check(a, b, bias=hopper.randn(n) if variant != "plain" else None, precision="tf32")
 
 
 @st.composite

@@ -13,9 +13,11 @@ from support import assert_right
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check
-from warpsmith.ops.gemm.hopper import kernel as hopper_kernel
-from warpsmith.ops.gemm.hopper import layout as hopper
-from warpsmith.ops.gemm.hopper import store as hopper_store
+from warpsmith.ops.gemm.variants import kernel as variant_kernel
+from warpsmith.ops.gemm.variants import layout as variant_layout
+from warpsmith.ops.gemm.variants import store as variant_store
+from warpsmith.ops.quantized import hopper as quantized_hopper
+from warpsmith.ops.quantized import hopper_kernel
 from warpsmith.primitives import ring
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import CPU, SMALL_H100
@@ -150,6 +152,7 @@ def test_a_hopper_lesson_without_its_proxy_fence():
 def changed_copy(module, folder, old, new):
     text = inspect.getsource(module)
     assert text.count(old) == 1
+    folder.mkdir(exist_ok=True)
     (path := folder / Path(module.__file__).name).write_text(text.replace(old, new))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
@@ -161,17 +164,19 @@ def changed_copy(module, folder, old, new):
     ("module", "function", "old", "message"),
     [
         (ring, "receive", "mbarrier.wait(ring.full.index(slot), step // STAGES & 1)", "races on shared memory"),
-        (hopper_kernel, None, "accs = wait_wgmma(accs, 0)", "wgmma.wait_group is missing|waited for the wgmma"),
-        (hopper_store, "store", "tma.store_wait(BUFFERS - 1)", "waited for the TMA store"),
+        (variant_kernel, "mainloop_dense", "accs = wait_wgmma(accs, 0)", "wait_group is missing|waited for the wgmma"),
+        (variant_store, "store", "tma.store_wait(BUFFERS - 1)", "waited for the TMA store"),
     ],
     ids=["mbarrier-wait", "wgmma-wait", "store-wait"],
 )
 def test_a_line_removed_from_the_gluon_gemm(module, function, old, message, tmp_path, monkeypatch):
     changed = changed_copy(module, tmp_path, old, "pass  #")
-    kernel = changed if function is None else changed_copy(hopper_kernel, tmp_path, "Both operands", "Both")
-    if function:
-        setattr(kernel, function, getattr(changed, function))
-    monkeypatch.setattr(hopper, "gemm_hopper", kernel.gemm_hopper)
+    kernel = changed_copy(variant_kernel, tmp_path / "whole", "Both operands", "Both")
+    loops = changed_copy(hopper_kernel, tmp_path / "whole", "int8 by int8", "")
+    setattr(kernel, function, getattr(changed, function))
+    loops.mainloop_dense = kernel.mainloop_dense
+    monkeypatch.setattr(variant_layout, "gemm_variant", kernel.gemm_variant)
+    monkeypatch.setattr(quantized_hopper, "mainloop_int8", loops.mainloop_int8)
     assert_gemm_faults(message)
 
 
@@ -194,5 +199,5 @@ def test_a_fence_or_a_barrier_removed_from_the_gluon_gemms_ptx(instruction, mess
 
 def assert_gemm_faults(message):
     with emulating(dataclasses.replace(SMALL_H100)):  # a new device has no plans yet
-        fault = verdict("gemm", "hopper", (200, 272, 1200), "bf16").fault
+        fault = verdict("gemm_quantized", "hopper", (300, 520, 1200), "int8").fault
     assert re.match(rf"faulted at \w+\.py:\d+: thread \(\d+, 0, 0\) of block .*({message})", fault)

@@ -1,0 +1,106 @@
+"""The Hopper GEMM's tiles, clusters and ways to split K: as PTX in the emulator, and on a GPU."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+from support import BF16, FP16, FP32, Target, assert_product, plan_of
+
+from warpsmith.ops.gemm.hopper.choice import TILES
+from warpsmith.runtime.device import SMALL_H100
+from warpsmith.runtime.dispatch import emulating
+
+# Enough for a cluster of eight, and so few that small problems take several waves.
+TEN_SMS = dataclasses.replace(SMALL_H100, sms=10)
+EMULATED = pytest.param("cpu", marks=pytest.mark.slow, id="emulated")
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")
+SPREADS = [
+    "cluster_m=1,cluster_n=1,split_k=1,join=kernel",
+    "cluster_m=2,cluster_n=1,split_k=1,join=kernel",
+    "cluster_m=2,cluster_n=4,split_k=1,join=kernel",
+    "cluster_m=1,cluster_n=2,split_k=3,join=kernel",
+    "cluster_m=1,cluster_n=1,split_k=3,join=cluster",
+    "cluster_m=2,cluster_n=2,split_k=2,join=cluster",
+    "cluster_m=1,cluster_n=1,split_k=1,join=stream",
+    "cluster_m=1,cluster_n=2,split_k=1,join=stream",
+]
+
+
+@pytest.fixture(params=[EMULATED, ON_GPU])
+def anywhere(request):
+    torch.manual_seed(0)
+    if request.param == "cpu":
+        with emulating(TEN_SMS):
+            yield Target("cpu", "hopper")
+    elif torch.cuda.get_device_capability() == (9, 0):
+        yield Target("cuda", "hopper")
+    else:
+        pytest.skip("needs sm_90")
+
+
+def can_run(consumers, spread):
+    return consumers != "pingpong" or "join=cluster" not in spread
+
+
+@pytest.mark.races
+@pytest.mark.parametrize(
+    ("consumers", "spread"),
+    [(one, spread) for one in ("single", "cooperative", "pingpong") for spread in SPREADS if can_run(one, spread)],
+)
+def test_each_arrangement_of_warps_and_blocks(anywhere, consumers, spread):
+    """Adding in place shows a place that is stored twice, as where the last tiles overlap their neighbours."""
+    target = anywhere.using(f"tile_m=128,tile_n=40,tile_k=64,stages=3,consumers={consumers},{spread}")
+    a, b = target.factors(300, 280, 328, "nt")
+    c = target.randn(300, 280)
+    total = c.clone()
+    target.gemm(a, b, c=total, beta=1, out=total)
+    assert_product(total, a, b, c=c, beta=1)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_configs_on_random_problems(anywhere, seed):
+    draw = random.Random(seed)
+    consumers, mma_m, sides, step_bytes = draw.choice(TILES)
+    tile = draw.sample([mma_m, draw.choice([side for side in sides if side % 16 == 0])], 2)
+    dtype, layout = draw.choice([BF16, FP16, FP32]), draw.choice(["nn", "nt", "tn", "tt"])
+    tile_k = draw.choice([step_bytes // dtype.itemsize, 16, 32])
+    spread = draw.choice([one for one in SPREADS if can_run(consumers, one)])
+    if "join=cluster" in spread:  # its sums need the room of long steps
+        tile_k = step_bytes // dtype.itemsize
+    target = anywhere.using(f"tile_m={tile[0]},tile_n={tile[1]},tile_k={tile_k},consumers={consumers},{spread}")
+
+    unit = draw.choice([1, 8, 8])
+    m, n, k = (unit * draw.randint(1, most // unit) for most in (2 * tile[0] + 40, 2 * tile[1] + 40, 5 * tile_k))
+    a, b = target.factors(m, n, k, layout, dtype)
+    if draw.random() < 0.25:
+        a, b = torch.stack([a, 2 * a]), torch.stack([b, -b])
+    options = [
+        {"bias": target.randn(n)},
+        {"c": target.randn(m, n, dtype=draw.choice([FP32, FP16])), "beta": 0.5, "alpha": 0.3},
+        {"activation": draw.choice(["silu", "gelu", "relu", "gelu_tanh"])},
+        {"out_dtype": FP32},
+    ]
+    target.check(a, b, precision="tf32", **{key: x for one in options if draw.random() < 0.3 for key, x in one.items()})
+
+
+@pytest.mark.parametrize("tiles", [3, 9, 12, 17, 19])
+def test_stream_k_deals_out_any_last_wave(anywhere, tiles):
+    """Few tiles are cut into equal slices, and many into shares that span two tiles."""
+    target = anywhere.using("tile_m=64,tile_n=16,tile_k=64,consumers=single,cluster_m=1,cluster_n=1,join=stream")
+    waves = 1 if target.place == "cpu" else 13
+    a, b = target.factors(64, 16 * tiles * waves, 7 * 64, "nt")
+    assert len(plan_of(a, b, TEN_SMS, kernel=target.kernel).launches) == 2  # the first clears the flags
+    target.check(a, b)
+    assert torch.equal(target.gemm(a, b), target.gemm(a, b))
+
+
+@pytest.mark.parametrize(("consumers", "mma_m", "sides", "step_bytes"), TILES)
+@pytest.mark.parametrize("variant", ["plain", "swapped", "transposed", "unaligned", "tf32"])
+def test_the_widest_tiles_over_several_waves(hopper, consumers, mma_m, sides, step_bytes, variant):
+    tile_m, tile_n = (sides[0], mma_m) if variant == "swapped" else (mma_m, sides[0])
+    tile_k = step_bytes // (4 if variant == "tf32" else 2)
+    hopper = hopper.using(f"tile_m={tile_m},tile_n={tile_n},tile_k={tile_k},consumers={consumers},{SPREADS[1]}")
+    m, n, k = 20 * tile_m + 8, 20 * tile_n + 8 + (variant == "unaligned"), 7 * tile_k + 8
+    a, b = hopper.factors(m, n, k, "tn" if variant == "transposed" else "nt", FP32 if variant == "tf32" else BF16)
+    hopper.check(a, b, bias=hopper.randn(n) if variant != "plain" else None, precision="tf32")
