@@ -71,8 +71,9 @@ def by_hand(function, dtype=BF16):
 def test_autocasts_casts_are_in_the_ops_node_and_give_pytorchs_bits(device, name, dtype):
     function, _, dense = layers(device)[name]
     stepped = [torch.stack([x, x], -1)[..., 1] for x in dense]
+    expanded = [x[:1].mT.contiguous().mT.expand(x.shape) if x.dim() > 1 else x for x in dense]
     forget_plans()
-    for tensors in (dense, dense, dense, stepped, [dense[0].half(), *dense[1:]]):
+    for tensors in (dense, dense, dense, stepped, expanded, [dense[0].half(), *dense[1:]]):
         found = with_gradients(by_autocast(function, device, dtype), tensors)
         assert {type(node).__name__ for node, _ in found[0].grad_fn.next_functions if node} == {"AccumulateGrad"}
         torch.testing.assert_close(found, with_gradients(by_hand(function, dtype), tensors), rtol=0, atol=0)

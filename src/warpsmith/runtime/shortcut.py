@@ -249,13 +249,13 @@ def _caster(x: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
 
 
 def _load_caster(x: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    blank = torch.empty_like(x, dtype=dtype, device="meta")
+    model = x.detach().to(dtype)  # a plan that reads the cast was made for the strides that PyTorch gives it
     try:
-        runner = registry.provider("copy")(device_at(x.get_device()), describe_tensor(0, x), describe_tensor(1, blank))
+        runner = registry.provider("copy")(device_at(x.get_device()), describe_tensor(0, x), describe_tensor(1, model))
     except CompileError as error:
         recovery.give_up("autocast", error, None)
         return lambda x: x.to(dtype=dtype)
-    allocate = allocator(x.device, [(tuple(x.shape), blank.stride(), dtype)])
+    allocate = allocator(x.device, [(tuple(x.shape), model.stride(), dtype)])
 
     def cast(x: Tensor) -> Tensor:
         (result,) = allocate()

@@ -73,7 +73,7 @@ def subject_of(name, kernel):
             subject = Subject(name, kernel, shape, dtype, variant)
             if refusal(subject, NOWHERE, H100) is None:
                 return subject
-    raise AssertionError(f"no case of the spec of {name} reaches its kernel {kernel}: add one to its hard_shapes")
+    raise AssertionError(f"no case of the spec of {name} reaches its kernel {kernel}: add one to its small_shapes")
 
 
 def refusal(subject, place, device=None):
