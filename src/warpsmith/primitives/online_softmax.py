@@ -4,6 +4,10 @@ Each row carries its maximum so far, `row_max`, and `row_sum`, the sum of p = ex
 the maximum, `row_sum` and the caller's accumulator are rescaled (https://arxiv.org/abs/1805.02867). The scores may
 still lack a positive `scale`, which then joins the change of base in front of exp2. `row_max` starts at LOWEST and not
 at -inf, so a fully masked row makes no NaN.
+
+An exponent takes one FMA, `score * factor - offset`, where the offset is `row_max * factor`. That product is rounded,
+so the largest score's p is not quite 1, and the less so the larger the scores. Every p of the row is off by the same
+ratio, which `settle` divides out at the end. So large scores cost no accuracy, and ordinary ones no second instruction.
 """
 
 import triton
@@ -14,22 +18,53 @@ from warpsmith.primitives.activations import LOG2_E
 
 @triton.jit
 def shifted_exp(scores: tl.tensor, row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """exp((scores - row_max) * scale). The maximum is subtracted first, so it is exact however large the scores."""
+    """exp((scores - row_max) * scale), with the maximum subtracted first. For a value or two of each row."""
     return tl.exp2((scores - row_max) * (scale * LOG2_E))
+
+
+@triton.jit
+def factor_of(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """scale * log2(e), or else the power of two that makes the offset 2^27 or a little more, if that is smaller.
+
+    The rounding of a larger offset would take p out of float16's range. There, neighbouring floats are so far apart
+    that only the maximum has any weight, whatever the factor, and a product with a power of two is exact.
+    """
+    EXPONENT: tl.constexpr = 0x7F800000
+    power = ((127 + 127 + 27) << 23) - (row_max.to(tl.uint32, bitcast=True) & EXPONENT)
+    factor = tl.cast(scale * LOG2_E, tl.float32).to(tl.uint32, bitcast=True)
+    return tl.minimum(factor, power).to(tl.float32, bitcast=True)  # positive floats are in the order of their bits
+
+
+@triton.jit
+def offset_of(row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """The rounded product. A plain one might be fused into a later subtraction, and so be rounded only sometimes."""
+    return tl.fma(row_max, factor, 0.0)
 
 
 # --8<-- [start:absorb]
 @triton.jit
-def softmax_step(
-    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scale: tl.tensor, EXP: tl.constexpr = shifted_exp
-) -> tl.tuple:
+def softmax_step(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scale: tl.tensor) -> tl.tuple:
     """Returns the block's unnormalised P, the factor that rescales the accumulator, and the new row_max and row_sum."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
-    p = EXP(scores, new_max[:, None], scale)
-    rescale = shifted_exp(row_max, new_max, scale)
+    factor = factor_of(new_max, scale)  # scale * log2(e)
+    offset = offset_of(new_max, factor)  # new_max * factor
+    p = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
+    rescale = tl.exp2(offset_of(row_max, factor) - offset)
     new_sum = row_sum * rescale + tl.sum(p, 1)
     return p, rescale, new_max, new_sum
     # --8<-- [end:absorb]
+
+
+@triton.jit
+def settle(row_max: tl.tensor, row_sum: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """After the last step: returns the accumulator's rescale and the row_sum that give the largest score a p of 1.
+
+    The accumulator has seen that p rounded to DTYPE. So a query that attends to one key gets exactly its value, which
+    the backward pass needs: its dP - D must cancel, or large keys would multiply what is left.
+    """
+    factor = factor_of(row_max, scale)
+    peak = tl.exp2(tl.fma(row_max, factor, -offset_of(row_max, factor)))
+    return 1.0 / peak.to(DTYPE).to(tl.float32), row_sum / peak
 
 
 @triton.jit

@@ -3,10 +3,12 @@
 import pytest
 import torch
 from attending import qkv
-from support import BF16, FP16, FP32
+from support import BF16, FP16, FP32, Target
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import warpsmith as ws
+from warpsmith.runtime.device import SMALL_H100
+from warpsmith.runtime.dispatch import emulating
 
 
 def plain(q, k, v, mask=None):
@@ -73,6 +75,32 @@ def test_huge_scores_give_one_key_all_the_weight(target, queries, size):
     assert torch.equal(out.double(), exact[0].to(out.dtype).double())
     assert_near([v_grad], exact[3:], 0.01)
     assert max(q_grad.abs().max(), k_grad.abs().max()) < 1e-4 * size
+
+
+def assert_scores_of_every_magnitude(target, dtype):
+    """The queries' scores are exact, of either sign, and of every size from 1 to 2^40."""
+    q, k, v = qkv(target._replace(dtype=dtype), 144, 300, 64, heads=1)
+    sizes = 2.0 ** (torch.arange(144, device=q.device) // 4 - 20)
+    q, k = (q.round().clamp(-1, 1) * sizes[:, None]).to(dtype), (k.round() + 9) * 2**11
+    out = ws.attention(q, k, v, scale=93.7, kernel=target.kernel)
+    exact = (q.double() @ k.double().mT * 93.7).softmax(-1) @ v.double()
+    assert_near([out], [exact], 2 * torch.finfo(dtype).eps)
+    is_one_hot = (exact == exact.to(dtype)).all(-1)
+    assert is_one_hot.sum() > 30
+    assert torch.equal(out[is_one_hot].double(), exact[is_one_hot])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_scores_of_every_magnitude(target, dtype):
+    assert_scores_of_every_magnitude(target, dtype)
+
+
+@pytest.mark.parametrize("kernel", ["portable", "hopper"])
+def test_scores_of_every_magnitude_as_ptx(kernel):
+    """Triton's interpreter rounds the product in an FMA, and so never sees an offset's rounding."""
+    torch.manual_seed(0)
+    with emulating(SMALL_H100):
+        assert_scores_of_every_magnitude(Target("cpu", kernel), FP16)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(2, 5), (70, 200), (200, 70)])

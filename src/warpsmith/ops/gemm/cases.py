@@ -40,6 +40,19 @@ def _random_shapes(multiple: int) -> list[GemmCase]:
     ]
 
 
+# The layers of real models on 1 to 16384 tokens: the forward product, the input's gradient and the weight's.
+_MODELS = {
+    "nt": """
+        1x6144x4096 1x4096x14336 2x2048x3072 2x8192x2048 2x12288x4096 3x2560x9728 4x1024x3072 4x8960x1536 6x1152x6912
+        7x2560x10240 9x15360x3840 11x2880x5120 12x768x3072 16x6144x1408 19x1280x3840 21x11008x2048 27x4096x6144
+        36x14336x4096 38x3072x2048 56x8192x2048 59x12288x4096 81x9728x2560 86x1024x3072 116x8960x1536 133x6912x1152
+        164x2560x10240 202x15360x3840 244x5120x2880 366x6144x1408 515x1280x3840 701x6144x4096 1050x3072x2048
+        1216x2048x8192 1571x4096x12288 2144x2560x9728 2747x8960x1536 5091x15360x3840 15293x2048x11008
+    """,
+    "nn": "4066x10240x2560 6093x2880x5120 7311x3072x768 9750x1408x6144",
+    "tn": "3072x768x328 11008x2048x562 4096x14336x905 1024x3072x2444 1152x6912x3693 1280x3840x11665",
+}
+
 SUITES: dict[str, Suite[GemmCase]] = {
     "gemm-square": Suite(
         [
@@ -56,6 +69,14 @@ SUITES: dict[str, Suite[GemmCase]] = {
             GemmCase(8192, 4096, 14336),
             GemmCase(256, 4096, 4096),
             GemmCase(4096, 14336, 8192, layout="tn"),
+        ],
+        "cublas",
+    ),
+    "gemm-models": Suite(
+        [
+            GemmCase(int(m), int(n), int(k), layout=layout)
+            for layout, shapes in _MODELS.items()
+            for m, n, k in (shape.split("x") for shape in shapes.split())
         ],
         "cublas",
     ),

@@ -19,7 +19,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from warpsmith.ops.attention.dropout import kept_scale
 from warpsmith.ops.attention.hopper.boxes import Tokens, store_box
-from warpsmith.ops.attention.hopper.exponent import fused_exp
 from warpsmith.ops.attention.hopper.masks import (
     Corner,
     Masks,
@@ -49,7 +48,7 @@ from warpsmith.ops.attention.statistics import join_sink, line_of, store_softmax
 from warpsmith.ops.attention.summary import visit, visits_of
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.masking import Batch, sequence_at
-from warpsmith.primitives.online_softmax import normalise, softmax_step
+from warpsmith.primitives.online_softmax import normalise, settle, softmax_step
 from warpsmith.primitives.ring import barriers, claim, make_ring, receive, release, wait_until_free
 from warpsmith.primitives.softmax import LOWEST
 from warpsmith.primitives.wgmma import indices, subtiles_of, zeros
@@ -286,7 +285,7 @@ def attend(
         words = query_words(scoring, tile, top, COLS)
         scores, left = receive_scores(qk_async, pipeline, masks, scoring, tile, 0, step, RANK, 0)
         row_max = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
-        p_fp32, rescale, row_max, row_sum = softmax_step(scores, row_max, gl.zeros_like(row_max), scale, fused_exp)
+        p_fp32, rescale, row_max, row_sum = softmax_step(scores, row_max, gl.zeros_like(row_max), scale)
         if scoring.dropout is not False:
             p_fp32 = drop(p_fp32, scoring.dropout, words, left, False)
         accs = accumulators(pipeline.v_tiles, ROWS)
@@ -298,7 +297,7 @@ def attend(
             accs_async = issue_over_tokens(p, matrices(pipeline.v_tiles, receive(v_ring, step)), accs)
             pass_turn(pipeline, RANK, TURNS)
             scores, left = receive_scores(qk_async, pipeline, masks, scoring, tile, i, step + 1, RANK, len(accs))
-            p_fp32, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, scale, fused_exp)
+            p_fp32, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, scale)
             if scoring.dropout is not False:
                 p_fp32 = drop(p_fp32, scoring.dropout, words, left, False)
             accs = finish(accs_async, p)
@@ -311,11 +310,12 @@ def attend(
         last_async = issue_over_tokens(p, matrices(pipeline.v_tiles, receive(v_ring, step)), accs)
         release(q_ring, tiles_done)
         rows = top + gl.arange(0, ROWS, row_sum.type.layout)
-        factor, row_max, row_sum = join_sink(tensors.softmax, work.head, row_max, row_sum, scale)
+        factor, row_sum = settle(row_max, row_sum, scale, DTYPE)
+        to_sink, row_max, row_sum = join_sink(tensors.softmax, work.head, row_max, row_sum, scale)
         store_softmax(
             tensors.softmax, (work.batch, work.head, seq.q_start + rows), rows < seq.queries, row_max, row_sum, scale
         )
-        factor = gl.zeros_like(row_sum) + factor * kept_scale(scoring.dropout)
+        factor *= to_sink * kept_scale(scoring.dropout)
         accs = finish(last_async, p)
         release(v_ring, step)
 

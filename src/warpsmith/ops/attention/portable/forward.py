@@ -22,7 +22,7 @@ from warpsmith.ops.attention.summary import Summary, Visits, visit, visits_of
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.division import Divisor, divide
 from warpsmith.primitives.masking import Batch, Sequence, is_on_edge, key_blocks, mask_keys, read_pair, sequence_at
-from warpsmith.primitives.online_softmax import normalise, shifted_exp, softmax_step
+from warpsmith.primitives.online_softmax import normalise, settle, shifted_exp, softmax_step
 from warpsmith.primitives.softmax import LOWEST, nan
 
 
@@ -91,7 +91,8 @@ def attend(
         p, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, pending_scale(scoring))
         p = drop(p, scoring, block).to(v.dtype)
         acc = tl.dot(p, v, acc * rescale[:, None], input_precision="ieee")
-    return acc, row_max[:, None], row_sum[:, None]
+    rescale, row_sum = settle(row_max, row_sum, pending_scale(scoring), q.dtype)
+    return acc * rescale[:, None], row_max[:, None], row_sum[:, None]
 
 
 @triton.jit
