@@ -47,7 +47,7 @@ _OURS = f"regex={our_kernels()}"
 _SANITIZER = ["compute-sanitizer", "--target-processes", "all", "--kernel-name", _OURS]
 _RACECHECK = [*_SANITIZER, "--tool", "racecheck", "--print-limit", "0"]
 _STRICT = ["--error-exitcode", "1"]
-# The tests that run Gluon kernels. A backward pass chooses its own kernel, whichever ran the forward one.
+# The tests that may run Gluon kernels. A backward pass chooses its own kernel, whichever ran the forward one.
 _GLUON = "gpu-hopper or test_empty_groups_and_rows"
 _MACHINE = """import torch, triton
 print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}")"""
