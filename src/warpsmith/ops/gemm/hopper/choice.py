@@ -82,7 +82,7 @@ def features_of(problem: GemmProblem) -> Features:
 @functools.lru_cache(maxsize=4096)
 def cheapest(features: Features, device: Device, fixed: Fixed, count: int) -> list[HopperConfig]:
     transposed = (features.a_pitch < 0, features.b_pitch < 0)
-    configs, table = _candidates(features.itemsize, transposed, features.heavy_epilogue, device, fixed)
+    configs, table = candidates(features.itemsize, transposed, features.heavy_epilogue, device, fixed)
     return [configs[i] for i in np.argsort(estimate(features, table, device), kind="stable")[:count]]
 
 
@@ -108,7 +108,7 @@ def tabulate(configs: Sequence[HopperConfig], itemsize: int) -> Table:
 
 
 @functools.lru_cache(maxsize=256)
-def _candidates(
+def candidates(
     itemsize: int, transposed: tuple[bool, bool], is_heavy: bool, device: Device, fixed: Fixed
 ) -> tuple[list[HopperConfig], Table]:
     """Every valid config, with the `fixed` settings forced on it. `transposed` says if A and B run across K."""

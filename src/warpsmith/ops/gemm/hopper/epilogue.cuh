@@ -7,6 +7,9 @@
 //
 // Neighbouring threads get neighbouring places, so its loads and stores are coalesced. It sees each place inside the
 // result once. The struct is a kernel argument.
+//
+// A paired epilogue, whose PARTNER is not 0, gets a Pair of 16-bit values: those of some columns of the tile, and those
+// of the columns PARTNER further on. The columns of its places count pairs.
 #pragma once
 
 #include <warpsmith/activations.cuh>
@@ -80,6 +83,11 @@ union Values {
     }
     return values;
   }
+};
+
+template <typename T>
+struct Pair {
+  Values<T> own, partner;
 };
 
 // A batch of matrices in global memory. ALIGNED says that its rows are contiguous, and start on 16 bytes.

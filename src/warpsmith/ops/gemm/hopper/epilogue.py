@@ -14,6 +14,8 @@ class Epilogue(NamedTuple):
     type: str
     members: tuple[Any, ...]
     width: int
+    header: str = "epilogue.cuh"  # which defines the type
+    partner: int = 0  # for a paired epilogue, how many columns of the tile lie between the two of a pair
 
 
 def width_of(out: Matrix) -> int:

@@ -22,7 +22,8 @@ constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : 2;
 constexpr int MMA_K = 32 / sizeof(Element);
 
 struct Arguments {
-  Operand m, n;
+  Operands<M_SOURCES, false> m;
+  Operands<N_SOURCES, N_STACKED> n;
   Schedule schedule;
   float alpha;
   Workspace workspace;
@@ -83,14 +84,16 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared& shar
   Work work = arguments.schedule.find(0);
   wait_for_previous_kernel();
   for (int round = 1; work.steps; work = arguments.schedule.find(round++)) {
+    const int source = arguments.n.source_of(work.n.start);
 #pragma unroll 1
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.next()) {
       Stage& stage = shared.stages[cursor.slot];
       Barrier& full = shared.full[cursor.slot];
       shared.empty[cursor.slot].wait(cursor.lap - 1);
       full.expect((MMA_M + MMA_N) * TILE_K * sizeof(Element));
-      if (of_m.take_turn()) stage.m.load(arguments.m, work.batch, work.m.start, step * TILE_K, full, of_m.blocks);
-      if (of_n.take_turn()) stage.n.load(arguments.n, work.batch, work.n.start, step * TILE_K, full, of_n.blocks);
+      const int k = step * TILE_K;
+      if (of_m.take_turn()) arguments.m.load(stage.m, source, work.batch, work.m.start, k, full, of_m.blocks);
+      if (of_n.take_turn()) arguments.n.load(stage.n, source, work.batch, work.n.start, k, full, of_n.blocks);
     }
   }
   // The barriers must outlive the other blocks' arrivals.
@@ -186,8 +189,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
   if (is_elected(1))
     for (Barrier& empty : shared.empty) empty.init(plane * (CONSUMERS == Consumers::cooperative ? 8 : 4));
   if (is_elected(2)) {
-    arguments.m.prefetch_map();
-    arguments.n.prefetch_map();
+    arguments.m.prefetch_maps();
+    arguments.n.prefetch_maps();
     for (Barrier& turn : shared.turns) turn.init(4);
   }
   // The barriers are ready in every block that this one will signal. Their own fence has released them.

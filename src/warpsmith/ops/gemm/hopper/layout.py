@@ -9,7 +9,8 @@ from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.gemm.hopper.choice import choose_config, promising_configs
 from warpsmith.ops.gemm.hopper.config import SUBTILE_BYTES, HopperConfig
 from warpsmith.ops.gemm.hopper.cost import resident_clusters
-from warpsmith.ops.gemm.hopper.epilogue import AXES, Epilogue, axes_of, linear_epilogue
+from warpsmith.ops.gemm.hopper.epilogue import AXES, Epilogue, linear_epilogue
+from warpsmith.ops.gemm.hopper.operand import Pieces, pieces_of
 from warpsmith.ops.gemm.hopper.source import Constants, program
 from warpsmith.ops.gemm.problem import ALPHA, FP8, OUT, SLOTS, A, B, GemmProblem, Matrix
 from warpsmith.ops.gemm.shared import split_k
@@ -17,7 +18,7 @@ from warpsmith.ops.gemm.shared.config import BARRIER_BYTES, schedule_variations
 from warpsmith.ops.gemm.shared.tma import readable, tma_refusal
 from warpsmith.primitives.division import divisor
 from warpsmith.primitives.tile_order import make_tile_order
-from warpsmith.runtime.arguments import ALIGNMENT, Int, Pointer, Scalar, Struct, TensorMap
+from warpsmith.runtime.arguments import Int, Pointer, Scalar, Struct
 from warpsmith.runtime.cuda.binding import add_clear
 from warpsmith.runtime.cuda.kernel import compiler_refusal
 from warpsmith.runtime.device import Device
@@ -93,20 +94,20 @@ def add_hopper(
     plan: Plan,
     problem: GemmProblem,
     config: HopperConfig,
-    a: tuple[Matrix, int],
-    b: tuple[Matrix, int],
+    a: tuple[Matrix, int | Pieces],
+    b: tuple[Matrix, int | Pieces],
     epilogue: Epilogue,
     alpha: Scalar,
     scales: tuple[Scales, Scales] | None = None,
 ) -> None:
-    """Adds the matmul. Each operand comes with its slot, has K along its columns, and is one that TMA can read."""
+    """Adds the matmul. Each operand comes with its slot or its pieces, and has K along its columns. TMA can read it."""
     swap, slices = config.swapped, _slices(problem, config)
     m_operand, n_operand = (b, a) if swap else (a, b)
     cluster_m, cluster_n = (config.cluster_n, config.cluster_m) if swap else (config.cluster_m, config.cluster_n)
     join = config.join if slices > 1 or config.join == "stream" else "none"
     cluster = (cluster_m, cluster_n, slices if join == "cluster" else 1)
     m_size, m_last = _extent(m_operand[0], config.mma_m, epilogue.width if swap else 1)
-    n_size, n_last = _extent(n_operand[0], config.mma_n, 1 if swap else epilogue.width)
+    n_size, n_last = _extent(n_operand[0], config.mma_n, 1 if swap else epilogue.width * (2 if epilogue.partner else 1))
     if scales:  # a tile must not move off its blocks of scales
         m_last, n_last = m_size, n_size
         scales = (scales[1], scales[0]) if swap else scales
@@ -128,9 +129,10 @@ def add_hopper(
 
     workspace = _add_workspace(plan, config, workers * math.prod(cluster)) if tail else (_NULL, _NULL)
     batched = problem.batch > 1
+    m_pieces, n_pieces = pieces_of(*m_operand), pieces_of(*n_operand)
     operands = [
-        _operand(*operand, rows, config.tile_k, batched, problem.tf32)
-        for operand, rows in ((m_operand, config.mma_m), (n_operand, config.mma_n))
+        pieces.argument(rows, config.tile_k, batched, problem.tf32)
+        for pieces, rows in ((m_pieces, config.mma_m), (n_pieces, config.mma_n))
     ]
     ring_bytes = config.stages * config.stage_bytes(problem.a.dtype.itemsize)
     spare_subtiles = (plan.device.shared_bytes - BARRIER_BYTES - ring_bytes) // SUBTILE_BYTES
@@ -140,6 +142,7 @@ def add_hopper(
         consumers=config.consumers,
         join=join,
         epilogue=epilogue.type,
+        header=epilogue.header,
         scaling=f"Promoted<{scales[0].type}, {scales[1].type}>" if scales else "Unscaled",
         mma_m=config.mma_m,
         mma_n=config.mma_n,
@@ -150,6 +153,11 @@ def add_hopper(
         buffers=min(2, spare_subtiles // config.warpgroups),
         threads=160 if config.warpgroups == 1 else 384,  # registers change hands only among whole warpgroups
         width=epilogue.width,
+        partner=epilogue.partner,
+        segments=len(n_pieces.segments),
+        m_sources=len(m_pieces.segments[0]),
+        n_sources=len(n_pieces.segments[0]),
+        n_stacked=n_pieces.is_stacked,
         swap=swap,
         m_along_k=m_operand[0].row_major,
         n_along_k=n_operand[0].row_major,
@@ -178,19 +186,6 @@ def _extent(operand: Matrix, side: int, width: int) -> tuple[int, int]:
     """The rows that the epilogue takes, `width` at a time, and the last at which a tile may start."""
     unit = max(width, 1 if operand.row_major else 8)  # TMA can start only on 16 bytes along a contiguous dimension
     return operand.rows + -operand.rows % width, ceil_div(max(0, operand.rows - side), unit) * unit
-
-
-def _operand(matrix: Matrix, slot: int, rows: int, tile_k: int, batched: bool, tf32: bool) -> tuple[Any, ...]:
-    """As `Operand` and `OperandTile` have it."""
-    lines, length = (rows, tile_k) if matrix.row_major else (tile_k, rows)
-    matrix = matrix if matrix.row_major else matrix.transposed()
-    pitch = matrix.row or matrix.cols + -matrix.cols % ALIGNMENT
-    shape: tuple[int, ...] = (matrix.rows, matrix.cols)
-    strides: tuple[int, ...] = (pitch, 1)
-    box: tuple[int, ...] = (lines, math.gcd(length, 128 // matrix.dtype.itemsize))
-    for _, size, stride in [*matrix.axes, *[(1, 1, pitch)] * AXES][: AXES * batched]:
-        shape, strides, box = (size, *shape), (stride, *strides), (1, *box)
-    return TensorMap(slot, matrix.dtype, shape, strides, box, tf32), axes_of(matrix)
 
 
 def _add_workspace(plan: Plan, config: HopperConfig, blocks: int) -> tuple[Pointer, Pointer]:

@@ -9,6 +9,7 @@ struct Operand {
     uint64_t opaque[16];
   } map;  // of five dimensions if BATCHED, and else of two
   Axis axes[AXES];
+  int first_row, first_k;  // where it lies in the whole operand, if it is a piece of one: see Operands
 
   __device__ __forceinline__ void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
@@ -38,11 +39,11 @@ struct alignas(1024) OperandTile {
   static constexpr int LINE_BYTES = WIDTH * sizeof(Element), BOX_BYTES = LINES * LINE_BYTES;
   Element boxes[LENGTH / WIDTH][LINES][WIDTH];
 
-  __device__ __forceinline__ void load(const Operand& from, int batch, int row, int k, Barrier& full,
-                                       uint16_t blocks) {
+  __device__ __forceinline__ void load(const Operand& from, int batch, int row, int k, Barrier& full, uint16_t blocks,
+                                       int first_line = 0) {
 #pragma unroll
     for (int i = 0; i < LENGTH / WIDTH; ++i)
-      from.load(boxes[i], batch, ALONG_K ? row : k, (ALONG_K ? k : row) + i * WIDTH, full, blocks);
+      from.load(boxes[i][first_line], batch, ALONG_K ? row : k, (ALONG_K ? k : row) + i * WIDTH, full, blocks);
   }
 
   // wgmma's descriptor of the part from (row, k) on: its address, the strides between boxes and between groups of 8
@@ -56,5 +57,43 @@ struct alignas(1024) OperandTile {
     uint64_t descriptor;
     asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "n"(8 * LINE_BYTES / 16 | SWIZZLE << 30));
     return descriptor;
+  }
+};
+
+// A kernel argument: an operand that may be in pieces, each a tensor of its own. Only the producer knows of them.
+//
+// K is cut into SEGMENTS, each of whole steps, so the product is a sum of products. The N operand's rows may come from
+// several SOURCES, each of whole tiles, and the M operand may then have a piece to go with each. Or the sources are
+// STACKED: every tile has an equal share from each. TMA gives zeros beyond a piece.
+template <int SOURCES, bool STACKED>
+struct Operands {
+  Operand pieces[SEGMENTS][SOURCES];
+
+  __device__ __forceinline__ void prefetch_maps() const {
+    for (const auto& segment : pieces)
+      for (const Operand& piece : segment) piece.prefetch_map();
+  }
+
+  __device__ __forceinline__ int source_of(int row) const {
+    int source = 0;
+    for (int i = 1; i < SOURCES && !STACKED; ++i) source += row >= pieces[0][i].first_row;
+    return source;
+  }
+
+  template <int ROWS, bool ALONG_K>
+  __device__ __forceinline__ void load(OperandTile<ROWS, ALONG_K>& tile, int source, int batch, int row, int k,
+                                       Barrier& full, uint16_t blocks) const {
+    int segment = 0;
+    for (int i = 1; i < SEGMENTS; ++i) segment += k >= pieces[i][0].first_k;
+    if (SEGMENTS > 1) k -= pieces[segment][0].first_k;
+    if constexpr (STACKED) {
+      static_assert(ALONG_K && ROWS / SOURCES % 8 == 0, "each share is whole groups of 8 swizzled lines");
+#pragma unroll
+      for (int i = 0; i < SOURCES; ++i)
+        tile.load(pieces[segment][i], batch, row / SOURCES, k, full, blocks, i * ROWS / SOURCES);
+    } else {
+      const Operand& piece = pieces[segment][SOURCES > 1 ? source : 0];
+      tile.load(piece, batch, SOURCES > 1 ? row - piece.first_row : row, k, full, blocks);
+    }
   }
 };

@@ -27,7 +27,8 @@ class Constants(NamedTuple):
     consumers: str
     join: str  # or "none"
     epilogue: str  # a C++ type: see epilogue.cuh
-    scaling: str  # another: see promoted.cuh
+    header: str  # which defines it
+    scaling: str  # a type of promoted.cuh
     mma_m: int
     mma_n: int
     wgmma_n: int  # the part of that which one instruction takes
@@ -37,6 +38,11 @@ class Constants(NamedTuple):
     buffers: int  # subtiles that a warpgroup can stage
     threads: int
     width: int  # how many neighbours the epilogue takes at a time
+    partner: int  # see epilogue.cuh
+    segments: int  # see operand.cuh, for this and the next three
+    m_sources: int
+    n_sources: int
+    n_stacked: bool
     swap: bool
     m_along_k: bool
     n_along_k: bool
@@ -59,6 +65,7 @@ def program(constants: Constants) -> CudaProgram:
         f"#define EPILOGUE {constants.epilogue}",
         f"#define SCALING {constants.scaling}",
         _wgmma(constants),
+        f'#include "{constants.header}"',
         '#include "kernel.cuh"',
     ]
     return CudaProgram("\n".join(lines), Path(__file__).with_name("gemm.cu"), "gemm_hopper", ())

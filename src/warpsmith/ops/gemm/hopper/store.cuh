@@ -15,7 +15,10 @@ __device__ __forceinline__ void sync_warpgroup(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(WARPGROUP) : "memory");
 }
 
+constexpr int SPAN = PARTNER ? 2 : 1;  // the tile's columns for each of the epilogue's
+
 // The sums times alpha, in the type that they are staged in. Rounding them all first frees half of their registers.
+// A thread has both columns of a pair, so it costs nothing to put each 8 columns beside their partners.
 template <typename T>
 struct Fragments {
   static constexpr int COUNT = MMA_N / 2 * sizeof(T) / 4;
@@ -26,9 +29,17 @@ struct Fragments {
     for (int part = 0; part < PARTS; ++part)
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) {
-        if constexpr (Float16<T>) words[part][i] = pack<T>(alpha * sums[part][2 * i], alpha * sums[part][2 * i + 1]);
+        const int from = column_of(i / 2 * 8) / 2 + i % 2 * 2;
+        if constexpr (Float16<T>) words[part][i] = pack<T>(alpha * sums[part][from], alpha * sums[part][from + 1]);
         else words[part][i] = __float_as_uint(alpha * sums[part][i]);
       }
+  }
+
+  // The column of the tile that is staged as this one.
+  __device__ __forceinline__ static constexpr int column_of(int staged) {
+    constexpr int DISTANCE = at_least(PARTNER, 8);
+    const int pair = staged / 16 * 8, is_partner = staged / 8 % 2;
+    return (pair / DISTANCE * 2 + is_partner) * DISTANCE + pair % DISTANCE;
   }
 };
 
@@ -90,30 +101,34 @@ __device__ __forceinline__ Box box_of(const Schedule& schedule, const Work& work
   const int height = at_most(work.m.start + first_row + 64 * PARTS, schedule.m_size) - top;
   const int width = at_most(work.n.start + MMA_N, schedule.n_size) - left;
   if (height <= 0 || width <= 0) return {};
-  return SWAP ? Box{{work.slab, left, top}, width, height} : Box{{work.slab, top, left}, height, width};
+  return SWAP ? Box{{work.slab, left, top}, width, height} : Box{{work.slab, top, left / SPAN}, height, width / SPAN};
 }
 
 // Calls the epilogue on what `box` has of the subtile at (top, left) along the M and the N operand.
 template <typename Subtile, typename Epilogue, typename Read>
 __device__ __forceinline__ void apply(const Epilogue& epilogue, const Box& box, int top, int left, Read read) {
-  constexpr int ACROSS = Subtile::COLS / WIDTH, DOWN = WARPGROUP / ACROSS;  // threads
+  constexpr int ACROSS = Subtile::COLS / (WIDTH * SPAN), DOWN = WARPGROUP / ACROSS;  // threads
   constexpr int PASSES = ceil_div(SWAP ? at_most(Subtile::ROWS, MMA_N) : 64, DOWN);
   constexpr int AT_ONCE = at_most(PASSES & -PASSES, WIDTH == 1 ? 8 : 4);
-  const int x = threadIdx.x % ACROSS * WIDTH, col = (SWAP ? top : left) + x;
+  const int x = threadIdx.x % ACROSS * WIDTH, col = (SWAP ? top : left / SPAN) + x;
   const auto place = [&](int y) {
     const int row = (SWAP ? left : top) + y;
     const bool is_inside = unsigned(row - box.corner.row) < box.rows & unsigned(col - box.corner.col) < box.cols;
     return Place{box.corner.batch, row, col, is_inside};
   };
+  const auto take = [&](int y) {
+    if constexpr (PARTNER) return Pair<typename Epilogue::Staged>{read(y, 2 * x), read(y, 2 * x + WIDTH)};
+    else return read(y, x);
+  };
 #pragma unroll 1
   for (int done = 0; done < PASSES; done += AT_ONCE) {
     const int y = done * DOWN + threadIdx.x % WARPGROUP / ACROSS;
     typename Epilogue::Inputs inputs[AT_ONCE];
-    Values<typename Epilogue::Staged> values[AT_ONCE];
+    decltype(take(y)) values[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) inputs[i] = epilogue.fetch(place(y + i * DOWN));
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) values[i] = read(y + i * DOWN, x);
+    for (int i = 0; i < AT_ONCE; ++i) values[i] = take(y + i * DOWN);
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) epilogue.apply(values[i], inputs[i], place(y + i * DOWN));
   }

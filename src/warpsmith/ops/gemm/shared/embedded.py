@@ -21,8 +21,9 @@ def add_gemm(
     c: Operand | None = None,
     activation: str | None = None,
     tf32: bool = False,
+    alpha: int | None = None,
 ) -> None:
-    """No operand may have an offset. Both `alpha` and `beta` are 1."""
+    """No operand may have an offset. `alpha` is the slot of a scalar, or else is 1, as `beta` is."""
     problem = describe(a, b, out, bias, c, activation, "tf32" if tf32 else "ieee")
-    slots = [x and x.slot for x in (a, b, bias, c, None, None, out, None)]
+    slots = [a.slot, b.slot, bias and bias.slot, c and c.slot, alpha, None, out.slot, None]
     plan.include(choose(gemm, problem, plan.device).plan(problem, plan.device), slots)

@@ -33,6 +33,27 @@ __device__ __forceinline__ float activate(float x) {
   return ACTIVATION == Activation::sigmoid ? sigmoid(x) : x;
 }
 
+// An activation's value and its derivative, which share their special-function calls.
+struct Tangent {
+  float value, slope;
+};
+
+template <Activation ACTIVATION>
+__device__ __forceinline__ Tangent tangent(float x) {
+  const float value = activate<ACTIVATION>(x);
+  if constexpr (ACTIVATION == Activation::gelu) {
+    const float density = 0.39894228f * fast_exp2(-0.5f * LOG2_OF_E * (x * x));
+    return {value, 0.5f * (1 + erff(x * 0.70710678f)) + x * density};
+  }
+  if constexpr (ACTIVATION == Activation::gelu_tanh) {
+    const float gate = gelu_tanh_gate(x), square = fminf(x * x, 1e4f);  // or 0 times infinity would be NaN
+    return {value, gate + value * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * square)};
+  }
+  if constexpr (ACTIVATION == Activation::relu) return {value, x <= 0 ? 0.0f : 1.0f};
+  if constexpr (ACTIVATION == Activation::silu) return {value, sigmoid(x) + value * (1 - sigmoid(x))};
+  return {value, ACTIVATION == Activation::sigmoid ? value * (1 - value) : 1};
+}
+
 // An activation's input, as it is kept for the backward pass. Every activation is a straight line well before this
 // limit, and the limit's cube is finite.
 __device__ __forceinline__ float saturate(float x) { return x > 4096 ? 4096 : x < -4096 ? -4096 : x; }
