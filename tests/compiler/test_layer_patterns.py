@@ -31,6 +31,9 @@ FUSED = {
     "shifted": lambda x, w, b, y: loss_of(linear(x, w)[:, :-1], y[:, 1:]),
     "shifted and copied": lambda x, w, b, y: loss_of(linear(x, w).float()[..., :-1, :].contiguous(), y[:, 1:]),
     "cut twice": lambda x, w, b, y: loss_of(linear(x, w)[:, 1:][1:, ::2], y[1:, 1::2]),
+    "biased": lambda x, w, b, y: loss_of(linear(x, w, b), y),
+    "scaled": lambda x, w, b, y: loss_of(linear(x, w) / 0.7, y),
+    "capped and shifted": lambda x, w, b, y: loss_of((torch.tanh(linear(x, w, b) * 2) * 1.5)[:, :-1], y[:, 1:]),
     "each token": lambda x, w, b, y: loss_of(linear(x, w), y, reduction="none").view(2, 5),
     "smoothed sum": lambda x, w, b, y: loss_of(linear(x, w), y, reduction="sum", label_smoothing=0.1),
 }
@@ -59,7 +62,7 @@ def test_logits_that_are_returned_keep_their_values_and_their_gradient(function)
     assert "returned" in repr(compiler.report())
 
 
-@pytest.mark.parametrize("function", [FUSED["shifted"], returned], ids=["fused", "returned"])
+@pytest.mark.parametrize("function", [FUSED["capped and shifted"], returned], ids=["fused", "returned"])
 def test_the_kernels_give_a_float32_loss_under_autocast(function, device):
     around = torch.autocast(device.place, torch.bfloat16)
     assert compare(function, inputs(device.place), around, tolerance=0.04) == (["loss"], "")

@@ -36,9 +36,10 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
         inside = frozenset(one for one in from_product(found.inside) if one > logits)
         operands = (logits, found.target, *options)
         return Proposal(f"{what}, which are returned", node, inside, of_logits, operands, refusal, slower, True)
-    if found.bias is not None or found.softcap is not None or found.scale != 1:
-        refusal = "our op has no bias, scale or soft cap"
-    arguments = (found.x, found.cuts, found.weight, found.dtype, found.target, *options)
+    if found.bias is not None:
+        slower = slower or "a bias costs our op a copy of the weight"
+    layer = (found.x, found.cuts, found.weight, found.bias, found.dtype, found.scale, found.softcap)
+    arguments = (*layer, found.target, *options)
     return Proposal(what, node, found.inside, of_hidden, arguments, refusal, slower)
 
 
@@ -52,7 +53,10 @@ def of_hidden(
     x: Tensor,
     cuts: Sequence[Sequence[Any]],
     weight: Tensor,
+    bias: Tensor | None,
     product_dtype: torch.dtype,
+    scale: float,
+    softcap: float | None,
     target: Tensor,
     ignore_index: int,
     reduction: str,
@@ -62,10 +66,9 @@ def of_hidden(
     for cut in cuts:
         x = aten.slice(x, *cut)
     rows = x.to(product_dtype).reshape(-1, x.shape[-1])
+    options = (ignore_index, reduction, smoothing, scale, softcap, bias)
     with without_autocast(x):
-        request = linear_cross_entropy_request(
-            rows, weight.to(product_dtype), target, ignore_index, reduction, smoothing
-        )
+        request = linear_cross_entropy_request(rows, weight.to(product_dtype), target, *options)
         return solve(lambda: request.but(dtype=dtype), None, ())
 
 
