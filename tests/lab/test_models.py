@@ -95,6 +95,26 @@ def test_what_liger_replaces_in_a_module_is_seen_by_its_own_step_alone(monkeypat
     assert all(map(torch.equal, eager(), before))
 
 
+@pytest.mark.parametrize("failing", ["accelerate", "liger"])
+def test_a_contender_that_fails_loses_only_its_own_record(failing, monkeypatch):
+    def step_of(name, *arguments, real=contenders.step_of):
+        if name == failing:
+            raise RuntimeError("no such kernel")
+        return real("torch", *arguments)
+
+    monkeypatch.setattr(contenders, "step_of", step_of)
+    monkeypatch.setattr(contenders, "can_run", lambda *_: True)
+    monkeypatch.setattr(contest, "_allocator_retries", lambda: 0)
+    for name in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda: 1)
+    job = contest.ModelJob("model-train", ModelCase("train", 1, 16).shrunk(), "accelerate", ("torch", "liger"))
+    records = contest._on_gpu(job, CPU, timer.Method(runs=1))
+    assert [one.kernel for one in records] == ["accelerate", "torch", "accelerate", "liger"]
+    for one in records:
+        assert (one.note, one.runs) == (("RuntimeError: no such kernel", None) if one.kernel == failing else (None, 1))
+    assert records[0].passed is (failing != "accelerate")
+
+
 @pytest.mark.gpu
 def test_a_record_has_the_first_step_the_memory_and_the_graph_breaks():
     case = dataclasses.replace(ModelCase("train", 2, 16).shrunk(), hidden=256, length=256)

@@ -16,6 +16,9 @@ from warpsmith.lab.timing.side_by_side import run_side_by_side
 class Process:
     is_paused = False
 
+    def start(self):
+        pass
+
     def pause(self, pauses):
         self.is_paused = pauses
 
@@ -54,6 +57,41 @@ def test_the_others_stand_still_while_one_is_timed_and_go_on_if_it_is_lost():
     rota.leave(timed)
     assert not other.is_paused
     assert not rota._held
+
+
+def test_a_job_with_no_room_waits_for_another_to_end_unless_all_would_wait():
+    first, second = processes = [Process(), Process()]
+    rota = turns.Rota(processes)
+    for one in processes:
+        rota.start(one)
+    answers = []
+    thread = threading.Thread(target=lambda: answers.append(rota.answer(first, ("outlast", None))), daemon=True)
+    thread.start()
+    while first not in rota._crowded:
+        thread.join(0.001)
+    assert rota.answer(second, ("outlast", None)) is False
+    rota.leave(second)
+    thread.join()
+    assert answers == [True]
+
+
+@pytest.mark.parametrize("others", [0, 2])
+def test_work_that_runs_out_of_memory_goes_again_with_the_whole_gpu_and_after_each_other_job(others, monkeypatch):
+    questions, held = [], []
+
+    def answer(question):
+        questions.append(question)
+        return question[0] == "outlast" and questions.count(question) <= others
+
+    def work():
+        held.append(questions[-1])
+        raise RuntimeError("CUDA out of memory")
+
+    monkeypatch.setattr(worker, "has_listener", lambda: True)
+    monkeypatch.setattr(worker, "ask_parent", answer)
+    with pytest.raises(ValueError, match=worker.OUT_OF_MEMORY):
+        turns.with_room(turns.share(1 / 4), work)
+    assert held == [("hold", 1 / 4)] + [("hold", 1)] * (1 + others)
 
 
 def act(job):

@@ -78,12 +78,12 @@ def time_on_gpu(contenders: Mapping[Name, Work], place: torch.device, method: Me
 
 
 def time_on_host(
-    contenders: Mapping[Name, Work], method: Method = USUAL, calls: int = _CALLS_A_RUN
+    contenders: Mapping[Name, Work], method: Method = USUAL, calls: int = _CALLS_A_RUN, turn: int = _RUNS_A_TURN
 ) -> dict[Name, Timing]:
     """The host's time for one call, which for work on a GPU is the time to queue it."""
     trials = {name: _warm_up(work, method) for name, work in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
-    for name, count in _turns({name: method.runs_of(calls * one.host) for name, one in trials.items()}):
+    for name, count in _turns({name: method.runs_of(calls * one.host) for name, one in trials.items()}, turn):
         samples[name] += [_host_seconds(contenders[name], calls) for _ in range(count)]
     return {name: Timing.of(times) for name, times in samples.items()}
 

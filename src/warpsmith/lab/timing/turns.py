@@ -9,13 +9,15 @@ import contextlib
 import gc
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from warpsmith.lab import worker
 from warpsmith.lab.worker import Worker
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -56,6 +58,25 @@ def share_between_compiles(part: float) -> Iterator[None]:
         _hold(0)
 
 
+def with_room(first: contextlib.AbstractContextManager[None], work: Callable[[], T]) -> T:
+    """Does the work in the share `first`. If memory runs out, it tries the whole GPU, and again after each job's end.
+
+    The others keep their weights while they wait. Starting the job anew would lose all that it has compiled.
+    """
+    turn = first
+    while True:
+        try:
+            with turn:
+                return work()
+        except Exception as error:
+            if not worker.is_out_of_memory(error) or not worker.has_listener():
+                raise
+        _hold(0)  # only now that the error is gone, whose traceback held the tensors
+        if turn is not first and not worker.ask_parent(("outlast", None)):
+            raise ValueError(worker.OUT_OF_MEMORY)
+        turn = share(1)
+
+
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
     """Inside `share(1)`. The other jobs stand still, so that they take neither the GPU nor the host's cores."""
@@ -86,6 +107,8 @@ class Rota:
         self._changed = threading.Condition()
         self._held: dict[Worker, float] = {}
         self._waiting: collections.deque[Worker] = collections.deque()
+        self._running: set[Worker] = set()
+        self._crowded: set[Worker] = set()  # they wait for another job to end
         self._timed: Worker | None = None
         self._paused_at = 0.0
         self._paused_seconds = 0.0
@@ -97,6 +120,8 @@ class Rota:
                 self._hold(asker, value)
             elif kind == "pause":
                 self._pause(asker, value)
+            elif kind == "outlast":
+                return self._outlast(asker)
             else:
                 self._changed.wait_for(lambda: self._timed in (None, asker))
                 return time.monotonic() - self._paused_seconds
@@ -107,13 +132,24 @@ class Rota:
         with self._changed:
             if self._timed is asker:
                 self._pause(asker, False)
+            self._running.discard(asker)
+            self._crowded.clear()
             self._hold(asker, 0)
 
     def start(self, worker: Worker) -> None:
         """Starts its process, but not while a job is timed."""
         with self._changed:
             self._changed.wait_for(lambda: self._timed is None)
+            self._running.add(worker)
             worker.start()
+
+    def _outlast(self, asker: Worker) -> bool:
+        """Waits until another job ends. False if none would, since all the others wait for the same."""
+        if self._running - self._crowded <= {asker}:
+            return False
+        self._crowded.add(asker)
+        self._changed.wait_for(lambda: asker not in self._crowded)
+        return True
 
     def _hold(self, asker: Worker, part: float) -> None:
         self._held.pop(asker, None)

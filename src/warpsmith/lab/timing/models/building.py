@@ -87,6 +87,11 @@ def _language_model(case: ModelCase) -> Any:
     return kind.from_config(config, dtype=torch.bfloat16)
 
 
+def model_type(case: ModelCase) -> str:
+    """A language model's name in Transformers."""
+    return _settings(case)["model_type"]
+
+
 def _settings(case: ModelCase) -> dict[str, Any]:
     """What sets the published model apart from its config class's defaults, besides the case's sizes."""
     if case.model == "llama":  # Transformers looks for packed documents only when it has no cache

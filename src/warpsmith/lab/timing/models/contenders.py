@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from warpsmith.lab.timing.models.building import model_type
 from warpsmith.lab.timing.models.cases import ModelCase
 from warpsmith.lab.timing.models.steps import Batch, Step, make_step
 from warpsmith.nn.accelerating import accelerate
@@ -15,7 +16,7 @@ from warpsmith.nn.accelerating import accelerate
 COMPILED = ("compiled", "backend")
 
 
-def can_run(name: str, model: Any) -> bool:
+def can_run(name: str, case: ModelCase) -> bool:
     """Whether this contender is installed, and has the model."""
     if name != "liger":
         return True
@@ -23,7 +24,7 @@ def can_run(name: str, model: Any) -> bool:
         return False
     from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
-    return model.config.model_type in MODEL_TYPE_TO_APPLY_LIGER_FN
+    return model_type(case) in MODEL_TYPE_TO_APPLY_LIGER_FN
 
 
 def step_of(name: str, case: ModelCase, stock: Any, batch: Batch, force: bool = False) -> Step:

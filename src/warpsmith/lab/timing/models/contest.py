@@ -1,8 +1,11 @@
 """One model of a suite: check our step against float32, time it in turns with its peers, and check it again."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
+import traceback
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +18,14 @@ from warpsmith.lab.timing.models import contenders, steps
 from warpsmith.lab.timing.models.building import make_batch, make_model
 from warpsmith.lab.timing.models.cases import SUITES, ModelCase
 from warpsmith.lab.timing.models.steps import Batch, Step
+from warpsmith.lab.worker import OUT_OF_MEMORY, is_out_of_memory
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.dispatch import emulate, strict
 
 OP = "model"
 
 _ROUNDING = 2.0**-9  # of bf16: for the loss, a single number, the peer's own error may be nothing by luck
-_RUNS = 18  # of a step that is timed by the wall clock
+_RUNS = 8  # of a step that is timed by the wall clock, in two turns
 
 
 class ModelJob(NamedTuple):
@@ -40,10 +44,30 @@ class ModelJob(NamedTuple):
 
 @dataclasses.dataclass
 class _Contender:
-    step: Step
+    name: str
+    step: Step = list
+    fault: str | None = None  # why it takes no further part
+    compiling_s: float | None = None  # of an eager model's kernels
     first_step_s: float | None = None
     graph_breaks: int | None = None
     peak_bytes: int | None = None
+
+    @contextlib.contextmanager
+    def on_its_own(self) -> Iterator[None]:
+        """An error in here puts out this contender alone. A lack of memory is not its fault."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) or str(error) == OUT_OF_MEMORY:
+                raise
+            traceback.print_exc()
+            self.fault = f"{type(error).__name__}: {error}"
+
+
+class _Outcome(NamedTuple):
+    timings: dict[str, timer.Timing]
+    errors: Tensor | None  # ours, the worse of those before and after the timing
+    allowed: Tensor  # those of eager PyTorch
 
 
 def model_jobs(name: str) -> list[ModelJob]:
@@ -73,74 +97,89 @@ def _without_gpu(job: ModelJob, device: Device) -> Record:
 def _on_gpu(job: ModelJob, device: Device, method: timer.Method) -> list[Record]:
     case, place = job.case, device.place
     batch = make_batch(case, place)
-    stock = make_model(case, place)
-    ready = {job.ours: _prepare(job.ours, case, stock, batch)}
-    absent = []
-    for peer in sorted(job.peers, key=contenders.COMPILED.__contains__):  # the eager ones, while the GPU is quiet
+    field = [_Contender(name) for name in (job.ours, *job.peers) if contenders.can_run(name, case)]
+    for one in field:
+        if one.name not in (*contenders.COMPILED, "torch") and case.job != "decode":
+            _compile_kernels(one, case, batch, place)
+    stock = turns.with_room(contextlib.nullcontext(), lambda: make_model(case, place))
+    for one in _sound(field):
+        with one.on_its_own():
+            _prepare(one, case, stock, batch)
+    outcome = turns.with_room(turns.share(1), lambda: _measure(field, case, stock, batch, place, method))
+    return [record for peer in field[1:] for record in _records(job, field[0], peer, outcome, device)]
+
+
+def _sound(field: list[_Contender]) -> list[_Contender]:
+    return [one for one in field if one.fault is None]
+
+
+def _compile_kernels(one: _Contender, case: ModelCase, batch: Batch, place: torch.device) -> None:
+    """They compile in mid-step, with its activations held. A shallow model holds few, so many can compile at once."""
+
+    def first_step() -> None:
+        shallow = make_model(case.shallow(), place)
+        start = turns.clock()
         try:
-            if contenders.can_run(peer, stock):
-                ready[peer] = _prepare(peer, case, stock, batch)
-        except Exception as error:
-            if peer != "liger":
-                raise
-            absent.append(dataclasses.replace(job.record(peer, peer), note=f"{type(error).__name__}: {error}"))
+            with one.on_its_own():
+                _finish(contenders.step_of(one.name, case.shallow(), shallow, batch))
+        finally:
+            one.compiling_s = (one.compiling_s or 0) + turns.clock() - start
 
-    with turns.share(1):
-        if case.job != "decode":
-            for contender in ready.values():
-                contender.peak_bytes = _peak_bytes(contender.step)
-        # Recomputing each layer gives eager PyTorch's own result in less memory.
-        eager = ready["torch"].step if "torch" in ready else contenders.step_of("recomputing", case, stock, batch)
-        results = eager()
-        truth = steps.in_float32(case, batch, place)
-        allowed = steps.errors(case, batch, results, truth)
-        del results
-        first = steps.errors(case, batch, ready[job.ours].step(), truth)
-        with turns.alone():
-            timings = _time(case, {name: one.step for name, one in ready.items()}, place, method)
-        last = steps.errors(case, batch, ready[job.ours].step(), truth)
-        del truth
-
-    records: list[Record] = []
-    for peer in filter(ready.__contains__, job.peers):
-        ours, theirs = job.record(job.ours, peer), job.record(peer, peer)
-        _judge(ours, torch.maximum(first, last), allowed)
-        for record in (ours, theirs) if ours.passed else (theirs,):
-            contender = ready[record.kernel]
-            add_timing(record, timings[record.kernel], None, device, timings[peer])
-            record.peak_bytes = contender.peak_bytes
-            record.first_step_s = contender.first_step_s
-            record.graph_breaks = contender.graph_breaks
-        records += ours, theirs
-    return records + absent
+    turns.with_room(turns.share(1 / 8), first_step)
 
 
-def _prepare(name: str, case: ModelCase, stock: Any, batch: Batch) -> _Contender:
-    """Takes the contender through its first step, with as little of the GPU as that can be done with."""
-    part = 1 / 2 if case.trains else 1 / 4
-    if name in contenders.COMPILED:
-        return _compile(contenders.step_of(name, case, stock, batch), part)
-    if case.job == "decode" or name == "torch":  # a decoding step has run by the time that it is captured
-        with turns.share(1):
-            return _Contender(contenders.step_of(name, case, stock, batch))
-    # Kernels compile in mid-step, with its activations held. A shallow model holds few, so many can compile at once.
-    with turns.share(1 / 8):
-        shallow = make_model(case.shallow(), stock.device)
-        seconds = _seconds(contenders.step_of(name, case.shallow(), shallow, batch))
-        del shallow
-    step = contenders.step_of(name, case, stock, batch)
-    with turns.share(part):
-        seconds += _seconds(step)
-    return _Contender(step, first_step_s=round(seconds, 1))
-
-
-def _compile(step: Step, part: float) -> _Contender:
+def _prepare(one: _Contender, case: ModelCase, stock: Any, batch: Batch) -> None:
+    """Makes its step, and compiles that if it is to be compiled."""
     from torch._dynamo.utils import counters
 
-    before = counters["graph_break"].total()
-    with turns.share_between_compiles(part):
-        step()
-    return _Contender(step, graph_breaks=counters["graph_break"].total() - before)
+    turn = turns.share(1) if case.job == "decode" else contextlib.nullcontext()  # such a step runs as it is captured
+    one.step = turns.with_room(turn, lambda: contenders.step_of(one.name, case, stock, batch))
+    if one.name in contenders.COMPILED:
+        before = counters["graph_break"].total()
+        turns.with_room(turns.share_between_compiles(1 / 2 if case.trains else 1 / 4), lambda: _finish(one.step))
+        one.graph_breaks = counters["graph_break"].total() - before
+
+
+def _measure(
+    field: list[_Contender], case: ModelCase, stock: Any, batch: Batch, place: torch.device, method: timer.Method
+) -> _Outcome:
+    """All that needs the whole GPU. The first of the field is ours."""
+    gc.collect()
+    for one in _sound(field) if case.job != "decode" else ():
+        with one.on_its_own():
+            if one.compiling_s is not None and one.first_step_s is None:
+                one.first_step_s = round(one.compiling_s + _seconds(one.step), 1)
+            one.peak_bytes = _peak_bytes(one.step)
+    # Recomputing each layer gives eager PyTorch's own result in less memory.
+    eager = next((one.step for one in _sound(field) if one.name == "torch"), None)
+    results = (eager or contenders.step_of("recomputing", case, stock, batch))()
+    truth = steps.in_float32(case, batch, place)
+    allowed = steps.errors(case, batch, results, truth)
+    del results
+
+    def check() -> Tensor | None:
+        return None if field[0].fault else steps.errors(case, batch, field[0].step(), truth)
+
+    first = check()
+    timings = _time(case, {one.name: one.step for one in _sound(field)}, place, method)
+    last = check()
+    return _Outcome(timings, None if first is None or last is None else torch.maximum(first, last), allowed)
+
+
+def _records(job: ModelJob, ours: _Contender, peer: _Contender, outcome: _Outcome, device: Device) -> list[Record]:
+    records = [job.record(one.name, peer.name) for one in (ours, peer)]
+    if outcome.errors is None:
+        records[0].passed = False
+    else:
+        _judge(records[0], outcome.errors, outcome.allowed)
+    for record, one in zip(records, (ours, peer), strict=True):
+        record.note = one.fault or record.note
+        if not one.fault and record.passed is not False:
+            add_timing(record, outcome.timings[one.name], None, device, outcome.timings.get(peer.name))
+            record.peak_bytes = one.peak_bytes
+            record.first_step_s = one.first_step_s
+            record.graph_breaks = one.graph_breaks
+    return records
 
 
 def _seconds(step: Step) -> float:
@@ -156,7 +195,6 @@ def _finish(step: Step) -> None:
 
 def _peak_bytes(step: Step) -> int:
     """Of all that the process holds, the weights included. So it comes before the float32 model is made."""
-    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     step()
     return torch.cuda.max_memory_allocated()
@@ -165,9 +203,21 @@ def _peak_bytes(step: Step) -> int:
 def _time(case: ModelCase, work: dict[str, Step], place: torch.device, method: timer.Method) -> dict[str, Any]:
     """By the wall clock, so that the host's share counts. A decoding step is a CUDA graph, and has none."""
     if case.job == "decode":
-        return timer.time_on_gpu(work, place, method)
-    method = method if method.runs or method.budget else method._replace(runs=_RUNS)
-    return timer.time_on_host({name: functools.partial(_finish, step) for name, step in work.items()}, method, calls=1)
+        with turns.alone():
+            return timer.time_on_gpu(work, place, method)
+    finished = {name: functools.partial(_finish, step) for name, step in work.items()}
+    if not method.runs and not method.budget:  # every step has run by now
+        method = method._replace(runs=_RUNS, warmup=method.warmup or 0)
+    retries = _allocator_retries()
+    with turns.alone():
+        timings = timer.time_on_host(finished, method, calls=1, turn=_RUNS // 2)
+    if _allocator_retries() > retries + 1:  # the first only gives back what the float32 model left
+        raise torch.OutOfMemoryError("CUDA ran out of memory in a timed step, and had to empty PyTorch's cache")
+    return timings
+
+
+def _allocator_retries() -> int:
+    return torch.cuda.memory_stats()["num_alloc_retries"]
 
 
 def _judge(record: Record, errors: Tensor, peers: Tensor) -> None:

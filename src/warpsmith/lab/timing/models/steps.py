@@ -22,12 +22,13 @@ def make_step(case: ModelCase, model: Any, batch: Batch) -> Step:
     kind = next(iter(batch.values())).device.type
 
     def training_step() -> list[Tensor]:
-        with torch.autocast(kind, torch.bfloat16) if case.dtype == "autocast" else contextlib.nullcontext():
-            loss = _forward(model, batch)
-        loss.backward()
-        grads = _gradients(model)
-        model.zero_grad()
-        return [loss.detach(), *grads]
+        try:
+            with torch.autocast(kind, torch.bfloat16) if case.dtype == "autocast" else contextlib.nullcontext():
+                loss = _forward(model, batch)
+            loss.backward()
+            return [loss.detach(), *_gradients(model)]
+        finally:
+            model.zero_grad()
 
     @torch.no_grad()
     def inference_step() -> list[Tensor]:
