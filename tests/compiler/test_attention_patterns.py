@@ -78,6 +78,37 @@ def test_the_kernels_give_the_same(name, device):
     assert compare(SPELLINGS[name], inputs(place=device.place), tolerance=1e-3) == (["attention"], "")
 
 
+def whisper(q, k, v, bias):
+    queries = (q.transpose(1, 2).flatten(2) * 0.3).view(2, -1, 4, 16).transpose(1, 2).contiguous()
+    return sdpa(queries, k.contiguous(), v.contiguous(), scale=1.5)
+
+
+def test_copies_of_the_operands_and_the_scaling_of_the_queries_are_spared():
+    backend = Traced()
+    assert compare(whisper, inputs(), backend=backend) == (["attention"], "")
+    (call,) = (line for line in backend.codes[0].splitlines() if "attend(" in line)
+    assert "attend(flatten, l_k_, l_v_," in call
+
+
+def copies_and_overwrites(q, k, v, bias):
+    rows, values = q.transpose(1, 2).flatten(2) + 1, v + 1
+    queries, copy = (rows * 0.3).view(2, -1, 4, 16).transpose(1, 2), values.clone()
+    rows.neg_()
+    values.neg_()
+    return sdpa(queries, k, copy, scale=1.0), rows, values
+
+
+def copies_without_gradient(q, k, v, bias):
+    with torch.no_grad():
+        queries, keys = (q.transpose(1, 2).flatten(2) * 0.3).view(2, -1, 4, 16), k.clone()
+    return sdpa(queries.transpose(1, 2), keys, v, scale=1.0)
+
+
+@pytest.mark.parametrize("function", [copies_and_overwrites, copies_without_gradient])
+def test_a_copy_that_matters_is_kept(function):
+    assert compare(function, inputs()) == (["attention"], "")
+
+
 def returns_weights(q, k, v, bias):
     weights = (q @ k.mT).softmax(-1)
     return weights @ v, weights

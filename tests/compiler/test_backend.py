@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import warpsmith as ws
 from warpsmith import compiler
-from warpsmith.compiler import inductor
+from warpsmith.compiler import inductor, rewriting
 from warpsmith.lab.timing.models import building, contenders, steps
 from warpsmith.lab.timing.models.cases import SUITES
 
@@ -55,6 +55,13 @@ def test_what_would_not_gain_is_left_as_it_was_and_the_report_says_why():
     assert f"2x2x6x16 on 6 keys, at test_backend.py:{attend.__code__.co_firstlineno + 1}" in repr(compiler.report())
     torch.compiler.reset()
     assert not compiler.report().left_alone
+
+
+@pytest.mark.usefixtures("fallback_allowed")
+def test_a_graph_that_we_fail_to_read_is_still_compiled_with_a_warning(monkeypatch):
+    monkeypatch.setitem(rewriting.KINDS, "loss", lambda *_: {}["odd"])
+    with pytest.warns(ws.FallbackWarning, match="whole graph"):
+        assert compare(attend, [queries()]) == ([], "reading it raised KeyError('odd')")
 
 
 def test_a_kind_can_be_skipped():

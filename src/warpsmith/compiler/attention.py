@@ -11,7 +11,18 @@ from torch.fx import Node
 from warpsmith.compiler.proposal import LEAST_FLOPS, Proposal, refusal_of, spell, typical, unproven, without_autocast
 from warpsmith.compiler.shadow import Shadow
 from warpsmith.nn.graphs.attention import Attention, match_attention
-from warpsmith.nn.graphs.nodes import aten, is_op, is_same_shape, value
+from warpsmith.nn.graphs.nodes import (
+    RESHAPES,
+    aten,
+    between,
+    is_identity,
+    is_op,
+    is_same_shape,
+    source,
+    swapped,
+    unscaled,
+    value,
+)
 from warpsmith.ops.attention.api import attention
 from warpsmith.ops.attention.operators import widest_head
 
@@ -27,11 +38,41 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
         return None
     is_call = is_op(node, aten.scaled_dot_product_attention)
     what = f"{spell(q.shape)} on {spell(k.shape[2:3])} keys" + ("" if is_call else ", written out")
-    tensors = (found.query, found.key, found.value, found.added, found.shown, found.hidden, found.sinks)
-    options = (found.scale, found.softcap, found.is_causal, found.dropout, dtype, _order(node))
     refusal = refusal_of(q, dtype) or _refusal(found, dtype) or (_chosen_by_user(shadow) if is_call else None)
     slower = unproven(q, dtype) or _slower(found)
-    return Proposal(what, node, found.inside, attend, (*tensors, *options), refusal, slower)
+    query, scale = _unscaled_query(found, node, shadow)
+    operands = [_uncopied(one, node, shadow) for one in (query, found.key, found.value)]
+    masks = (found.added, found.shown, found.hidden, found.sinks)
+    options = (scale, found.softcap, found.is_causal, found.dropout, dtype, _order(node))
+    return Proposal(what, node, found.inside, attend, (*operands, *masks, *options), refusal, slower)
+
+
+def _uncopied(operand: Node, end: Node, shadow: Shadow) -> Node:
+    """Programs make each head contiguous for kernels that needed it. Ours read the heads where they lie."""
+    while is_identity(operand) and _can_stand_in(earlier := operand.args[0], operand, end, shadow):
+        if typical(value(earlier).stride()[-1:]) != 1:
+            break
+        operand = earlier
+    return operand
+
+
+def _unscaled_query(found: Attention, end: Node, shadow: Shadow) -> tuple[Node, float | None]:
+    """Whisper and OPT scale the projection of shape (B, L, H * D), which would take a pass of its own."""
+    heads = swapped(source(found.query), 1, 2)
+    if found.scale is not None and is_op(heads, *RESHAPES):
+        rows, factor = unscaled(heads.args[0], ())
+        is_split = value(rows).dim() == 3 and is_same_shape(value(rows).shape[:2], value(heads).shape[:2])
+        is_uncast = value(rows).dtype == value(end).dtype
+        if factor != 1 and is_split and is_uncast and _can_stand_in(rows, found.query, end, shadow):
+            return rows, found.scale * factor
+    return found.query, found.scale
+
+
+def _can_stand_in(earlier: Any, operand: Node, end: Node, shadow: Shadow) -> bool:
+    """Whether it still has its values at the end, and the same gradient reaches it."""
+    skipped = {operand, *between(operand, {earlier})}
+    has_gradient = all(one.meta["has_grad"] == end.meta["has_grad"] for one in skipped)
+    return has_gradient and earlier in shadow.origin and shadow.is_current(earlier, end)
 
 
 def _refusal(found: Attention, dtype: torch.dtype) -> str | None:
@@ -100,6 +141,8 @@ def attend(
     order: tuple[int, ...],
 ) -> Tensor:
     """What stands in the graph."""
+    if query.dim() == 3:
+        query = query.unflatten(-1, (-1, key.shape[-1])).transpose(1, 2)
     mask = shown if hidden is None else ~hidden
     if added:
         bias = added[0] if len(added) == 1 else sum(one.float() for one in added)

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from warpsmith.compiler import reporting
 from warpsmith.compiler.rewriting import KINDS, Settings, rewrite
+from warpsmith.compiler.shadow import home_of
 from warpsmith.runtime.dispatch import mode as dispatch_mode
 
 _PREFIX = "warpsmith."
@@ -82,7 +83,7 @@ def _keys(module: GraphModule) -> dict[str, str]:
     """
     graphs = [one.graph for one in module.modules() if isinstance(one, GraphModule)]
     targets = {node.target for graph in graphs for node in graph.nodes if node.op == "call_function"}
-    names = {f"{target.__module__}.{target.__name__}" for target in targets}
+    names = {f"{home_of(target)}.{target.__name__}" for target in targets if home_of(target)}
     ours = sorted(name for name in names if name.startswith((_PREFIX, f"torch._ops.{_PREFIX}")))
     return {name: f"{_digest_of_source()} emulated={dispatch_mode.emulating}" for name in ours}
 

@@ -12,6 +12,7 @@ from warpsmith.compiler.proposal import Proposal
 from warpsmith.compiler.reporting import Decision, place_of
 from warpsmith.compiler.shadow import Shadow, UnreadableError, from_product
 from warpsmith.nn.graphs.nodes import aten, is_op, value
+from warpsmith.runtime.dispatch import mode, warn_once
 
 KINDS: dict[str, Callable[[Node, Shadow], Proposal | None]] = {
     "attention": attention.find,
@@ -37,23 +38,43 @@ def rewrite(module: GraphModule, settings: Settings) -> Rewritten:
     """Changes the module in place."""
     try:
         shadow = Shadow(module)
-    except UnreadableError:
-        where = place_of(module.graph.output_node().prev)
-        return Rewritten([Decision("all", "a whole graph", where, "it changes a tensor's shape in place")], None)
+        regions = [(region, _proposals(region)) for region in _with_regions(shadow)]
+    except Exception as error:  # nothing has been changed yet, and Inductor may well compile what we cannot read
+        reason = str(error)
+        if not isinstance(error, UnreadableError):
+            if mode.strict:
+                raise
+            reason = f"reading it raised {error!r}"
+            warn_once(f"Warpsmith leaves a whole graph to Inductor, since {reason}")
+        return Rewritten([Decision("all", "a whole graph", place_of(module.graph.output_node().prev), reason)], None)
     decisions: list[Decision] = []
-    deferred = _rewrite(shadow, settings, decisions, can_defer=True)
+    deferred = []
+    for region, proposals in regions:
+        deferred += _rewrite(region, proposals, settings, decisions, can_defer=region is shadow)
     return Rewritten(decisions, tail.split_off(module, deferred) if deferred else None)
 
 
-def _rewrite(shadow: Shadow, settings: Settings, decisions: list[Decision], can_defer: bool) -> list[Node]:
+def _with_regions(shadow: Shadow) -> list[Shadow]:
+    return [*(inner for region in shadow.regions for inner in _with_regions(region)), shadow]
+
+
+def _proposals(shadow: Shadow) -> list[tuple[str, Proposal]]:
+    found = [(kind, find(node, shadow)) for node in shadow.graph.nodes for kind, find in KINDS.items()]
+    return [(kind, proposal) for kind, proposal in found if proposal is not None]
+
+
+def _rewrite(
+    shadow: Shadow,
+    proposals: list[tuple[str, Proposal]],
+    settings: Settings,
+    decisions: list[Decision],
+    can_defer: bool,
+) -> list[Node]:
     """Returns the new nodes that are to run after the graph."""
-    for region in shadow.regions:
-        _rewrite(region, settings, decisions, can_defer=False)
-    proposals = [(kind, find(node, shadow)) for node in shadow.graph.nodes for kind, find in KINDS.items()]
     deferred = []
     replaced: set[Node] = set()
     for kind, proposal in proposals:
-        if proposal is None or proposal.end not in shadow.origin or proposal.end in replaced:
+        if proposal.end not in shadow.origin or proposal.end in replaced:
             continue
         end = shadow.origin[proposal.end]
         reason = "it was asked to skip these" if kind in settings.skip else proposal.refusal

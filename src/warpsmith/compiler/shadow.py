@@ -32,12 +32,17 @@ _SIZES = (int, float, torch.Size, *_SYMBOLS)
 
 
 class UnreadableError(Exception):
-    """The graph changes a tensor's shape in place, so the fake tensors of its earlier nodes are wrong."""
+    """The fake tensors of the graph's nodes cannot be trusted."""
 
 
 def example(node: Node) -> Any:
     """What a node of Dynamo's gives."""
     return node.meta.get("example_value")
+
+
+def home_of(function: Any) -> str:
+    """Its module's name. A method written in C has none."""
+    return getattr(function, "__module__", None) or ""
 
 
 def opaque(*_: Any) -> None:
@@ -154,7 +159,7 @@ class Shadow(TorchDispatchMode):
         if func.namespace == "prim" or func.__name__.startswith("sym_"):
             return func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags and func is not aten.detach_.default:
-            raise UnreadableError
+            raise UnreadableError("it changes a tensor's shape in place")
         node_args, node_kwargs = tree_map_only((torch.Tensor, *_SYMBOLS), self._argument, (args, kwargs))
         if schema_of(func).is_mutable:
             name, _, overload = func.__name__.partition(".")
@@ -190,7 +195,7 @@ class Shadow(TorchDispatchMode):
 def _is_plain(node: Node) -> bool:
     """Whether it is a call into ATen, from plain tensors to plain tensors whose sizes do not depend on data."""
     is_method = node.op == "call_method" and hasattr(torch.Tensor, str(node.target))
-    if not is_method and not (node.op == "call_function" and node.target.__module__ in _PLAIN_MODULES):
+    if not is_method and not (node.op == "call_function" and home_of(node.target) in _PLAIN_MODULES):
         return False
     inputs = [example(one) for one in node.all_input_nodes]
     results = tree_leaves(example(node))
