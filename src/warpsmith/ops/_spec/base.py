@@ -46,6 +46,16 @@ def operator_call(op: Op, *arguments: Any) -> Call:
     return Call(_function_of(op), (), op.request(*arguments).arguments)
 
 
+def private(op: Op, arguments: Callable[[Any, Normal], Sequence[Any]]) -> dict[str, Any]:
+    """As `public`, with the `op` and the `inputs`. `arguments` makes the operator's for a case."""
+    return {
+        "op": op,
+        "functions": (_function_of(op),),
+        "request": lambda call: op.request(*without_kernel(call.kwargs).values()),
+        "inputs": lambda case, normal: operator_call(op, *arguments(case, normal)),
+    }
+
+
 def gradients(
     op: Op,
     arguments: Callable[[Any, Normal], Sequence[Any]],
@@ -58,14 +68,8 @@ def gradients(
         yield "strides", "with the gradient of a sum", call.but(grad=grad.new_ones(()).expand(grad.shape))
         yield from stresses(call)
 
-    return {
-        "op": op,
-        "summary": f"the gradients of {op.name.removesuffix('_backward')}",
-        "functions": (_function_of(op),),
-        "request": lambda call: op.request(*without_kernel(call.kwargs).values()),
-        "inputs": lambda case, normal: operator_call(op, *arguments(case, normal)),
-        "stresses": all_stresses,
-    }
+    summary = f"the gradients of {op.name.removesuffix('_backward')}"
+    return private(op, arguments) | {"summary": summary, "stresses": all_stresses}
 
 
 def capped(modulo: int = 1, /, **limits: int) -> Callable[[Any], Any]:

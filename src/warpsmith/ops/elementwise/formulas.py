@@ -83,3 +83,52 @@ def swiglu_backward(dy: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
 @triton.jit
 def swiglu_again_backward(dy: tl.tensor, gate: tl.tensor, up: tl.tensor) -> tl.tuple:
     return swiglu_backward(dy, gate, up) + swiglu(gate, up)
+
+
+@triton.jit
+def bounded(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tuple:
+    """By comparisons, which keep NaN."""
+    return tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+
+
+@triton.jit
+def with_derivative(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    if ACTIVATION == "silu":
+        both = silu(x) + silu_backward(1.0, x)
+    elif ACTIVATION == "gelu":
+        both = gelu(x) + gelu_backward(1.0, x)
+    elif ACTIVATION == "gelu_tanh":
+        both = gelu_tanh(x) + gelu_tanh_backward(1.0, x)
+    elif ACTIVATION == "relu":
+        both = relu(x) + relu_backward(1.0, x)
+    else:
+        both = activations.sigmoid(x)
+    return both
+
+
+@triton.jit
+def glu(
+    gate: tl.tensor, up: tl.tensor, slope: tl.tensor, limit: tl.tensor, shift: tl.tensor, ACTIVATION: tl.constexpr
+) -> tl.tuple:
+    gate, up = bounded(gate, up, limit)
+    return (with_derivative(slope * gate, ACTIVATION)[0] * (1.0 / slope) * (up + shift),)
+
+
+@triton.jit
+def glu_backward(
+    dy: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    slope: tl.tensor,
+    limit: tl.tensor,
+    shift: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tl.tuple:
+    """Both gradients, and the forward result again."""
+    bounded_gate, bounded_up = bounded(gate, up, limit)
+    activated, derivative = with_derivative(slope * bounded_gate, ACTIVATION)
+    activated *= 1.0 / slope
+    factor = bounded_up + shift
+    dgate = tl.where(gate > limit, 0.0, dy * derivative * factor)
+    dup = tl.where(tl.abs(up) > limit, 0.0, dy * activated)
+    return dgate, dup, activated * factor

@@ -1,6 +1,7 @@
 """The elementwise ops and their backward passes."""
 
 import functools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpsmith.ops.arguments import broadcast
+from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.runtime.autograd import Saved
 from warpsmith.runtime.library import op
 from warpsmith.runtime.op import Request, Results, floats_only, like
@@ -145,6 +147,52 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
 def swiglu_again_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Results:
     """Both gradients, and the forward result again."""
     return (*swiglu_backward.in_pytorch(grad=grad, gate=gate, up=up), swiglu.in_pytorch(gate, up))
+
+
+def _allocate_gated(gate: Tensor, up: Tensor | None, **_: Any) -> Tensor:
+    return gate.new_empty(*gate.shape[:-1], gate.shape[-1] // 2) if up is None else torch.empty_like(gate)
+
+
+@op(kernels={"portable": ".portable:Gated"}, allocate=_allocate_gated, saves=("gate", "up"))
+def glu(
+    gate: Tensor, up: Tensor | None, slope: float, limit: float, shift: float, activation: str, layout: str
+) -> Tensor:
+    """Any `Gate`. An infinite limit is none."""
+    return Gate(activation, layout, slope, None if limit == math.inf else limit, shift).in_pytorch(gate, up)  # type: ignore[arg-type]
+
+
+@glu.backward
+def _(saved: Saved, grad: Tensor) -> Results:
+    options = (saved.slope, saved.limit, saved.shift, saved.activation, saved.layout)
+    return glu_backward(grad, saved.gate, saved.up, *options, False)[:2]
+
+
+def _allocate_gate_gradients(gate: Tensor, up: Tensor | None, again: bool, **_: Any) -> Results:
+    up_grad = None if up is None else torch.empty_like(up)
+    return torch.empty_like(gate), up_grad, _allocate_gated(gate, up) if again else None
+
+
+@gradients_of("gate", "up")
+def _gate_gradients(grad: Tensor, gate: Tensor, up: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+    return glu.in_pytorch(gate, up, *options)
+
+
+@op(kernels={"portable": ".portable:Gated"}, allocate=_allocate_gate_gradients, outputs=("out", "up_grad", "result"))
+def glu_backward(
+    grad: Tensor,
+    gate: Tensor,
+    up: Tensor | None,
+    slope: float,
+    limit: float,
+    shift: float,
+    activation: str,
+    layout: str,
+    again: bool,
+) -> Results:
+    """The gradients, laid out as the factors are; and with `again`, the forward result."""
+    options = (slope, limit, shift, activation, layout)
+    result = glu.in_pytorch(gate, up, *options) if again else None
+    return *_gate_gradients(grad=grad, gate=gate, up=up, options=options), result
 
 
 @_elementwise(allocate=lambda x: x.new_empty(x.mT.shape))

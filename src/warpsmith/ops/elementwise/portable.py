@@ -4,10 +4,12 @@ from warpsmith.ops._layout.mapping import add_map
 from warpsmith.ops._layout.reducing import add_sum
 from warpsmith.ops._layout.tiled import TileConfig, TiledKernel
 from warpsmith.ops.elementwise import formulas
+from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.primitives.mapping import copy
+from warpsmith.runtime.arguments import Const
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
-from warpsmith.runtime.problem import Problem
+from warpsmith.runtime.problem import Operand, Problem
 
 
 class Portable(TiledKernel):
@@ -26,3 +28,22 @@ class Portable(TiledKernel):
         if dict(problem.modes).get("approximate") == "tanh":
             name = name.replace("gelu", "gelu_tanh")
         return add_map(plan, getattr(formulas, name), inputs, outputs, scalars, settings)
+
+
+class Gated(TiledKernel):
+    summary = Portable.summary
+
+    def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TileConfig:
+        scalars = [problem.slope, problem.limit, problem.shift, Const(problem.activation)]
+        factors = _factors(problem, problem.gate, problem.up)
+        if problem.op.name == "glu":
+            return add_map(plan, formulas.glu, factors, [problem.out], scalars, settings)
+        outputs = [*_factors(problem, problem.out, problem.up_grad), problem.result]
+        return add_map(plan, formulas.glu_backward, [problem.grad, *factors], outputs, scalars, settings)
+
+
+def _factors(problem: Problem, gate: Operand, up: Operand | None) -> list[Operand]:
+    if up is not None:
+        return [gate, up]
+    width = gate.shape[-1]
+    return [gate.take(-1, range(width)[part]) for part in Gate(problem.activation, problem.layout).parts(width)]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from warpsmith.ops._spec.bounds import FLOAT32, exact, exp_error, pieces, rounded, signed_sum_error, wide
+from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.spec import Expected
 
@@ -61,6 +62,32 @@ def elementwise(request: Request) -> Iterator[Expected]:
         for i, blank in enumerate(blanks):
             value, error = (values[i], errors[i]) if blanks[1:] else (values, errors)
             yield rounded(where, value, error, blank.dtype, i)
+
+
+def gated(request: Request) -> Iterator[Expected]:
+    """`glu` and its gradients. The errors are those of a slope, times the sizes of the factors."""
+    shape, numbers = request.tensors["gate"].shape, request.scalars
+    formula = Gate(request.modes["activation"], request.modes["layout"])
+    parts = formula.parts(shape[-1])
+    for where in pieces(shape, range(len(shape) - 1, len(shape))):
+        inputs = {name: x if x is None else wide(x, where) for name, x in request.tensors.items()}
+        with torch.no_grad():
+            values = request._replace(tensors=inputs).run_pytorch()
+        gate: Any = inputs["gate"]
+        gate, up = (gate[..., part] for part in parts) if inputs["up"] is None else (gate, inputs["up"])
+        error = 2 * _slope_error(numbers["slope"] * gate)
+        gate_size, up_size = 1 + gate.abs(), up.abs() + abs(numbers["shift"])
+        if request.op.name == "glu":
+            yield rounded(where, values, error * gate_size * up_size, request.first.dtype)
+            continue
+        errors = [error * size * inputs["grad"].abs() for size in (up_size, gate_size)]  # type: ignore[union-attr]
+        if inputs["up"] is None:
+            joined = torch.empty_like(values[0])
+            joined[..., parts[0]], joined[..., parts[1]] = errors
+            errors[0] = joined
+        for i, (value, bound) in enumerate(zip(values, (*errors, error * gate_size * up_size), strict=True)):
+            if value is not None:
+                yield rounded(where, value, bound, request.first.dtype, i)
 
 
 def transpose(request: Request) -> Iterator[Expected]:

@@ -17,6 +17,7 @@ from warpsmith.ops._spec.base import (
     in_bf16,
     matrix_spec,
     per_element,
+    private,
     public,
     transposed_input,
 )
@@ -145,6 +146,33 @@ SWIGLU_AGAIN_BACKWARD = _backward(
     operators.swiglu_again_backward,
     summary="the gradients of swiglu, and its result again, for a layer that did not keep it",
     suites={name: Suite(one.cases, "copy") for name, one in _BACKWARD.items()},
+)
+
+
+def _gate_stresses(call: Call) -> Stresses:
+    both = torch.cat((call.kwargs["gate"], call.kwargs["up"]), -1)
+    yield None, _FAR, call.but(gate=32 * call.kwargs["gate"])
+    for name in ("gelu", "relu", "sigmoid"):
+        yield "activation", f"with {name}", call.but(activation=name)
+    yield "layout", "with both factors in one tensor", call.but(gate=both, up=None, layout="up_first")
+    clamped = {"activation": "silu", "slope": 1.702, "limit": 4.0, "shift": 1.0}
+    yield "limit", "clamped and interleaved", call.but(gate=both, up=None, layout="interleaved", **clamped)
+
+
+_GEGLU = (1.0, math.inf, 0.0, "gelu_tanh", "apart")
+GLU = matrix_spec(
+    **private(operators.glu, lambda case, normal: (*_tensors(2, case, normal), *_GEGLU)),
+    summary="an activation of a gate, times another factor: GeGLU and its like",
+    stresses=_gate_stresses,
+    reference=reference.gated,
+    flops=per_element(9),
+)
+GLU_BACKWARD = matrix_spec(
+    **gradients(
+        operators.glu_backward, lambda case, normal: (*_tensors(3, case, normal), *_GEGLU, True), _gate_stresses
+    ),
+    reference=reference.gated,
+    flops=per_element(16),
 )
 ADD_BACKWARD = matrix_spec(  # its case is the gradient of a bias
     **gradients(
