@@ -16,6 +16,10 @@ _reports = {}  # of the model that was accelerated last
 _DECODER = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
 _DECODER |= {"num_hidden_layers": 1, "head_dim": 16, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "num_hidden_layers": 2}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+_LATENT |= {"num_key_value_heads": 4, "head_dim": 8}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+_ROUTED |= {"first_k_dense_replace": 0}
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
 CONFIGS = {
@@ -26,6 +30,14 @@ CONFIGS = {
     "mistral": _DECODER | {"sliding_window": 5},
     "mixtral": _DECODER | {"num_local_experts": 4, "output_router_logits": True},
     "gemma": _DECODER,
+    "gemma2": _DECODER | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _DECODER | {"sliding_window": 5},
+    "granite": _DECODER | {"logits_scaling": 4.0, "residual_multiplier": 0.5},
+    "phi": _DECODER,
+    "phi3": _DECODER,
+    "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    "deepseek_v3": _DECODER | _LATENT | _ROUTED,
+    "modernbert": _DECODER | {"local_attention": 6, "num_hidden_layers": 2, "cls_token_id": 1, "sep_token_id": 2},
     "gpt2": {"n_embd": 64, "n_head": 4, "n_layer": 1, "bos_token_id": None, "eos_token_id": None} | _NO_DROPOUT,
     "bert": {name: _DECODER[name] for name in ("hidden_size", "intermediate_size", "num_attention_heads")}
     | {"num_hidden_layers": 1, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
@@ -35,7 +47,7 @@ CONFIGS = {
 def tiny(family, place="cpu", dtype=torch.float32, **changes):
     """Its weights are large and its norms are not ones, so that a wrong mask or a lost weight shows."""
     config = transformers.AutoConfig.for_model(family, **{"vocab_size": VOCABULARY, **CONFIGS[family], **changes})
-    maker = transformers.AutoModelForMaskedLM if family == "bert" else transformers.AutoModelForCausalLM
+    maker = transformers.AutoModelForMaskedLM if family.endswith("bert") else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     model = maker.from_config(config)
     for parameter in model.parameters():

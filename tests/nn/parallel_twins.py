@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, experimental
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from warpsmith.nn.hf.logits import LazyLogits
+
 RANKS = 2
 
 
@@ -42,7 +44,10 @@ def ddp(model, mesh):
 def fsdp(model, mesh):
     fully_shard(model.model.layers[0], mesh=mesh)
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
-    assert not getattr(model(**own_batch()).logits.grad_fn, "is_observed", False), "FSDP's hook would undo the fusion"
+    logits = model(**own_batch()).logits
+    assert not (isinstance(logits, LazyLogits) and logits._shared.origin.is_observed), (
+        "FSDP's hook would undo the fusion"
+    )
     return two_steps(model)
 
 

@@ -26,14 +26,14 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 import warpsmith as ws
 from warpsmith.nn import accelerating
+from warpsmith.nn.behaviour import UNKNOWN
 from warpsmith.nn.hf import loss
+from warpsmith.nn.hf.logits import Head
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.plan_cache import forget_plans
 
-FAMILIES = [family for family in CONFIGS if family != "gemma"]
 
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CONFIGS)
 def test_a_training_step(place, family):
     assert_same_step(*pair(tiny(family, place)), batch(place))
 
@@ -44,10 +44,10 @@ def test_a_training_step_runs_our_kernels(family, launches):
     with ws.emulate():
         assert_same_step(*pair(tiny(family)), batch(length=8))
     assert {"gemm_portable", "attention_split", "attention_key_grad", "map_elements", "pick"} <= set(launches)
-    assert any(name.startswith("moe") for name in launches) == (family == "mixtral")
+    assert ("gemm_grouped" in launches) == (family == "mixtral")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral", "gpt2", "bert"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral", "gpt2", "bert", "gemma2", "phi3", "gpt_oss"])
 def test_a_default_step_in_bf16_is_as_near_float32_as_the_original(place, family, h100):
     ours, theirs = pair(tiny(family, place, BF16), force=False)
     inputs = batch(place, "right", length=150)
@@ -71,34 +71,21 @@ def test_on_a_gpu_that_we_never_measured_only_memory_bound_ops_and_the_loss(monk
     assert "this is NVIDIA L4" in reason(report, "model.layers.0.self_attn")
 
 
-def test_gemma_keeps_its_norm():
-    report = ws.accelerate(ours := tiny("gemma"), force=True)
-    assert set(replaced(report).values()) == {"linear", "activation"}
-    assert "exactly" in reason(report, "model.norm")
-    assert_same_step(ours, tiny("gemma"), batch())
-
-
-def test_a_changed_module_is_left_alone(monkeypatch):
+def test_a_module_that_was_changed_before_is_taken_for_what_it_now_is(monkeypatch):
     model = tiny("llama", hidden_act="gelu")
-    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x)
-    layer = type(model.model.layers[0])
-    scaled = types.FunctionType(
-        (lambda self, x: x * self.multiplier).__code__, inspect.unwrap(layer.forward).__globals__
-    )
-    monkeypatch.setattr(layer, "forward", scaled)
-    report = ws.accelerate(model, force=True)
-    assert "forward of its class" in reason(report, "model.norm")
-    assert "not the one that we know" in reason(report, "model.layers.0")
-    assert "GELUActivation" in reason(report, "model.layers.0.mlp")
+    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x * self.weight)
+    ours, theirs = pair(model)
+    assert_same_step(ours, theirs, batch())
+    assert (outcomes(ours, "norm"), outcomes(ours, "mlp")) == ({}, {None: 1})
 
 
 def test_a_replaced_rotation_or_loss_is_left_alone(monkeypatch):
     model = tiny("llama")
     monkeypatch.setattr(f"{type(model).__module__}.rotate_half", lambda x: x)
     monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", lambda logits, *_, **__: logits.sum())
-    report = ws.accelerate(ours := copy.deepcopy(model), force=True)
-    assert "rotate_half" in reason(report, "model.layers.0.self_attn")
-    assert_same_step(ours, model, batch())
+    ours, theirs = pair(model)
+    assert_same_step(ours, theirs, batch())
+    assert (outcomes(ours, "rope"), outcomes(ours, "loss")) == ({UNKNOWN: 1}, {})
 
 
 def test_a_loss_with_an_option_that_we_do_not_know_is_left_alone(monkeypatch):
@@ -285,10 +272,32 @@ def test_rope_and_attention_are_switched_apart():
     assert type(layer) is kind
 
 
-def test_eager_attention_is_left_alone():
+@pytest.mark.parametrize("padding", [None, "left", "holes"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "modernbert"])
+def test_eager_attention_runs_ours(place, family, padding):
+    (model := tiny(family, place)).set_attn_implementation("eager")
+    ours, theirs = pair(model)
+    assert_same_step(ours, theirs, batch(place, padding))
+    assert outcomes(ours, "attention").keys() == {None}
+
+
+def test_eager_attention_steps_aside_for_its_weights():
     (model := tiny("llama")).set_attn_implementation("eager")
-    assert "'eager'" in reason(ws.accelerate(model, force=True), "model.layers.0.self_attn")
-    assert model(**batch(), output_attentions=True).attentions[0].shape == (3, 4, 12, 12)
+    ours, theirs = pair(model)
+    assert_near(*(one(**batch(), output_attentions=True).attentions[0] for one in (ours, theirs)))
+    assert outcomes(ours, "attention") == {"output_attentions asks for its weights": 1}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_hook_gets_the_weights_of_eager_attention_with_their_gradient(family):
+    def results(model):
+        seen = []
+        model.model.layers[0].self_attn.register_forward_hook(lambda module, inputs, output: seen.append(output[1]))
+        (model(**batch()).loss + seen[0].square().sum()).backward()
+        return {"weights": seen[0] + 0} | {name: x.grad for name, x in model.named_parameters()}
+
+    (model := tiny(family)).set_attn_implementation("eager")
+    assert_near(*map(results, pair(model)))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mixtral", "gpt2"])
@@ -329,7 +338,7 @@ def test_kept_slopes_give_the_gradients_that_recomputed_logits_do(device, monkey
     labels, inputs = torch.randint(43, (1, 37), device=device.place), [weight, x][: 2 - frozen_inputs]
 
     def gradients():
-        found = loss._loss(x, weight, labels, False)
+        found = loss._loss(Head(x, weight, None), labels, False)
         is_kept = found.grad_fn.saved_tensors[-1] is not None
         first, second = (torch.autograd.grad(0.3 * found, inputs, retain_graph=True) for _ in range(2))
         assert all(map(torch.equal, first, second))

@@ -167,7 +167,7 @@ def test_documents_packed_for_flash_attention(timed, monkeypatch, h100):
         return step(prepare(model), inputs)
 
     timing = {"example_inputs": inputs, "force": False, "skip": ["linear", "norm", "activation", "mlp", "loss"]}
-    assert not outcomes(assert_twins(scenario, **timing if timed else {}), "attention")
+    assert None not in outcomes(assert_twins(scenario, **timing if timed else {}), "attention")
 
 
 def test_an_encoder_decoder_is_resized_saved_and_loaded(tmp_path):

@@ -11,7 +11,6 @@ from warpsmith.nn.eight_bit import WEIGHTS
 from warpsmith.nn.findings import KINDS, Finding, Kind, Setting
 from warpsmith.nn.patches import Mixin, Patch, switch_all
 from warpsmith.nn.report import Entry, Report
-from warpsmith.nn.rules import survey
 from warpsmith.nn.trial import Step, compare
 from warpsmith.ops.gemm.checks import Precision, check_precision
 from warpsmith.runtime.device import gpu_refusal
@@ -46,6 +45,8 @@ def accelerate(
         A report that prints what was replaced and what was not, with the reasons, and what has run since. It has
         `undo()`.
     """
+    from warpsmith.nn.rules import survey  # which imports SymPy, and that takes half a second
+
     skipped = {skip} if isinstance(skip, str) else set(skip or ())
     _check(model, weights, precision, skipped)
     if offload and not weights:

@@ -21,6 +21,8 @@ T = TypeVar("T")
 # Code that ours stands in for: a class or a module, a name in it, and what we expect to find there.
 Stock = tuple[tuple[Any, str, Any], ...]
 
+COMPILING = "it is being compiled, and the compiler fuses it with its neighbours"
+
 
 class Tally:
     """The calls of one replaced module, by the reason that each stepped aside. None counts those that ran ours."""
@@ -37,6 +39,16 @@ def takes(tally: Tally, reason: str | None) -> bool:
     reason = as_at_first(tally, reason)
     _count(tally, reason)
     return reason is None
+
+
+def settle(tally: Tally, found: T | str) -> T | None:
+    """As `takes`, for a decision that is what the call was recognised as, or else a reason. None steps aside."""
+    found = as_at_first(tally, found)
+    if isinstance(found, str):
+        _count(tally, found)
+        return None
+    _count(tally, None)
+    return found
 
 
 def declines(tally: Tally, reason: str | None) -> bool:
@@ -83,13 +95,19 @@ def subclass_refusal(tensors: Sequence[Any]) -> str | None:
     return None
 
 
-def tensor_refusal(*tensors: Any) -> str | None:
-    """Why our kernels should not have these tensors of floats, or None. Any but the first may be None."""
+def weights_refusal(tensors: Sequence[Any]) -> str | None:
     if reason := subclass_refusal(tensors):
         return reason
     for x in tensors:
         if x is not None and x.dtype not in FLOATS:
             return "the kernels take float32, float16 and bfloat16"
+    return None
+
+
+def tensor_refusal(*tensors: Any) -> str | None:
+    """Why our kernels should not have these tensors of floats, or None. Any but the first may be None."""
+    if reason := weights_refusal(tensors):
+        return reason
     if has_function_mode() and not torch.compiler.is_exporting():  # it may redefine the function that we would not call
         return "a TorchFunctionMode is active"
     return operand_refusal(tensors)

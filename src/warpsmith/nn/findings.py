@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -12,6 +11,11 @@ from warpsmith.nn.patches import Patch
 
 Kind = Literal["linear", "conv", "norm", "activation", "attention", "rope", "mlp", "experts", "loss", "lora"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+
+ALREADY = "it runs our kernels already"
+FASTER = "faster than PyTorch's kernel"
+FUSED = "one kernel for several of PyTorch's"
+TIE = "PyTorch's kernel is as fast"
 
 MEASURED_GPU = "H100"
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
@@ -54,13 +58,6 @@ class Finding(NamedTuple):
     patch: Patch | None = None  # None if it cannot be replaced
     pays: bool = False  # whether it is replaced by default
     is_asked_for: bool = False  # by an option, which no measurement overrules
-
-
-class Rule(NamedTuple):
-    """`reads` is every name that the `forward` we replace may mention. One that mentions more does more than ours."""
-
-    find: Callable[[Any, Setting], Finding | list[Finding]]
-    reads: Collection[str] | None = None
 
 
 def if_measured(setting: Setting, finding: Finding) -> Finding:

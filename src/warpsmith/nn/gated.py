@@ -1,47 +1,139 @@
-"""The end of a gated MLP, `down(swiglu(gate, up))`, that does not keep the widest of its activations.
+"""A gated MLP, `down(activation(gate(x)) * up(x))`, that does not keep the widest of its activations.
 
-Only the weight's gradient needs the SwiGLU's result, and the kernel that finds the SwiGLU's own gradients has `gate`
-and `up` in registers. So it writes the result again: one more store, for a fifth of what a Llama layer keeps.
+Only the weight's gradient needs the gate's result, and the kernel that finds the gate's own gradients has `gate` and
+`up` in registers. So it writes the result again: one more store, for a fifth of what a Llama layer keeps.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn.calls import Tally, as_at_first
+from warpsmith.nn.behaviour import UNKNOWN, Question, first_input
+from warpsmith.nn.calls import COMPILING, Tally, as_at_first, declines, takes, tensor_refusal
+from warpsmith.nn.graphs.formulas import match_gating
+from warpsmith.nn.graphs.nodes import source, value
 from warpsmith.nn.modules import Linear
-from warpsmith.nn.patches import is_bare_product
+from warpsmith.nn.patches import Mixin, StandIn, is_bare_product
 from warpsmith.ops.elementwise.api import swiglu
-from warpsmith.ops.elementwise.operators import swiglu_again_backward
+from warpsmith.ops.elementwise.gates import Gate
+from warpsmith.ops.elementwise.operators import glu, glu_backward, swiglu_again_backward
 from warpsmith.ops.gemm.api import linear
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.preparation import autocast
 from warpsmith.runtime.torch_state import is_jit_tracing, needs_gradient
 
+_SWIGLU = Gate("silu")
 
-def gate_and_project(gate: Tensor, up: Tensor, down: Any, tally: Tally) -> Tensor:
-    is_traced = torch.compiler.is_compiling() or is_jit_tracing()
-    if not is_traced and as_at_first(tally, is_bare_product(down)) and needs_gradient([down.weight]):
-        operands = autocast((gate, up, down.weight))
-        if gate.dtype == operands[2].dtype:
-            return _GatedProjection.apply(*operands, linear if type(down) is Linear else functional.linear)
-    return down(swiglu(gate, up))
+
+class Mlp(NamedTuple):
+    """The layers go by the names of the module's children."""
+
+    formula: Gate
+    gate: str  # which makes `up` too, unless they lie apart
+    up: str | None
+    down: str | None  # None if the module ends at the gate
+    widths: tuple[tuple[str, int], ...]  # of the first two, in the order of their calls
+    dtype: torch.dtype  # of their results
+
+
+def _match(result: Any) -> Mlp | None:
+    x = first_input(result)
+    if x is None or x.target != "0":
+        return None
+    end = source(result)
+    down = end if end.op == "call_module" else None
+    gating = match_gating(end if down is None else down.args[0])
+    if gating is None:
+        return None
+    layers = [one for one in x.graph.nodes if one.op == "call_module"]
+    first = [one for one in layers if one is not down]
+    if set(first) != {gating.gate, gating.up} - {None} or any(source(one.args[0]) is not x for one in first):
+        return None
+    if len({one.target for one in layers}) != len(layers) or any("." in one.target for one in layers):
+        return None
+    names: Any = (one and one.target for one in (gating.gate, gating.up, down))
+    widths = tuple((one.target, value(one).shape[-1]) for one in first)
+    return Mlp(gating.formula, *names, widths, value(gating.gate).dtype)  # type: ignore[call-arg, arg-type]
+
+
+MLP = Question(_match)
+
+
+class GatedMlp(Mixin):
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        original = self._blended[1].forward
+        mlp = as_at_first(self._tally, _recognise(self, original, args, kwargs))
+        if isinstance(mlp, str):
+            declines(self._tally, mlp)
+            return original(self, *args, **kwargs)
+        layers = self._modules
+        made = {name: layers[name](args[0]) for name, _ in mlp.widths}
+        if not takes(self._tally, _projections_refusal(mlp, made)):
+            return original(StandIn(self, **{name: lambda _, y=y: y for name, y in made.items()}), *args, **kwargs)
+        gate, up = made[mlp.gate], made.get(mlp.up)
+        if mlp.down is None:
+            return apply_gate(mlp.formula, gate, up)
+        return _gate_and_project(mlp.formula, gate, up, layers[mlp.down], self._tally)
+
+
+def _recognise(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mlp | str:
+    if torch.compiler.is_compiling():
+        return COMPILING
+    if not args or not isinstance(args[0], Tensor):
+        return UNKNOWN
+    return tensor_refusal(args[0]) or MLP.ask(forward, module, args, kwargs)
+
+
+def _projections_refusal(mlp: Mlp, made: dict[str, Any]) -> str | None:
+    """A layer may be anything that was put in its place. Under tensor parallelism, it gives only a share of a row."""
+    if reason := tensor_refusal(*made.values()):
+        return reason
+    gate = made[mlp.gate]
+    if mlp.up is None:
+        is_alike = gate.shape[-1:] == (mlp.widths[0][1],)
+    else:
+        is_alike = gate.shape == made[mlp.up].shape and gate.dtype == made[mlp.up].dtype
+    return None if is_alike and gate.dtype == mlp.dtype else "its projections are not what their layers say"
+
+
+def _options(formula: Gate) -> tuple[Any, ...]:
+    limit = math.inf if formula.limit is None else formula.limit
+    return formula.slope, limit, formula.shift, formula.activation, formula.layout
+
+
+def apply_gate(formula: Gate, gate: Tensor, up: Any) -> Tensor:
+    return swiglu(gate, up) if formula == _SWIGLU else solve(glu.request, None, (gate, up), _options(formula))
+
+
+def _gate_and_project(formula: Gate, gate: Tensor, up: Tensor | None, down: Any, tally: Tally) -> Tensor:
+    if not is_jit_tracing() and as_at_first(tally, is_bare_product(down)) and needs_gradient([down.weight]):
+        (weight,) = autocast((down.weight,))
+        if gate.dtype == weight.dtype:
+            product = linear if type(down) is Linear else functional.linear
+            return _GatedProjection.apply(gate, up, weight, formula, product)
+    return down(apply_gate(formula, gate, up))
 
 
 class _GatedProjection(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, product: Callable[..., Tensor]) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Any, weight: Tensor, formula: Gate, product: Callable[..., Any]) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
+        ctx.formula = formula
         ctx.product = product
-        return product(swiglu(gate, up), weight)
+        return product(apply_gate(formula, gate, up), weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         gate, up, weight = ctx.saved_tensors
         with torch.autocast(grad.device.type, enabled=False):
-            *grads, gated = solve(swiglu_again_backward.request, None, (ctx.product(grad, weight.T), gate, up))
+            tensors = (ctx.product(grad, weight.T), gate, up)
+            if ctx.formula == _SWIGLU:
+                *grads, gated = solve(swiglu_again_backward.request, None, tensors)
+            else:
+                *grads, gated = solve(glu_backward.request, None, tensors, (*_options(ctx.formula), True))
             outputs, inputs = weight.shape
-            return *grads, ctx.product(grad.reshape(-1, outputs).T, gated.reshape(-1, inputs).T), None
+            return *grads, ctx.product(grad.reshape(-1, outputs).T, gated.reshape(-1, inputs).T), None, None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.nn.calls import code_refusal, declines, takes, tensor_refusal
-from warpsmith.nn.findings import Finding, Rule, Setting, if_measured
+from warpsmith.nn.findings import Finding, Setting, if_measured
 from warpsmith.nn.patches import ClassPatch, Mixin, StandIn, is_bare_product
 from warpsmith.ops.gemm.api import gemm, linear
 
@@ -53,12 +53,6 @@ def _dtype_refusal(layer: Any, names: list[str], x: Tensor) -> str | None:
     return None
 
 
-def _find(layer: torch.nn.Module, setting: Setting) -> Finding:
+def find(layer: torch.nn.Module, setting: Setting) -> Finding:
     reason = "the adapter's scaling and sum join its product"
     return if_measured(setting, Finding("lora", reason, ClassPatch(layer, Lora), pays=True))
-
-
-_READS = """_check_forward_args pop VARIANT_KWARG_KEYS disable_adapters merged unmerge base_layer _mixed_batch_forward
-    dtype lora_A keys active_adapters lora_B lora_dropout scaling _cast_input_dtype weight lora_variant forward to"""
-
-RULES = {"peft.tuners.lora.layer.Linear": Rule(_find, _READS.split())}

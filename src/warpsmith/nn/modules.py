@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn.calls import Stock, Tally, code_refusal, stock_of, subclass_refusal, takes, tensor_refusal
+from warpsmith.nn.calls import COMPILING, Stock, Tally, code_refusal, stock_of, subclass_refusal, takes, tensor_refusal
 from warpsmith.ops.conv.api import conv2d
 from warpsmith.ops.elementwise.api import gelu, relu, sigmoid, silu
 from warpsmith.ops.gemm.api import linear
@@ -21,6 +21,7 @@ from warpsmith.ops.rows.api import layer_norm, log_softmax, rms_norm, softmax
 class _Replacement:
     _stock: Stock
     _tally: Tally | None = None  # which `accelerate` gives it
+    _is_product = False
 
     def __init_subclass__(cls, replaces: tuple[Any, str] | None = None) -> None:
         """`replaces` is the function that PyTorch's module calls: a namespace, and a name in it."""
@@ -31,6 +32,8 @@ class _Replacement:
     def _takes(self, *tensors: Tensor | None) -> bool:
         if self._tally is None:  # then no report would tell of a fallback, so the op does
             return subclass_refusal(tensors) is None
+        if not self._is_product and torch.compiler.is_compiling():
+            return takes(self._tally, COMPILING)
         return takes(self._tally, code_refusal(self._stock) or tensor_refusal(*tensors))
 
 
@@ -38,6 +41,7 @@ class Linear(_Replacement, torch.nn.Linear, replaces=(functional, "linear")):
     """As `torch.nn.Linear`. `precision` is as for `warpsmith.gemm`."""
 
     precision: Precision | None = None
+    _is_product = True
 
     def __init__(self, *args: Any, precision: Precision | None = None, **kwargs: Any) -> None:
         check_precision(precision)
@@ -52,6 +56,8 @@ class Linear(_Replacement, torch.nn.Linear, replaces=(functional, "linear")):
 
 class Conv2d(_Replacement, torch.nn.Conv2d, replaces=(functional, "conv2d")):
     """As `torch.nn.Conv2d`."""
+
+    _is_product = True
 
     def forward(self, input: Tensor) -> Tensor:
         if not self._takes(input, self.weight, self.bias):

@@ -4,6 +4,7 @@ A patch gives the module a subclass of its own class. The object stays the one t
 hooks know; `isinstance` still holds; and it copies, pickles and compiles as any module does.
 """
 
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, cast
@@ -57,11 +58,11 @@ class ClassPatch(Patch):
         self.overwritten = {name: vars(module)[name] for name in self.attributes.keys() & vars(module).keys()}
 
     def apply(self) -> None:
-        self.module.__class__ = self.replacement
+        set_class(self.module, self.replacement)
         vars(self.module).update(self.attributes)
 
     def undo(self) -> None:
-        self.module.__class__ = self.original
+        set_class(self.module, self.original)
         for name in self.attributes:
             del vars(self.module)[name]
         vars(self.module).update(self.overwritten)
@@ -70,11 +71,35 @@ class ClassPatch(Patch):
         return change_obstacle(self.module, self.replacement)
 
 
+def set_class(module: Module, kind: type) -> None:
+    is_dispatched = has_device_hook(module)
+    module.__class__ = kind
+    if is_dispatched:
+        vars(module)["_old_forward"] = types.MethodType(kind.forward, module)  # type: ignore[attr-defined]
+
+
+def has_device_hook(module: Module) -> bool:
+    """Whether its `forward` is the wrapper that `device_map` adds, which calls `_old_forward`, around its class's."""
+    state = vars(module)
+    if "_hf_hook" not in state or getattr(state.get("_old_forward"), "__func__", None) is not type(module).forward:
+        return False
+    wrapper = getattr(state.get("forward"), "func", None)
+    return getattr(wrapper, "__module__", None) == "accelerate.hooks"
+
+
+def own_class(module: Module) -> Any:
+    """The one that it had before any patch."""
+    kind: Any = type(module)
+    if "_blended" in vars(kind):
+        return kind._blended[1]
+    return kind.__bases__[-1] if kind.__module__ == Linear.__module__ else kind
+
+
 def change_obstacle(module: Module, replacement: type) -> str | None:
     """Why a module that we gave this class cannot have its own back, or None."""
     if type(module) is not replacement:
         return f"something has since made it a {type(module).__name__}, which would be lost"
-    if "forward" in vars(module) and not getattr(replacement, "_steps_aside", False):
+    if "forward" in vars(module) and not (has_device_hook(module) or getattr(replacement, "_steps_aside", False)):
         return "something has since wrapped its forward, and would go on calling ours"
     return None
 
@@ -116,12 +141,19 @@ def _blank(mixin: Any, base: Any) -> Any:
 
 
 class StandIn:
-    """A module with some attributes changed, for its own `forward` to run on. The module itself is not touched."""
+    """A module with some attributes changed, for its own `forward` to run on. The module does not see the changes."""
 
     def __init__(self, module: Any, **changes: Any) -> None:
-        self._module = module
-        for name, value in changes.items():
-            setattr(self, name, value)
+        for name, value in (changes | {"_module": module}).items():
+            object.__setattr__(self, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For `super` and `isinstance`. Dynamo also asks it of an instance that has no attributes."""
+        return type(vars(self).get("_module", self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -129,12 +161,22 @@ class StandIn:
 
 def is_unwatched(module: Module) -> bool:
     """Whether a parent may do this module's work without calling it. Hooks come and go, so ask at each call."""
-    return has_no_hooks(module) and "forward" not in module.__dict__
+    if not has_no_hooks(module):
+        return False
+    if "forward" not in module.__dict__:
+        return True
+    only_moves = has_device_hook(module) and type(module._hf_hook).__name__ == "AlignDevicesHook"
+    return only_moves and not (module._parameters or module._buffers or module._modules)
+
+
+def is_plain_linear(layer: Any) -> bool:
+    """Whether calling it is `linear(x, layer.weight, layer.bias)` and nothing else."""
+    is_plain = type(layer) is torch.nn.Linear or (type(layer) is Linear and layer.precision is None)
+    if not is_plain or not is_unwatched(layer):
+        return False
+    return not (code_refusal(Linear._stock) or subclass_refusal([layer.weight]))
 
 
 def is_bare_product(layer: Any) -> bool:
-    """Whether calling it is `x @ layer.weight.T` and nothing else."""
-    is_plain = type(layer) is torch.nn.Linear or (type(layer) is Linear and layer.precision is None)
-    if not is_plain or layer.bias is not None or not is_unwatched(layer):
-        return False
-    return not (code_refusal(Linear._stock) or subclass_refusal([layer.weight]))
+    """The same, with no bias."""
+    return is_plain_linear(layer) and layer.bias is None

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from warpsmith.nn.findings import KINDS
 from warpsmith.nn.patches import Patch, switch_all
 
 _WIDTH = 120
+_MOST_REASONS = 3  # printed for each kind
 
 
 class Entry(NamedTuple):
@@ -68,15 +70,21 @@ class Report:
         self.replaced, self.left_alone, self.seconds = (), (*undone, *self.left_alone), None
 
     def __repr__(self) -> str:
-        lines = []
-        for title, entries in (("Replaced", self.replaced), ("Left alone", self.left_alone)):
-            lines += _section(title, Counter((entry.kind or "", entry.type, entry.reason) for entry in entries))
-        outcomes: Counter[tuple[str, str, str]] = Counter()
-        for one in self.calls:
-            outcome = "ran ours" if one.reason is None else f"ran the original, since {one.reason}"
-            outcomes[one.kind or "", one.type, outcome] += one.times
-        if outcomes:
-            lines += _section("Calls so far", outcomes)
+        lines = ["Replaced:" if self.replaced else "Replaced: nothing"]
+        for kind, entries in _by_kind(self.replaced).items():
+            calls = sum((self._patches[entry].tally.counts for entry in entries), Counter[str | None]())
+            ran = f"{calls[None]} of {calls.total()} calls ran ours"
+            lines.append(_line(kind, len(entries), ran if calls else entries[-1].reason))
+            del calls[None]
+            for reason, times in calls.most_common(_MOST_REASONS):
+                lines.append(_line("", "", f"{times} ran the original, since {reason}"))
+        known = [one for one in self.left_alone if one.kind is not None]
+        lines += ["Left alone:"] if self.left_alone else []
+        for kind, entries in _by_kind(known).items():
+            reasons = Counter(entry.reason for entry in entries).most_common(_MOST_REASONS)
+            lines += [_line(kind, count, reason) for reason, count in reasons]
+        others = Counter(entry.reason for entry in self.left_alone if entry.kind is None)
+        lines += [_line("other", count, reason) for reason, count in others.most_common(_MOST_REASONS)]
         if self.seconds:
             before, after = self.seconds
             lines.append(f"A step took {before * 1e3:.2f} ms, and now takes {after * 1e3:.2f}: {before / after:.2f}x.")
@@ -85,10 +93,11 @@ class Report:
         return "\n".join(lines)
 
 
-def _section(title: str, counts: Counter[tuple[str, str, str]]) -> list[str]:
-    lines = [f"{title}:" if counts else f"{title}: nothing"]
-    width = max((len(name) for _, name, _ in counts), default=0)
-    for (kind, name, reason), count in counts.items():
-        start = f"{count:6} {name:{width}}  {kind:10}  "
-        lines.append(textwrap.fill(reason, _WIDTH, initial_indent=start, subsequent_indent=" " * len(start)))
-    return lines
+def _by_kind(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    found = {kind: [entry for entry in entries if entry.kind == kind] for kind in KINDS}
+    return {kind: entries for kind, entries in found.items() if entries}
+
+
+def _line(kind: str, count: int | str, words: str) -> str:
+    start = f"  {kind:10} {count:>5}  "
+    return textwrap.fill(words, _WIDTH, initial_indent=start, subsequent_indent=" " * len(start))

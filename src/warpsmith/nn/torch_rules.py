@@ -1,16 +1,16 @@
 """The rules for PyTorch's own modules."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from warpsmith.nn import modules
 from warpsmith.nn.eight_bit import EightBitPatch
-from warpsmith.nn.findings import Finding, Kind, Rule, Setting, computes_in_16_bits, if_measured
+from warpsmith.nn.findings import ALREADY, FASTER, TIE, Finding, Kind, Setting, computes_in_16_bits, if_measured
 from warpsmith.nn.patches import ClassPatch
 
-FASTER, TIE = "faster than PyTorch's kernel", "PyTorch's kernel is as fast"
 _VECTOR = 8  # 16-bit elements in the 16 bytes that cuBLAS's fast kernels need each row aligned to
 
 
@@ -27,7 +27,7 @@ def find_linear(layer: Any, setting: Setting, replacement: type = modules.Linear
         asked = ClassPatch(layer, replacement, precision=setting.precision)
         return Finding("linear", f"precision={setting.precision!r} was asked for", asked, pays=True, is_asked_for=True)
     if type(layer) is replacement:
-        return Finding("linear", "it runs our kernels already")
+        return Finding("linear", ALREADY)
     plain = ClassPatch(layer, replacement)
     if not computes_in_16_bits(layer.weight):
         reason, pays = "in float32 cuBLAS is as fast; precision='split' is faster", False
@@ -51,28 +51,28 @@ def _find_conv(layer: Any, setting: Setting) -> Finding:
     return if_measured(setting, Finding("conv", reason, patch, pays))
 
 
-def simple(kind: Kind, replacement: type, reason: str, reads: str | None = None) -> Rule:
+def _simple(kind: Kind, replacement: type, reason: str) -> Callable[[Any, Setting], Finding]:
     """For a memory-bound module, whose verdict is the same on any GPU and for any weights."""
-    return Rule(functools.partial(_find_simple, kind, replacement, reason), reads.split() if reads else None)
+    return functools.partial(_find_simple, kind, replacement, reason)
 
 
 def _find_simple(kind: Kind, replacement: type, reason: str, module: torch.nn.Module, setting: Setting) -> Finding:
     return Finding(kind, reason, ClassPatch(module, replacement), pays=reason != TIE)
 
 
-RULES = {
+RULES: dict[str, Any] = {
     f"{original.__module__}.{original.__qualname__}": rule
     for original, rule in {
-        modules.Linear: Rule(find_linear),
-        torch.nn.Linear: Rule(find_linear),
-        torch.nn.Conv2d: Rule(_find_conv),
-        torch.nn.LayerNorm: simple("norm", modules.LayerNorm, FASTER),
-        torch.nn.RMSNorm: simple("norm", modules.RMSNorm, FASTER),
-        torch.nn.GELU: simple("activation", modules.GELU, FASTER),
-        torch.nn.Softmax: simple("activation", modules.Softmax, FASTER),
-        torch.nn.LogSoftmax: simple("activation", modules.LogSoftmax, FASTER),
-        torch.nn.ReLU: simple("activation", modules.ReLU, TIE),
-        torch.nn.Sigmoid: simple("activation", modules.Sigmoid, TIE),
-        torch.nn.SiLU: simple("activation", modules.SiLU, TIE),
+        modules.Linear: find_linear,
+        torch.nn.Linear: find_linear,
+        torch.nn.Conv2d: _find_conv,
+        torch.nn.LayerNorm: _simple("norm", modules.LayerNorm, FASTER),
+        torch.nn.RMSNorm: _simple("norm", modules.RMSNorm, FASTER),
+        torch.nn.GELU: _simple("activation", modules.GELU, FASTER),
+        torch.nn.Softmax: _simple("activation", modules.Softmax, FASTER),
+        torch.nn.LogSoftmax: _simple("activation", modules.LogSoftmax, FASTER),
+        torch.nn.ReLU: _simple("activation", modules.ReLU, TIE),
+        torch.nn.Sigmoid: _simple("activation", modules.Sigmoid, TIE),
+        torch.nn.SiLU: _simple("activation", modules.SiLU, TIE),
     }.items()
 }

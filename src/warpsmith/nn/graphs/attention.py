@@ -57,6 +57,8 @@ def match_attention(node: Any) -> Attention | None:
         found = _match_call(node)
     elif is_op(node, aten.matmul) and value(node).dim() == 4:
         found = _match_products(node, (torch.float32, value(node).dtype))
+    elif is_op(node, aten.mul) and value(node).dim() == 4:
+        found = _match_rescaled(node, (torch.float32, value(node).dtype))
     else:
         return None
     if found is None:
@@ -101,6 +103,27 @@ def _match_products(node: Node, dtypes: Dtypes) -> Attention | None:
 
     found = _match_scores(scores, values, dtypes)
     return found and found._replace(sinks=sinks, dropout=dropout)
+
+
+def _match_rescaled(node: Node, dtypes: Dtypes) -> Attention | None:
+    """Sinks in their other form: the result without them, times `sigmoid(logsumexp(S) - sinks)`."""
+    product, share = (source(one, dtypes) for one in node.args)
+    if not is_op(product, aten.matmul) or not is_op(share, aten.unsqueeze) or not is_last(share.args[1], share):
+        return None
+    if not is_op(share := source(share.args[0], dtypes), aten.sigmoid):
+        return None
+    if not is_op(gap := source(share.args[0], dtypes), aten.sub) or arguments(gap)[2] != 1:
+        return None
+    lse, sinks = (source(one, dtypes) for one in gap.args[:2])
+    weights = source(product.args[0], dtypes)
+    found = _match_products(product, dtypes)
+    if found is None or not is_op(weights, aten.softmax) or not is_op(lse, aten.logsumexp):
+        return None
+    scores, dim, keeps_dim = arguments(lse)
+    if source(scores, dtypes) is not source(weights.args[0], dtypes) or not is_last(dim, scores) or keeps_dim:
+        return None
+    sinks = _vector_of(sinks, (1, value(node).shape[1], 1), dtypes)
+    return sinks and found._replace(sinks=sinks)
 
 
 def _match_scores(scores: Any, values: Node, dtypes: Dtypes) -> Attention | None:
@@ -169,11 +192,16 @@ def _sinks_of(column: Any, dtypes: Dtypes) -> Node | None:
         return None
     if is_op(column, aten.expand):
         column = source(column.args[0], dtypes)
-    if not is_same_shape(value(column).shape, (1, heads, 1, 1)):
+    return _vector_of(column, (1, heads, 1, 1), dtypes)
+
+
+def _vector_of(node: Any, shape: tuple[Any, ...], dtypes: Dtypes) -> Node | None:
+    """The vector with a value for each head, if the node is that in this shape."""
+    if not isinstance(value(node), torch.Tensor) or not is_same_shape(value(node).shape, shape):
         return None
-    while is_op(column, *RESHAPES):
-        column = source(column.args[0], dtypes)
-    return column if is_same_shape(value(column).shape, (heads,)) else None
+    while is_op(node, *RESHAPES):
+        node = source(node.args[0], dtypes)
+    return node if is_same_shape(value(node).shape, shape[1:2]) else None
 
 
 def _with_shared_heads(found: Attention) -> Attention:

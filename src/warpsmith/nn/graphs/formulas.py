@@ -37,6 +37,7 @@ ACTIVATIONS: dict[str, Callable[[Expression], Expression]] = {
     "relu": relu,
     "sigmoid": sigmoid,
 }
+_UNGATED = ACTIVATIONS | {"relu_squared": lambda x: relu(x) ** 2}
 
 
 class Norm(NamedTuple):
@@ -189,7 +190,7 @@ def match_activation(node: Any, x: Node) -> str | None:
     expression, leaves = _expression(node)
     if list(leaves.values()) != [(x, range(_width(x)))] or value(node).dtype != value(x).dtype:
         return None
-    return next((name for name, formula in ACTIVATIONS.items() if _is(expression, formula(*leaves))), None)
+    return next((name for name, formula in _UNGATED.items() if _is(expression, formula(*leaves))), None)
 
 
 def match_norm(node: Any, x: Node) -> Norm | None:

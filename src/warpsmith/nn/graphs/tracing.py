@@ -6,7 +6,9 @@ input, uses a tensor that it was not given, or hides an op from autograd.
 
 import concurrent.futures
 import contextlib
+import logging
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from warpsmith.runtime.torch_state import (
 )
 
 _EXAMPLE_SIZES = (3, 5, 7, 11, 13, 17, 19, 23)
+_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 class UntraceableError(Exception):
@@ -132,6 +135,12 @@ def trace(run: Callable[[Tracer], Any], modes: Modes) -> tuple[Graph, Any]:
 def _trace(run: Callable[[Tracer], Any], modes: Modes) -> tuple[Graph, Any]:
     tracer = Tracer(modes)
     autocast = contextlib.nullcontext() if modes.autocast is None else torch.autocast(*modes.autocast)
+    thread = threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    _FAKE_LOG.addFilter(is_anothers)  # it logs each op that fails, which here is an ordinary answer
     try:
         with torch.set_grad_enabled(modes.has_grad), autocast, below_autograd(), tracer.fake_mode, tracer:
             result = run(tracer)
@@ -139,6 +148,8 @@ def _trace(run: Callable[[Tracer], Any], modes: Modes) -> tuple[Graph, Any]:
         raise
     except Exception as error:  # the function may be anyone's, and raise anything
         raise UntraceableError(f"tracing it raised {type(error).__name__}") from error
+    finally:
+        _FAKE_LOG.removeFilter(is_anothers)
     if tracer.fake_mode.shape_env.guards:
         raise UntraceableError("what it does depends on its input's size")
     return tracer.graph, tree_map_only(torch.Tensor, tracer.node_of, result)

@@ -1,8 +1,8 @@
-"""An attention module of Transformers, with our RoPE, our attention or both.
+"""An attention module, with our RoPE, our attention or both.
 
-The module runs its own `forward`, and that runs Transformers' own `sdpa_attention_forward`. Each is a copy in which a
-global name or two lead to our kernels. So the mask, the causality and the scale are those that the model arrives at,
-and neither its config nor a registry is changed.
+The module runs its own `forward`, and that runs the attention function that it was loaded with. Each is a copy in which
+a global name or two lead to our kernels. So the mask, the causality and the scale are those that the model arrives at,
+and neither its config nor a registry is changed. One that does not use Transformers' registry is intercepted.
 """
 
 import functools
@@ -16,15 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn.calls import Stock, Tally, code_refusal, declines, stock_of, subclass_refusal, takes, tensor_refusal
-from warpsmith.nn.findings import computes_in_16_bits
-from warpsmith.nn.patches import Mixin, Patch, blend, change_obstacle
+from warpsmith.nn import rotating
+from warpsmith.nn.attending import SDPA, Interception, attention_refusal
+from warpsmith.nn.calls import COMPILING, Stock, Tally, code_refusal, declines, settle, stock_of, takes
+from warpsmith.nn.hf import eager, flash
+from warpsmith.nn.patches import Mixin, Patch, blend, change_obstacle, own_class, set_class
 from warpsmith.ops.attention.api import attention
-from warpsmith.ops.attention.operators import widest_head
-from warpsmith.ops.rope.api import rope
-from warpsmith.runtime.torch_state import STOCK_SDPA, needs_gradient
-
-_SDPA: Stock = ((functional, "scaled_dot_product_attention", STOCK_SDPA),)
 
 
 class Attention(Mixin):
@@ -35,28 +32,48 @@ class Attention(Mixin):
 
     @staticmethod
     def members(base: Any) -> dict[str, Any]:
-        from transformers.integrations import sdpa_attention
-
         original = base.forward
-        home = sys.modules[base.__module__]
-        stock = stock_of(base, "forward") + _globals_of(original)
-        sdpa = sdpa_attention.sdpa_attention_forward
-        sdpa_stock = stock_of(sdpa_attention, "sdpa_attention_forward") + _globals_of(sdpa) + _SDPA
-        interface = _Interface(getattr(home, "ALL_ATTENTION_FUNCTIONS", None), sdpa)
-        with_rope = _rebound(original, apply_rotary_pos_emb=_rotate)
-        with_attention = _rebound(original, ALL_ATTENTION_FUNCTIONS=interface)
-        with_both = _rebound(original, apply_rotary_pos_emb=_rotate, ALL_ATTENTION_FUNCTIONS=interface)
+        stock = ((base, "forward", original), *_globals_of(original))
+        rotations = {name: rotating.recognised(one) for name, one in rotations_of(base).items()}
+        interfaces = {name: _Interface(one) for name, one in registries_of(base).items()}
+        with_rope = _rebound(original, **rotations)
+        if interfaces:
+            with_attention = _rebound(original, **interfaces)
+            with_both = _rebound(original, **rotations, **interfaces)
+        else:
+            with_attention, with_both = _intercepting(original), _intercepting(with_rope)
 
         @functools.wraps(original)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             reason = code_refusal(self._stock)
-            rotates = self._rope is not None and takes(self._rope, reason or _rope_refusal(self, *args, **kwargs))
             attends = self._attention is not None and not declines(self._attention, reason)
-            if attends:
-                return (with_both if rotates else with_attention)(self, *args, **kwargs)
-            return (with_rope if rotates else base.forward)(self, *args, **kwargs)
+            if self._rope is None or declines(self._rope, COMPILING if torch.compiler.is_compiling() else reason):
+                return (with_attention if attends else base.forward)(self, *args, **kwargs)
+            token = rotating.caller.set(self._rope)
+            try:
+                return (with_both if attends else with_rope)(self, *args, **kwargs)
+            finally:
+                rotating.caller.reset(token)
 
-        return {"forward": forward, "_stock": stock, "_sdpa_stock": sdpa_stock, "_rotation_stock": rotation_of(base)}
+        return {"forward": forward, "_stock": stock, "_sdpa_stock": _sdpa_stock() if interfaces else SDPA}
+
+
+def _intercepting(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if declines(module._attention, code_refusal(SDPA)):
+            return forward(module, *args, **kwargs)
+        with Interception(module):
+            return forward(module, *args, **kwargs)
+
+    return run
+
+
+def _sdpa_stock() -> Stock:
+    from transformers.integrations import sdpa_attention
+
+    return (
+        stock_of(sdpa_attention, "sdpa_attention_forward") + _globals_of(sdpa_attention.sdpa_attention_forward) + SDPA
+    )
 
 
 class _KindPatch(Patch):
@@ -66,18 +83,18 @@ class _KindPatch(Patch):
         super().__init__()
         self.module = module
         self.attributes = attributes | {kind: self.tally}
-        self.original = module._blended[1] if isinstance(module, Attention) else type(module)
+        self.original = own_class(module)
         self.replacement = blend(Attention, self.original)
 
     def apply(self) -> None:
-        self.module.__class__ = self.replacement
+        set_class(self.module, self.replacement)
         vars(self.module).update(self.attributes)
 
     def undo(self) -> None:
         for name in self.attributes:
             del vars(self.module)[name]
         if self.module._rope is None and self.module._attention is None:
-            self.module.__class__ = self.original
+            set_class(self.module, self.original)
 
     def obstacle(self) -> str | None:
         return change_obstacle(self.module, self.replacement)
@@ -93,60 +110,81 @@ class AttentionPatch(_KindPatch):
         super().__init__(module, "_attention", _attends_always=always)
 
 
-def rotation_of(kind: type) -> Stock:
-    return stock_of(sys.modules[kind.__module__], "apply_rotary_pos_emb", "rotate_half")
+def registries_of(kind: Any) -> dict[str, Any]:
+    """The registries of attention functions that its `forward` names."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if library is None:
+        return {}
+    return {name: x for _, name, x in _globals_of(kind.forward) if isinstance(x, library.AttentionInterface)}
 
 
-def _rope_refusal(
-    module: Any, hidden_states: Tensor, position_embeddings: Any = None, *_: Any, **__: Any
-) -> str | None:
-    if position_embeddings is None:
-        return "it was given no tables"
-    cos, sin = position_embeddings
-    if reason := code_refusal(module._rotation_stock) or tensor_refusal(hidden_states, cos, sin):
-        return reason
-    if needs_gradient((cos, sin)):
-        return "its tables need a gradient"
-    if cos.dim() != 3 or cos.shape != sin.shape or cos.shape[1:] != (hidden_states.shape[1], module.head_dim):
-        return "its tables do not have a row for each token"
-    return None
+def rotations_of(kind: Any) -> dict[str, Any]:
+    """The functions that its `forward` names and that may be RoPE. This only says where to look: a trace decides."""
+    return {name: x for _, name, x in _globals_of(kind.forward) if _may_rotate(name, x)}
 
 
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return rope(q, cos, sin), rope(k, cos, sin)
+def _may_rotate(name: str, x: Any) -> bool:
+    if isinstance(x, torch.nn.Module):  # which the package `kernels` makes of some functions
+        return "rotary" in name
+    return inspect.isfunction(x) and {"cos", "sin"} <= inspect.signature(x).parameters.keys()
 
 
 class _Interface:
     """Stands for Transformers' registry of attention functions, which it asks at each call."""
 
-    def __init__(self, registry: Any, sdpa: Callable[..., Any]) -> None:
+    def __init__(self, registry: Any) -> None:
+        from transformers import modeling_flash_attention_utils as flash_utilities
+        from transformers.integrations.flash_attention import flash_attention_forward
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa
+
         self.registry = registry
         self.sdpa = sdpa
+        self.flash = flash_attention_forward
+        inner = flash_utilities._flash_attention_forward
+        self.flash_stock = _globals_of(self.flash) + _globals_of(inner)
+        ours = _rebound(inner, lazy_import_flash_attention=flash.replacing(flash_utilities.lazy_import_flash_attention))
+        self.our_flash = _rebound(self.flash, _flash_attention_forward=ours)
         # Our kernels share keys among heads under any mask, so the keys need never be repeated.
         self.ours = _rebound(sdpa, torch=_torch_with_our_attention(), use_gqa_in_sdpa=lambda *_: True)
 
-    def get_interface(self, *args: Any) -> Callable[..., Any]:
-        return functools.partial(self._attend, self.registry.get_interface(*args))
+    def get_interface(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return functools.partial(self._attend, self.registry.get_interface(*args, **kwargs))
 
-    def _attend(self, chosen: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        reason = "its attention function is not that of 'sdpa'"
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._attend, self.registry[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.registry
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.registry, name)
+
+    def _attend(self, chosen: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(module, "_attention", None) is None:  # it passed another module than itself
+            return chosen(module, *args, **kwargs)
         if chosen is self.sdpa:
-            reason = code_refusal(module._sdpa_stock) or _attention_refusal(module, *args, **kwargs)
-        return (self.ours if takes(module._attention, reason) else chosen)(module, *args, **kwargs)
+            reason = code_refusal(module._sdpa_stock) or _sdpa_refusal(module, *args, **kwargs)
+            return (self.ours if takes(module._attention, reason) else chosen)(module, *args, **kwargs)
+        if chosen is self.flash:
+            reason = eager.ONLY_SDPA if torch.compiler.is_compiling() else code_refusal(self.flash_stock)
+            if declines(module._attention, reason):
+                return chosen(module, *args, **kwargs)
+            return flash.run(self.our_flash, module, args, kwargs)
+        found = settle(module._attention, eager.recognise(chosen, module, args, kwargs))
+        return chosen(module, *args, **kwargs) if found is None else eager.attend(found, chosen, module, args, kwargs)
 
 
-def _attention_refusal(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float = 0.0, **_: Any) -> Any:
-    if reason := tensor_refusal(q, k, v) or subclass_refusal([mask]):
-        return reason
-    if max(q.shape[-1], v.shape[-1]) > widest_head(q.dtype):
-        return "its heads are wider than the kernels take"
-    if module._attends_always:
-        return None
-    if not computes_in_16_bits(q):
-        return "PyTorch's is as fast in float32"
-    if dropout:
-        return "with dropout, ours would drop other weights than PyTorch's"
-    return None
+def _sdpa_refusal(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    *_: Any,
+    **__: Any,
+) -> str | None:
+    return attention_refusal(module, query, key, value, attention_mask, dropout)
 
 
 def _torch_with_our_attention() -> Any:
@@ -176,7 +214,9 @@ def _rebound(function: Any, **names: Any) -> Any:
 def _globals_of(function: Any) -> Stock:
     """The functions and registries that a rebound copy keeps as they are now, so that it would miss a change."""
     inner = inspect.unwrap(function)
-    home = sys.modules[inner.__module__]
+    home = sys.modules.get(getattr(inner, "__globals__", {}).get("__name__", ""))
+    if home is None or vars(home) is not inner.__globals__:
+        return ()
     read = {name: vars(home).get(name) for name in inner.__code__.co_names}
     return tuple((home, name, x) for name, x in read.items() if callable(x) or isinstance(x, Mapping))
 

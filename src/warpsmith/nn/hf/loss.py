@@ -6,6 +6,7 @@ returns lazy logits, and the loss takes what they would be made from: then the l
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,10 +24,10 @@ from warpsmith.nn.calls import (
     tensor_refusal,
 )
 from warpsmith.nn.findings import computes_in_16_bits
-from warpsmith.nn.hf.logits import lazy_logits, through_logits
-from warpsmith.nn.patches import Mixin, StandIn, is_bare_product
+from warpsmith.nn.hf.logits import Head, LazyLogits, head_of, lazy_logits, through_logits
+from warpsmith.nn.patches import Mixin, StandIn, is_plain_linear, is_unwatched
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request
+from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request, with_bias_column
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.torch_state import is_eager, needs_gradient
@@ -37,6 +38,8 @@ _KEPT_DLOGITS = 2**30  # up to 2 GiB is spent on the gradient of the logits, to 
 
 class CausalLoss(Mixin):
     fuses_float32 = False  # where the logits' second computation costs more than fusing saves
+    _head = "lm_head"  # the path of its output layer, if it has one
+    _has_function = True  # whether it calls its `loss_function`, and not `cross_entropy` itself
     _steps_aside = True  # `Trainer` wraps `forward`, and so holds on to ours after an undo
 
     @staticmethod
@@ -48,12 +51,17 @@ class CausalLoss(Mixin):
             labels = args[position] if len(args) > position else kwargs.get("labels")
             if CausalLoss not in type(self).__mro__ or labels is None:
                 return base.forward(self, *args, **kwargs)
-            if declines(self._tally, code_refusal(self._stock) or loss_refusal(self, self._loss_stock)):
+            reason = code_refusal(self._stock) or loss_refusal(self, self._loss_stock, self._has_function)
+            if declines(self._tally, reason):
                 return base.forward(self, *args, **kwargs)
             step = _Step(self, kwargs.get("attention_mask") is not None)
-            return base.forward(StandIn(self, lm_head=step.project, loss_function=step.loss), *args, **kwargs)
+            changes = {} if torch.compiler.is_compiling() else _leading_to(self, self._head.split("."), step.project)
+            try:
+                return base.forward(StandIn(self, loss_function=step.loss, **changes), *args, **kwargs)
+            finally:
+                step.end()
 
-        return {"forward": forward, "_loss_stock": loss_of()}
+        return {"forward": forward, "_stock": ((base, "forward", base.forward),), "_loss_stock": loss_of()}
 
 
 def loss_of() -> Stock:
@@ -63,14 +71,32 @@ def loss_of() -> Stock:
     return stock_of(loss_utils, "ForCausalLMLoss", "fixed_cross_entropy") + stock_of(functional, "cross_entropy")
 
 
-def loss_refusal(model: Any, stock: Stock) -> str | None:
+def loss_refusal(model: Any, stock: Stock, has_function: bool) -> str | None:
     from transformers.loss.loss_utils import LOSS_MAPPING
 
+    if not has_function:
+        return code_refusal(stock)
     # With no `loss_type`, as in GPT-2, `loss_function` takes this one and logs so, which `torch.compile` cannot trace.
     is_named = model.loss_type is not None or hasattr(model, "_loss_function")
     function = model.loss_function if is_named else LOSS_MAPPING["ForCausalLM"]
     _, _, expected = stock[0]
     return code_refusal(stock) or (None if function is expected else "it has a loss function of its own")
+
+
+class _Child(StandIn):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self, *args, **kwargs)
+
+
+def _leading_to(module: Any, path: list[str], project: Callable[[Any, Tensor], Tensor]) -> dict[str, Any]:
+    """A stand-in for the module's child on the way to the output layer, which is to call `project`."""
+    name, *rest = path
+    child = module._modules.get(name)
+    if child is None or not is_unwatched(child):
+        return {}
+    if not rest:
+        return {name: _Child(child, _call=lambda _, hidden: project(child, hidden))}
+    return {name: _Child(child, _call=type(child).forward, **_leading_to(child, rest, project))}
 
 
 class _Step:
@@ -79,38 +105,72 @@ class _Step:
     def __init__(self, model: Any, is_padded: bool) -> None:
         self.model = model
         self.is_padded = is_padded
-        self.operands: tuple[Tensor, Tensor] | None = None  # of the logits, if those are lazy
+        self.is_counted = False
+        self.lazy: list[tuple[LazyLogits, Head]] = []
 
-    def project(self, hidden: Tensor) -> Tensor:
-        head = self.model.lm_head
-        if not as_at_first(self.model._tally, self._can_fuse(hidden)):
-            return head(hidden)
-        self.operands = (hidden, head.weight)
+    def end(self) -> None:
+        for logits, _ in self.lazy:
+            logits._shared.origin.end()
+        if not self.is_counted:
+            declines(self.model._tally, "it computes its loss from whole logits, in a way of its own")
+
+    def project(self, layer: Any, hidden: Tensor) -> Tensor:
+        if not as_at_first(self.model._tally, self._can_fuse(hidden, layer)):
+            return layer(hidden)
+        head = Head(hidden, layer.weight, layer.bias)
         # FSDP frees the weight's memory between passes, though its values stay the same.
-        return lazy_logits(hidden, head.weight, copies_weight=getattr(head, "_is_fsdp_managed_module", False))
+        copies_weight = getattr(layer, "_is_fsdp_managed_module", False)
+        logits = lazy_logits(head, copies_weight, None if self.model._has_function else self.cross_entropy)
+        self.lazy.append((logits, head))
+        return logits
 
-    def _can_fuse(self, hidden: Tensor) -> bool:
+    def _can_fuse(self, hidden: Tensor, layer: Any) -> bool:
         """Evaluation wants the logits. A compiled or captured graph can return only tensors that it has made."""
         model = self.model
-        if not model.training or _is_recorded(hidden) or not is_bare_product(model.lm_head):
+        if not model.training or _is_recorded(hidden) or not is_plain_linear(layer):
             return False
-        weight = model.lm_head.weight
-        if not is_eager((hidden, weight)) or tensor_refusal(hidden, weight) or torch.is_inference_mode_enabled():
+        weight = layer.weight
+        tensors = (hidden, weight, layer.bias)
+        if not is_eager(tensors) or tensor_refusal(*tensors) or torch.is_inference_mode_enabled():
             return False
         is_valid = hidden.shape[-1] == weight.shape[1] and hidden.device == weight.device
         is_alike = hidden.dtype == weight.dtype or torch.is_autocast_enabled(hidden.device.type)
         return is_valid and is_alike and (model.fuses_float32 or computes_in_16_bits(weight))
 
-    def loss(self, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
-        x, weight = self.operands or (logits, None)
+    def loss(self, logits: Tensor, labels: Tensor, vocab_size: int, *more: Any, **options: Any) -> Tensor:
+        options |= dict(zip(("num_items_in_batch", "ignore_index", "shift_labels"), more, strict=False))
+        head = head_of(logits, *self.lazy[-1]) if self.lazy else None
+        if head is None and isinstance(logits, LazyLogits):
+            logits = logits.clone()
         shifted = options.get("shift_labels")
-        reason = tensor_refusal(x) or _labels_refusal(logits, labels if shifted is None else shifted, vocab_size)
+        reason = tensor_refusal(logits if head is None else head.hidden)
+        reason = reason or _labels_refusal(logits, labels if shifted is None else shifted, vocab_size)
+        self.is_counted = True
         if not takes(self.model._tally, reason):
             return self.model.loss_function(logits, labels, vocab_size, **options)
-        loss = _loss(x, weight, labels, self.is_padded, **options)
-        if weight is None:
-            return loss
-        return through_logits(loss, logits, x, weight, lambda made: _loss(made, None, labels, False, **options))
+        if head is None:
+            return _loss(logits, labels, False, **options)
+        loss = _loss(head, labels, self.is_padded, **options)
+        return through_logits(loss, logits, head, lambda made: _loss(made, labels, False, **options))
+
+    def cross_entropy(self, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+        """PyTorch's function, of lazy logits; or None if it must make them."""
+        head = head_of(input, *self.lazy[-1])
+        ignore_index, reduction = options.pop("ignore_index", -100), options.pop("reduction", "mean")
+        is_plain = reduction in ("mean", "sum") and all(
+            x is None or (type(x) is float and x == 0) for x in options.values()
+        )
+        if head is None or not is_plain or target.shape != input.shape[:-1] or input.dim() != 2:
+            return None
+        if _labels_refusal(input, target, input.shape[1]):
+            return None
+        self.is_counted = True
+        takes(self.model._tally, None)
+        dtype = torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype
+        given = {"ignore_index": ignore_index, "shift_labels": target}
+        given |= {"num_items_in_batch": 1} if reduction == "sum" else {}
+        loss = _loss(head, target, self.is_padded, **given)
+        return through_logits(loss, input, head, lambda made: _loss(made, target, False, **given)).to(dtype)
 
 
 def _labels_refusal(logits: Tensor, labels: Tensor, vocab_size: int) -> str | None:
@@ -122,8 +182,7 @@ def _labels_refusal(logits: Tensor, labels: Tensor, vocab_size: int) -> str | No
 
 
 def _loss(
-    x: Tensor,
-    weight: Tensor | None,
+    logits: Tensor | Head,
     labels: Tensor,
     is_padded: bool,
     /,
@@ -132,14 +191,18 @@ def _loss(
     shift_labels: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
-    """`x` is the logits; or with a `weight`, what that would make them from."""
     if shift_labels is None:
         shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    x = x.flatten(0, -2)
+    x = torch.atleast_2d(logits.hidden if isinstance(logits, Head) else logits).flatten(0, -2)
     target = shift_labels.flatten().to(x.device)
-    if weight is not None and is_padded:  # Transformers has waited for the GPU already, to read the padding
-        x, target = _without_ignored(x, target, ignore_index)
-    loss = solve(_request, None, (x, weight, target), (ignore_index, "mean" if num_items_in_batch is None else "sum"))
+    options = (ignore_index, "mean" if num_items_in_batch is None else "sum")
+    if isinstance(logits, Head):
+        if is_padded:  # Transformers has waited for the GPU already, to read the padding
+            x, target = _without_ignored(x, target, ignore_index)
+        x, weight = with_bias_column(x, logits.weight, logits.bias)
+        loss = solve(_fused_request, None, (x, weight, target), (*options, logits.scale, logits.softcap))
+    else:
+        loss = solve(_request, None, (x, target), options)
     if num_items_in_batch is None:
         return loss
     return loss / (num_items_in_batch.to(loss.device) if torch.is_tensor(num_items_in_batch) else num_items_in_batch)
@@ -159,12 +222,15 @@ def _without_ignored(x: Tensor, target: Tensor, ignore_index: int) -> tuple[Tens
     return x.index_select(0, rows), target[rows]
 
 
-def _request(x: Tensor, weight: Tensor | None, target: Tensor, ignore_index: int, reduction: str) -> Request:
-    if weight is None:
-        request = cross_entropy_request(x, target, None, None, ignore_index, None, reduction, 0.0)
-    else:
-        request = linear_cross_entropy_request(x, weight, target, ignore_index, reduction, 0.0)
-        # bf16 alone has the range to take each token's scale on x.
-        if needs_gradient([weight]) and request.first.dtype == torch.bfloat16 and len(x) * len(weight) <= _KEPT_DLOGITS:
-            request = request.but(kept_grad_of="logits")
+def _request(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Request:
+    return cross_entropy_request(logits, target, None, None, ignore_index, None, reduction, 0.0).but(
+        dtype=torch.float32
+    )
+
+
+def _fused_request(x: Tensor, weight: Tensor, target: Tensor, ignore_index: int, reduction: str, *head: Any) -> Request:
+    request = linear_cross_entropy_request(x, weight, target, ignore_index, reduction, 0.0, *head)
+    # bf16 alone has the range to take each token's scale on x.
+    if needs_gradient([weight]) and request.first.dtype == torch.bfloat16 and len(x) * len(weight) <= _KEPT_DLOGITS:
+        request = request.but(kept_grad_of="logits")
     return request.but(dtype=torch.float32)

@@ -1,0 +1,160 @@
+"""A layer that adds a residual and then takes a norm of the sum, with one kernel for both.
+
+Such a layer only passes values among its children, and adds them. So it is traced with no tensors at all: each
+argument and each child's result is a token that allows nothing else. The graph is then written out as a function.
+"""
+
+import dis
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from warpsmith.nn.behaviour import Kinds
+from warpsmith.nn.calls import COMPILING, as_at_first, declines, settle
+from warpsmith.nn.graphs.tracing import UntraceableError
+from warpsmith.nn.patches import Mixin, is_unwatched
+from warpsmith.nn.reads import Reads
+from warpsmith.nn.rowwise import Rowwise
+
+_MORE = "it does more than pass values among its children and add them"
+
+_kinds = Kinds(lambda child: ())
+
+
+class Residual(Mixin):
+    _norms = ("post_attention_layernorm",)  # the children that may take a sum
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            program: Any = COMPILING
+        else:
+            program = as_at_first(self._tally, program_of(self, self._blended[1].forward, self._norms, args, kwargs))
+        if isinstance(program, str):
+            declines(self._tally, program)
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        return program(self, self, *args, *kwargs.values())
+
+
+def _add_and_normalise(layer: Residual, name: str, a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    norm = layer._modules[name]  # type: ignore[attr-defined]
+    is_ours = isinstance(norm, Rowwise) and is_unwatched(norm) and isinstance(a, Tensor) and isinstance(b, Tensor)
+    found = norm.recognise_sum(a, b) if is_ours else "its norm is not ours, or has a hook"
+    if found := settle(layer._tally, found):
+        return norm.add_and_normalise(found, a, b)
+    total = a + b
+    return norm(total), total
+
+
+def program_of(layer: Any, forward: Any, norms: tuple[str, ...], args: Any, kwargs: Any) -> Callable[..., Any] | str:
+    """An equal of `forward`, or why there is none. It takes the layer as `self` and again, then each argument."""
+    try:
+        kind, _ = _kinds.find(forward, layer)
+    except UntraceableError as error:
+        return str(error)
+    key = (norms, *kwargs, *[x if _is_switch(x) else ... for x in (*args, *kwargs.values())])
+    if key not in kind.answers:
+        try:
+            kind.answers[key] = _fused(_trace(layer, forward, args, kwargs), norms)
+        except UntraceableError as error:
+            kind.answers[key] = str(error)
+    return kind.answers[key]
+
+
+def _is_switch(x: Any) -> bool:
+    return x is None or x is True or x is False
+
+
+class _Token:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def _apply(self, function: Any, *args: Any) -> "_Token":
+        return _Token(self.node.graph.call_function(function, _nodes(args)))
+
+    def __add__(self, other: Any) -> "_Token":
+        return self._apply(operator.add, self, other)
+
+    def __mul__(self, other: Any) -> "_Token":
+        return self._apply(operator.mul, self, other)
+
+    def __rmul__(self, other: Any) -> "_Token":
+        return self._apply(operator.mul, other, self)
+
+    def __getitem__(self, index: Any) -> "_Token":
+        return self._apply(operator.getitem, self, index)
+
+    def __iter__(self) -> Iterator["_Token"]:
+        """Only for `a, b = token`, where the instruction says how many items there are."""
+        frame = sys._getframe(1)
+        opcode, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        if dis.opname[opcode] != "UNPACK_SEQUENCE":
+            self._refuse()
+        return iter([self[index] for index in range(count)])
+
+    def _refuse(self, *_: Any) -> Any:
+        raise UntraceableError(_MORE)
+
+    __bool__ = __eq__ = __ne__ = __iadd__ = __imul__ = __getattr__ = _refuse
+    __class__ = property(_refuse)  # type: ignore[assignment]  # which `isinstance` asks for
+
+
+def _nodes(x: Any) -> Any:
+    if type(x) is _Token:
+        return x.node
+    if type(x) in (tuple, list):
+        return type(x)(map(_nodes, x))
+    if type(x) is dict:
+        return {name: _nodes(one) for name, one in x.items()}
+    if _is_switch(x) or type(x) in (int, float, str):
+        return x
+    raise UntraceableError(_MORE)
+
+
+def _trace(layer: Any, forward: Any, args: Any, kwargs: Any) -> Graph:
+    graph = Graph()
+    given = []
+    for index, x in enumerate((*args, *kwargs.values())):
+        token = _Token(graph.placeholder(f"argument_{index}"))
+        given.append(x if _is_switch(x) else token)
+
+    def call_child(name: str, /, *args: Any, **kwargs: Any) -> _Token:
+        return _Token(graph.create_node("call_module", name, _nodes(args), _nodes(kwargs)))
+
+    def call(double: Any) -> Any:
+        return forward(double, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+
+    reads = Reads(forward, layer, _kinds.opacity)
+    if reads.tensors or reads.names & {"type", "no_grad", "autocast", "is_grad_enabled", "enable_grad"}:
+        raise UntraceableError(_MORE)
+    try:
+        graph.output(_nodes(reads.run(call, {}, lambda name, _: functools.partial(call_child, name))))
+    except Exception as error:  # a token is no tensor, and whatever wants one raises in its own way
+        raise UntraceableError(_MORE) from error
+    return graph
+
+
+def _fused(graph: Graph, norms: tuple[str, ...]) -> Callable[..., Any]:
+    nodes = list(graph.nodes)
+    pairs = [(one, one.next) for one in nodes if one.target is operator.add and one.next.target in norms]
+    pairs = [(total, norm) for total, norm in pairs if norm.args == (total,) and not norm.kwargs]
+    if not pairs:
+        raise UntraceableError("it takes no norm of a sum")
+    with graph.inserting_before(nodes[0]):
+        layer = graph.placeholder("layer")
+    for total, norm in pairs:
+        with graph.inserting_before(total):
+            both = graph.call_function(_add_and_normalise, (layer, norm.target, *total.args))
+            for index, node in enumerate((norm, total)):
+                node.replace_all_uses_with(graph.call_function(operator.getitem, (both, index)))
+        graph.erase_node(norm)
+        graph.erase_node(total)
+    code = graph.python_code("self")
+    scope = dict(code.globals)
+    exec(code.src, scope)
+    return scope["forward"]

@@ -1,0 +1,128 @@
+"""Modules that turn out to be a norm or an activation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith.nn.behaviour import UNKNOWN, Question, argument, first_input
+from warpsmith.nn.calls import COMPILING, settle, tensor_refusal
+from warpsmith.nn.gated import apply_gate
+from warpsmith.nn.graphs.formulas import Norm, match_activation, match_norm
+from warpsmith.nn.graphs.nodes import is_identity, is_same_shape, value
+from warpsmith.nn.patches import Mixin
+from warpsmith.ops.elementwise.api import gelu, relu, sigmoid, silu, swiglu
+from warpsmith.ops.elementwise.gates import Gate
+from warpsmith.ops.rows.api import add_rms_norm_request, layer_norm_request, rms_norm_request
+from warpsmith.runtime.call import solve
+from warpsmith.runtime.op import Request
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
+    "relu": relu,
+    "relu_squared": lambda x: apply_gate(Gate("relu"), x, x),
+    "sigmoid": sigmoid,
+}
+
+
+class Activation(NamedTuple):
+    name: str
+    ops: int  # how many of PyTorch's it stands for
+
+
+def _match(result: Any) -> Norm | Activation | None:
+    x = first_input(result)
+    if x is None or x.target != "0" or not is_same_shape(value(result).shape, value(x).shape):
+        return None
+    if name := match_activation(result, x):
+        return Activation(name, sum(one.op == "call_function" and not is_identity(one) for one in x.graph.nodes))
+    return match_norm(result, x)
+
+
+ROWWISE = Question(_match)
+
+
+class Rowwise(Mixin):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        found = settle(self._tally, self._recognise(args, kwargs))
+        if found is None:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        if type(found) is Activation:
+            return _ACTIVATIONS[found.name](args[0])
+        return _normalise(found, self, args, kwargs)
+
+    def _recognise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling():
+            return COMPILING
+        if not args or not isinstance(args[0], Tensor):
+            return UNKNOWN
+        if reason := tensor_refusal(args[0]):
+            return reason
+        found = ROWWISE.ask(self._blended[1].forward, self, args, kwargs)
+        if type(found) is not Norm or found.gate is None:
+            return found
+        gate = argument(found.gate, self, args, kwargs)
+        return tensor_refusal(args[0], gate) or (found if gate.shape == args[0].shape else "its tensors broadcast")
+
+    def recognise_sum(self, x: Tensor, residual: Tensor) -> Norm | str:
+        """What it would do to their sum, or why no kernel does that."""
+        if x.shape != residual.shape or not x.dim():
+            return "its tensors broadcast"
+        wider = x if torch.promote_types(x.dtype, residual.dtype) == x.dtype else residual
+        norm = tensor_refusal(x, residual) or self._recognise((wider,), {})
+        if isinstance(norm, str):
+            return norm
+        if type(norm) is not Norm or norm.is_centred:
+            return "its norm is not an RMSNorm"
+        return norm
+
+    def add_and_normalise(self, norm: Norm, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of the sum, and the sum."""
+        return solve(_sum_request, None, (x, residual, _weight(norm, self, (), {})), (norm.dtype,), (norm.eps,))
+
+
+def _weight(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    if norm.weight is None:
+        return None
+    weight = argument(norm.weight, module, args, kwargs)
+    return weight.float() + norm.offset if norm.offset else weight
+
+
+def _normalise(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    x = args[0]
+    weight = _weight(norm, module, args, kwargs)
+    bias = None if norm.bias is None else argument(norm.bias, module, args, kwargs)
+    gate = None if norm.gate is None else argument(norm.gate, module, args, kwargs)
+    if gate is not None and norm.gates_input:
+        x = _gated(gate, x)
+    # Heads that were transposed out of a projection keep their order in memory, as PyTorch's ops keep it.
+    is_transposed = x.dim() == 4 and x.stride(1) < x.stride(2)
+    if is_transposed:
+        x = x.transpose(1, 2)
+    if norm.is_centred:
+        result = solve(_centred_request, None, (x, weight, bias), (norm.dtype,), (norm.eps,))
+    else:
+        result = solve(_request, None, (x, weight), (norm.dtype,), (norm.eps,))
+    if is_transposed:
+        result = result.transpose(1, 2)
+    return result if gate is None or norm.gates_input else _gated(gate, result).to(norm.dtype)
+
+
+def _gated(gate: Tensor, x: Tensor) -> Tensor:
+    dtype = torch.promote_types(gate.dtype, x.dtype)
+    return swiglu(gate.to(dtype), x.to(dtype))
+
+
+def _request(x: Tensor, weight: Tensor | None, dtype: torch.dtype, eps: float) -> Request:
+    return rms_norm_request(x, weight, x.shape[-1:], eps).but(dtype=dtype)
+
+
+def _centred_request(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, eps: float) -> Request:
+    return layer_norm_request(x, weight, bias, x.shape[-1:], eps).but(dtype=dtype)
+
+
+def _sum_request(x: Tensor, residual: Tensor, weight: Tensor | None, dtype: torch.dtype, eps: float) -> Request:
+    return add_rms_norm_request(x, residual, weight, eps).but(dtype=dtype)
