@@ -52,7 +52,7 @@ def bench(
                 tables.print_results(options.console(), records, device, by_line=bool(kernels))
                 if log := logs.keep("bench", records, device):
                     options.console().print(f"Logged in {log}")
-                options.save_records(records, device, json_file, csv_file, html_file)
+                options.save_records(records, device, json_file, csv_file, html_file, draws=bool(kernels))
 
         ours = [record for record in records if not record.is_peer]
         asked = [record for record in records if record.kernel != record.peer] or records

@@ -46,17 +46,21 @@ Suites = Annotated[list[str] | None, _option("--suite", "NAME", "A set of proble
 JsonFile = Annotated[Path | None, _option("--json", "FILE", "Also write the results here.")]
 CsvFile = Annotated[Path | None, _option("--csv", "FILE", "Also write them as CSV.")]
 HtmlFile = Annotated[Path | None, _option("--html", "FILE", "Also write them as a page with charts.")]
+DrawingFile = Annotated[
+    Path | None, _option("--html", "FILE", "Draw the source with its counts, and each access lane by lane.")
+]
 TimeLimit = Annotated[float, typer.Option(metavar="SECONDS", help="After this long on one problem, a kernel has hung.")]
 
 
-def save_records(records: Sequence[results.Record], device: Device, *paths: Path | None) -> None:
+def save_records(records: Sequence[results.Record], device: Device, *paths: Path | None, draws: bool = False) -> None:
     json_file, csv_file, html_file = paths
     if json_file:
         results.save(json_file, records, device)
     if csv_file:
         reporting.write_csv(csv_file, records)
     if html_file:
-        reporting.write_page(html_file, [("this run", results.environment(device), list(records))])
+        drawn = records if draws else ()
+        reporting.write_page(html_file, [("this run", results.environment(device), list(records))], drawn=drawn)
 
 
 def save_json(path: Path | None, value: Any) -> None:

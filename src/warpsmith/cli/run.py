@@ -9,7 +9,9 @@ from rich.console import Console
 from typer.core import TyperCommand
 
 from warpsmith.cli import options, tables
+from warpsmith.lab import outputs
 from warpsmith.lab.profiling import inspection
+from warpsmith.lab.results import drawing, reporting
 from warpsmith.runtime.device import EMULATED_GPUS, Device, default_device
 from warpsmith.runtime.emulator import programs
 
@@ -42,6 +44,7 @@ def run(
     ] = None,
     emulate: Annotated[bool, typer.Option("--emulate", help="Even if there is a GPU.")] = False,
     counts: Annotated[bool, typer.Option("--counts", help="Emulate, and show sectors and bank conflicts.")] = False,
+    html_file: options.DrawingFile = None,
     no_checks: Annotated[
         bool, typer.Option("--no-checks", help="When emulating, check only bounds, and use every core.")
     ] = False,
@@ -50,16 +53,23 @@ def run(
     flags = [*(f"-I{folder}" for folder in includes or ()), *(f"-D{macro}" for macro in macros or ())]
     flags += [f"-std=c++{standard}"] if standard else []
     with options.user_errors():
-        device = _device(arch, emulate or counts or default_device().emulated)
+        outputs.check(html=html_file, reads=sources)
+        is_counted = counts or html_file is not None
+        device = _device(arch, emulate or is_counted or default_device().emulated)
         arguments = context.meta["program_arguments"]
         try:
-            outcome = programs.run(sources, arguments, flags, device, checks=not no_checks, counts=counts)
+            outcome = programs.run(sources, arguments, flags, device, checks=not no_checks, counts=is_counted)
         except NotImplementedError as lack:
             raise ValueError(str(lack)) from None
     if outcome.host_fault:
         typer.echo(f"warpsmith: {outcome.host_fault}", err=True)
-    if outcome.counts:
+    if counts and outcome.counts:
         tables.print_counts(Console(stderr=True, markup=False, highlight=False), outcome.counts)
+    if html_file:
+        ending = f"The program ended with status {outcome.status}. Only launches that finished are counted."
+        with options.user_errors():
+            page = drawing.draw(outcome.counts, sources, ending if outcome.status else "")
+            reporting.write_html(html_file, sources[0].name, [page])
     raise typer.Exit(outcome.status)
 
 

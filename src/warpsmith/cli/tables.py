@@ -10,15 +10,13 @@ from rich.text import Text
 
 from warpsmith.lab.results.records import Record, gains
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.emulator.traffic import Traffic, total
+from warpsmith.runtime.emulator.traffic import KEY, Traffic, figures
 
 _LEFT = ("problem", "kernel", "peer", "instruction", "check", "line", "access")
 _KEY = {
     "gain": "speed over the lesson above",
+    **KEY,
     "requests": "a warp's accesses to global memory",
-    "sectors": "32-byte sectors a request",
-    "used": "the share of those sectors' bytes that the lanes wanted",
-    "conflicts": "extra turns that shared memory took for bank conflicts",
     "error": "the worst element's distance from float64, as a share of what is allowed",
 }
 _MODEL_KEY = {
@@ -53,7 +51,7 @@ def print_results(console: Console, records: Sequence[Record], device: Device, b
         console.print(_table(labelled), *_notes(records), "", sep="\n")
     for record in records:
         if by_line and record.traffic and record.passed:
-            lines = [Traffic(**line) for line in record.traffic]
+            lines = [Traffic.from_json(line) for line in record.traffic]
             console.print(f"{record.name}, {record.note}\n", _table(_lines(lines)), "", sep="\n")
 
     shown = {column for rows in tables for row in rows for column, cell in row.items() if cell}
@@ -129,8 +127,9 @@ def _timed(record: Record, gain: float | None) -> Row:
 
 
 def _emulated(record: Record) -> Row:
-    code, lines = record.code or {}, [Traffic(**line) for line in record.traffic or ()]
-    return _counts(total(lines, "global"), total(lines, "shared")) | {
+    code, lines = record.code or {}, [Traffic.from_json(line) for line in record.traffic or ()]
+    return {
+        **figures(lines),
         "registers": _figure(code.get("registers"), "{}"),
         "shared": f"{code['shared_bytes'] / 1024:.0f} KiB" if code.get("shared_bytes") else "",
         "instruction": (code.get("instruction") or "").partition(".")[0],
@@ -138,20 +137,9 @@ def _emulated(record: Record) -> Row:
 
 
 def _lines(traffic: Sequence[Traffic]) -> list[Row]:
-    rows: list[Row] = []
-    for one in traffic:
-        counts = _counts(total([one], "global"), total([one], "shared")) | {"requests": f"{one.requests:,}"}
-        rows.append({"line": one.line, "access": one.kind, **counts})
-    return rows
-
-
-def _counts(in_global: Traffic, in_shared: Traffic) -> Row:
-    return {
-        "requests": f"{in_global.requests:,}" if in_global.requests else "",
-        "sectors": f"{in_global.transactions / in_global.requests:.1f}" if in_global.requests else "",
-        "used": f"{in_global.fewest / in_global.transactions:.0%}" if in_global.requests else "",
-        "conflicts": f"{in_shared.transactions - in_shared.fewest:,}" if in_shared.requests else "",
-    }
+    return [
+        {"line": one.line, "access": one.kind, **figures([one]), "requests": f"{one.requests:,}"} for one in traffic
+    ]
 
 
 def _figure(value: float | None, pattern: str) -> str:

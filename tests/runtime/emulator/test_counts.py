@@ -17,8 +17,8 @@ from warpsmith.runtime.emulator import traffic
 def counts(body, kind, n=0):
     with traffic.counting() as counted:
         run(body, n=n, threads=32)
-    _, _, requests, transactions, fewest = traffic.total(counted, kind)
-    return transactions / requests, fewest / requests
+    total = traffic.total(counted, kind)
+    return total.transactions / total.requests, total.fewest / total.requests
 
 
 @settings(max_examples=25)
@@ -40,14 +40,24 @@ def test_banks_of_16_byte_loads(index, turns):
 def test_counts_come_by_line():
     with traffic.counting() as counted:
         run("const float v = x[8 * i];\nout[i] = v;")
-    assert counted == [("test.cu:6", "global load", 4, 128, 16), ("test.cu:7", "global store", 4, 16, 16)]
+    totals = [one[:5] for one in counted]
+    assert totals == [("test.cu:6", "global load", 4, 128, 16), ("test.cu:7", "global store", 4, 16, 16)]
+
+
+def test_each_line_keeps_the_request_that_wasted_the_most():
+    with traffic.counting() as counted:
+        run("if (i % 32 < 30) out[i] = x[i % 32 * (i / 32 == 1 ? 8 : 1)];")
+    load = traffic.total(counted, "global load")
+    first = load.worst.offsets[0]
+    assert load.worst == traffic.Sample(30, 4, 4, 32, [first + 32 * lane for lane in range(30)] + [None, None])
+    assert traffic.Traffic.from_json(json.loads(json.dumps(load.to_json()))) == load
 
 
 def test_lanes_that_skip_rounds_of_a_loop_stay_in_step():
     body = "\n#pragma unroll 1\nfor (int j = 0; j < n; ++j) if ((i + j) % 2) out[32 * j + i] = j;"
     with traffic.counting() as counted:
         run(body, n=10, threads=32)
-    assert counted == [("test.cu:8", "global store", 20, 80, 40)]
+    assert [one[:5] for one in counted] == [("test.cu:8", "global store", 20, 80, 40)]
 
 
 PROFILED = json.loads((Path(__file__).parents[3] / "results/h100/profiles.json").read_text())["counts"]

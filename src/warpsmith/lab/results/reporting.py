@@ -4,21 +4,30 @@ import csv
 import html
 import io
 import json
+import string
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from warpsmith.lab import outputs, selection
+from warpsmith.lab.results import drawing
 from warpsmith.lab.results import records as results
 from warpsmith.lab.results.records import Record
+from warpsmith.runtime import registry
 from warpsmith.runtime.cache import write_atomically
+from warpsmith.runtime.cuda.kernel import CudaKernel
+from warpsmith.runtime.emulator.traffic import Traffic
 
 _COLUMNS = (
     *("suite", "op", "label", "kernel", "config", "passed", "error", "median_us", "noise", "runs", "tflops", "gbps"),
     *("peer", "peer_us", "ratio", "warm_cache", "tuning", "suspect", "note"),
 )
 _PAGE = Path(__file__).with_name("report.html")
+_PLOT = """<script>
+  const options = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "resetScale2d", "toImage"]] };
+  (%s).forEach((figure, i) => Plotly.newPlot(`chart-${i}`, figure.data, figure.layout, options));
+</script>"""
 
 Run = tuple[str, dict[str, Any], list[Record]]  # a name, an environment and its records
 
@@ -70,7 +79,8 @@ def require_plotly() -> None:
         raise ValueError("an HTML page needs Plotly: pip install plotly") from None
 
 
-def write_page(path: Path, runs: Sequence[Run], notes: Sequence[str] = ()) -> None:
+def write_page(path: Path, runs: Sequence[Run], notes: Sequence[str] = (), drawn: Sequence[Record] = ()) -> None:
+    """`drawn` are emulated records of this process, whose kernels' files are still as they ran."""
     require_plotly()
     from plotly.offline import get_plotlyjs
 
@@ -99,11 +109,26 @@ def write_page(path: Path, runs: Sequence[Run], notes: Sequence[str] = ()) -> No
         _table(["problem", "kernel", "µs", "noise", "TFLOPS", "GB/s", "peer", "ratio to peer", "check"], rows),
     ]
 
-    data = json.dumps(figures).replace("<", "\\u003c")  # so that no name can end the script
-    before, middle, between, after = _PAGE.read_text(encoding="utf-8").split("{{}}")
-    write_atomically(
-        path, "".join([before, *parts, middle, get_plotlyjs(), between, data, after]).encode(errors="replace")
-    )
+    parts += [_drawing(record, f"kernel-{i}") for i, record in enumerate(drawn) if record.traffic]
+    if figures:
+        data = json.dumps(figures).replace("<", "\\u003c")  # so that no name can end the script
+        parts += [f"<script>{get_plotlyjs()}</script>", _PLOT % data]
+    write_html(path, "Warpsmith report", parts)
+
+
+def write_html(path: Path, title: str, parts: Sequence[str]) -> None:
+    """`title` is text, and `parts` are HTML."""
+    template = string.Template(_PAGE.read_text(encoding="utf-8"))
+    page = template.substitute(title=html.escape(title), body="\n".join(parts))
+    write_atomically(path, page.encode(errors="replace"))
+
+
+def _drawing(record: Record, anchor: str) -> str:
+    kernel = registry.find_kernel(record.op, record.kernel)
+    sources = [kernel.source.path] if isinstance(kernel, CudaKernel) else []
+    counts = [Traffic.from_json(line) for line in record.traffic or ()]
+    heading = html.escape(f"{record.name}, {record.note}" if record.passed else record.name)
+    return f"<h2>{heading}</h2>{drawing.draw(counts, sources, anchor=anchor)}"
 
 
 def _winners(records: Sequence[Record]) -> list[list[Any]]:

@@ -112,7 +112,7 @@ def _without_gpu(job: Job, device: Device, progress: Progress | None) -> list[Re
         needs_ptx = kernel is not None and kernel.startswith("hopper")  # Gluon has no interpreter
         with traffic.counting() as counted, emulating(SMALL_H100) if needs_ptx else contextlib.nullcontext():
             record = checked(job, spec.make(small, device.place), kernel)
-        record.traffic = [one._asdict() for one in counted] or None
+        record.traffic = [one.to_json() for one in counted] or None
         record.note = record.note or f"checked at {small}"
         try:
             _add_code(record, spec, unplaced.using(kernel))

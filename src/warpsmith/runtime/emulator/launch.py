@@ -120,7 +120,7 @@ def emulate(launch: Launch, values: Sequence[Any], device: Device, roles: Sequen
     counted: list[traffic.Traffic] = []
 
     def report(line: bytes, kind: int, tally: Any) -> None:
-        counted.append(traffic.Traffic(line.decode(errors="replace"), traffic.KINDS[kind], *tally[:3]))
+        counted.append(traffic.Traffic.from_tally(line.decode(errors="replace"), kind, tally[: traffic.TALLY_NUMBERS]))
 
     job = _Job(
         binary.name.encode(),

@@ -1,14 +1,15 @@
 """Builds a whole CUDA program with nvcc and runs it: on a GPU, or on our own CUDA runtime library in `cudart/`."""
 
+import functools
 import os
 import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warpsmith.runtime import files
 from warpsmith.runtime.binary import CompileError
@@ -21,11 +22,20 @@ _SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 # On a GPU, a program is linked to each library whose functions it names.
 _LIBRARIES = {"cuda": r"cu[A-Z]", "cublas": r"cublas(?!Lt)", "cublasLt": "cublasLt", "curand": "curand"}
 
+_MOST_OUTPUT = files.MIB
+
+
+class Launched(NamedTuple):
+    blocks: int
+    stream: int  # its handle, which is 0 for the default stream
+
 
 class Outcome(NamedTuple):
     status: int  # the program's own, or 1 after a fault that the emulator found, or 2 if that lacks something
     counts: list[traffic.Traffic]
+    launches: list[Launched]  # only if counts were asked for
     host_fault: str | None = None
+    output: str = ""  # only of a program that had a time limit
 
 
 def run(
@@ -36,8 +46,12 @@ def run(
     *,
     checks: bool = True,
     counts: bool = False,
+    time_limit: float | None = None,
 ) -> Outcome:
-    """The program gets this process's input and output. `flags` go to nvcc."""
+    """The program gets this process's input and output. `flags` go to nvcc.
+
+    With a `time_limit` in seconds it runs unattended instead: it gets no input, and its output is returned.
+    """
     for source in sources:
         if source.suffix in _SUFFIXES and not source.is_file():
             raise ValueError(f"there is no file {source}")
@@ -60,8 +74,44 @@ def run(
         }
         report.touch()
         environment = os.environ | {f"WARPSMITH_RUN_{key}": str(value) for key, value in settings.items()}
-        status = subprocess.run([sources[0].stem, *arguments], executable=program, env=environment).returncode
-        return _outcome(status, report, program)
+        command = [sources[0].stem, *arguments]
+        if time_limit is None:
+            return _outcome(subprocess.run(command, executable=program, env=environment).returncode, report, program)
+        status, output, why_stopped = _unattended(command, program, environment, time_limit)
+        if why_stopped:  # its report may end in the middle of a line
+            return Outcome(1, [], [], f"the program was stopped, since it {why_stopped}", output)
+        return _outcome(status, report, program)._replace(output=output)
+
+
+def _unattended(
+    command: Sequence[str], program: Path, environment: Mapping[str, str], seconds: float
+) -> tuple[int, str, str | None]:
+    """The status, the output, and why the program had to be stopped, if it had."""
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with (
+        ThreadPoolExecutor(1) as pool,
+        subprocess.Popen(command, executable=program, env=environment, **pipes) as child,
+    ):
+
+        def read() -> bytes:
+            assert child.stdout
+            output = child.stdout.read(_MOST_OUTPUT)
+            if len(output) == _MOST_OUTPUT:
+                child.kill()
+            return output
+
+        reading = pool.submit(read)
+        why_stopped = None
+        try:
+            child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            why_stopped = f"had not ended after {seconds:g} s"
+        finally:
+            child.kill()
+        output = reading.result()
+    if len(output) == _MOST_OUTPUT:
+        why_stopped = "had printed 1 MiB"
+    return child.returncode, output.decode(errors="replace"), why_stopped
 
 
 def _build(sources: Sequence[Path], flags: Sequence[str], device: Device, folder: Path) -> Path:
@@ -126,6 +176,7 @@ def _escaped(flag: str) -> str:
     return flag
 
 
+@functools.cache
 def _toolkit_includes() -> list[Path]:
     """Asked of nvcc, which may be a script that stands far from its toolkit."""
     steps = _tool(nvcc.find(), "--dryrun", "-E", "-x", "cu", os.devnull).stderr
@@ -133,16 +184,18 @@ def _toolkit_includes() -> list[Path]:
 
 
 def _outcome(status: int, report: Path, program: Path) -> Outcome:
-    counts, host_fault = [], None
+    counts, launches, host_fault = [], [], None
     for line in report.read_text(errors="replace").splitlines():
         kind, words, *numbers = line.split("\t")
         if kind == "count":
-            counts.append(traffic.Traffic(words, traffic.KINDS[int(numbers[0])], *map(int, numbers[1:])))
+            counts.append(traffic.Traffic.from_tally(words, int(numbers[0]), [*map(int, numbers[1:])]))
+        elif kind == "launch":
+            launches.append(Launched(int(words), int(numbers[0])))
         else:
             host_fault = f"{_host_line(program, numbers)}{words}"
     if status < 0 and -status not in (signal.SIGINT, signal.SIGPIPE):  # a shell names all but these
         host_fault = f"the program's host code was ended by a signal: {signal.strsignal(-status)}"
-    return Outcome(status if status >= 0 else 128 - status, traffic.by_line(counts), host_fault)
+    return Outcome(status if status >= 0 else 128 - status, traffic.by_line(counts), launches, host_fault)
 
 
 def _host_line(program: Path, offsets: Sequence[str]) -> str:

@@ -2,6 +2,8 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <chrono>
 #include <utility>
 
@@ -81,8 +83,17 @@ unsigned cores() {
   return sched_getaffinity(0, sizeof(allowed), &allowed) ? 1 : CPU_COUNT(&allowed);
 }
 
+void report_counts(const Module& module, const Tallies& tallies) {
+  for (const auto& [key, tally] : tallies) {
+    std::string line = text("count\t%s\t%d", module.places[key.first].c_str(), int(key.second));
+    for (const uint64_t number : std::bit_cast<std::array<uint64_t, sizeof(Tally) / 8>>(tally))
+      line += text("\t%lu", number);
+    report(line);
+  }
+}
+
 cudaError_t start(const void* function, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                  bool is_cooperative = false, Triple cluster = {}) {
+                  cudaStream_t stream, bool is_cooperative = false, Triple cluster = {}) {
   const auto turn = take_turn();
   const Kernel* kernel = find_kernel(function);
   if (!kernel) return failure(cudaErrorInvalidDeviceFunction);
@@ -112,9 +123,8 @@ cudaError_t start(const void* function, dim3 grid, dim3 block, void** arguments,
   } catch (const Fault& fault) {
     stop({name + (fault.is_missing ? " stopped at " : " faulted at ") + fault.message, fault.is_missing});
   }
-  for (const auto& [key, tally] : tallies)
-    report(text("count\t%s\t%d\t%lu\t%lu\t%lu", kernel->module->places[key.first].c_str(), int(key.second),
-                tally.requests, tally.transactions, tally.fewest));
+  if (settings().counts) report(text("launch\t%lu\t%lu", launch.grid.volume(), uint64_t(stream)));
+  report_counts(*kernel->module, tallies);
   return cudaSuccess;
 }
 
@@ -134,18 +144,18 @@ EXPORTED cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t*
 }
 
 EXPORTED cudaError_t __cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
-                                        size_t shared_bytes) {
-  return start(function, grid, block, arguments, shared_bytes);
+                                        size_t shared_bytes, cudaStream_t stream) {
+  return start(function, grid, block, arguments, shared_bytes, stream);
 }
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                             cudaStream_t) {
-  return start(function, grid, block, arguments, shared_bytes);
+                             cudaStream_t stream) {
+  return start(function, grid, block, arguments, shared_bytes, stream);
 }
 
 cudaError_t cudaLaunchCooperativeKernel(const void* function, dim3 grid, dim3 block, void** arguments,
-                                        size_t shared_bytes, cudaStream_t) {
-  return start(function, grid, block, arguments, shared_bytes, true);
+                                        size_t shared_bytes, cudaStream_t stream) {
+  return start(function, grid, block, arguments, shared_bytes, stream, true);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
@@ -158,8 +168,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   }
   if (cluster.x && (!cluster.volume() || cluster.volume() > 16 || (settings().arch < 90 && cluster.volume() > 1)))
     return failure(cudaErrorInvalidClusterSize);
-  return start(function, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes, is_cooperative,
-               cluster);
+  return start(function, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes, config->stream,
+               is_cooperative, cluster);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {

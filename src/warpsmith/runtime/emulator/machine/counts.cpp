@@ -16,10 +16,11 @@ int distinct(const uint64_t* addresses, Mask mask, int unit, uint64_t* pieces) {
   return std::unique(pieces, pieces + count) - pieces;
 }
 
-void count_sectors(const uint64_t* addresses, Mask mask, int size, Tally& tally) {
+void count_sectors(const uint64_t* addresses, Mask mask, int size, Sample& request) {
   uint64_t pieces[LANES];
-  tally.transactions += distinct(addresses, mask, SECTOR_BYTES, pieces);
-  tally.fewest += (distinct(addresses, mask, 1, pieces) * size + SECTOR_BYTES - 1) / SECTOR_BYTES;
+  request.together = LANES;
+  request.transactions = distinct(addresses, mask, SECTOR_BYTES, pieces);
+  request.fewest = (distinct(addresses, mask, 1, pieces) * size + SECTOR_BYTES - 1) / SECTOR_BYTES;
 }
 
 bool lanes_pair_up(const uint64_t* addresses, Mask mask, int distance) {
@@ -30,20 +31,21 @@ bool lanes_pair_up(const uint64_t* addresses, Mask mask, int distance) {
 
 // A turn serves one word from each bank. Accesses of 8 bytes go half a warp at a time, and those of 16 a quarter:
 // or twice as many lanes, if in a load each wants what its neighbour, or each what its next but one, does.
-void count_turns(const uint64_t* addresses, Mask mask, int size, bool may_merge, Tally& tally) {
+void count_turns(const uint64_t* addresses, Mask mask, int size, bool may_merge, Sample& request) {
   const int unit = std::max(size, BANK_BYTES);
   const int groups = BANKS * BANK_BYTES / unit;
   const bool merges =
       may_merge && unit > BANK_BYTES && (lanes_pair_up(addresses, mask, 1) || lanes_pair_up(addresses, mask, 2));
   const int together = merges ? 2 * groups : groups;
+  request.together = together;
   for (int first = 0; first < LANES; first += together) {
     uint64_t pieces[LANES];
     int depths[BANKS] = {};
     int turns = 0;
     const int count = distinct(addresses, mask & (ALL_LANES >> (LANES - together) << first), unit, pieces);
     for (int i = 0; i < count; ++i) turns = std::max(turns, ++depths[pieces[i] & (groups - 1)]);
-    tally.transactions += turns;
-    tally.fewest += count > 0;
+    request.transactions += turns;
+    request.fewest += count > 0;
   }
 }
 
@@ -51,10 +53,11 @@ void count_turns(const uint64_t* addresses, Mask mask, int size, bool may_merge,
 
 void Warp::count(Traffic kind, const uint64_t* addresses, Mask mask, int size, bool may_merge) {
   if (!grid.launch.tallies || !mask) return;
-  Tally& tally = worker.tallies[{instruction->place, kind}];
-  ++tally.requests;
-  if (kind <= Traffic::global_store) count_sectors(addresses, mask, size, tally);
-  else count_turns(addresses, mask, size, may_merge, tally);
+  Sample request = {.size = uint64_t(size), .mask = mask};
+  for (const int lane : Lanes{mask}) request.addresses[lane] = addresses[lane];
+  if (kind <= Traffic::global_store) count_sectors(addresses, mask, size, request);
+  else count_turns(addresses, mask, size, may_merge, request);
+  worker.tallies[{instruction->place, kind}].add({1, request.transactions, request.fewest, request});
 }
 
 }  // namespace emulator

@@ -47,10 +47,7 @@ class Scheduler {
     if (!is_stuck) --board.busy;
     if (!grid.launch.tallies) return;
     const std::lock_guard held(board.lock);
-    for (const auto& [key, tally] : worker.tallies) {
-      Tally& sum = (*grid.launch.tallies)[key];
-      sum = {sum.requests + tally.requests, sum.transactions + tally.transactions, sum.fewest + tally.fewest};
-    }
+    for (const auto& [key, tally] : worker.tallies) (*grid.launch.tallies)[key].add(tally);
   }
 
  private:

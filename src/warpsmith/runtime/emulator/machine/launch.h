@@ -10,10 +10,32 @@ namespace emulator {
 
 enum class Traffic { global_load, global_store, shared_load, shared_store };
 
+// One request of a warp, kept so that it can be drawn. traffic.py reads a Tally as a row of 64-bit numbers.
+struct Sample {
+  uint64_t transactions = 0, fewest = 0;
+  uint64_t size = 0;      // of each lane's access, in bytes
+  uint64_t together = 0;  // how many neighbouring lanes memory serves at a time
+  uint64_t mask = 0;
+  uint64_t addresses[LANES] = {};
+
+  bool is_worse_than(const Sample& other) const {
+    const uint64_t waste = transactions - fewest, others_waste = other.transactions - other.fewest;
+    return waste != others_waste ? waste > others_waste : transactions > other.transactions;
+  }
+};
+
 struct Tally {
   uint64_t requests = 0;      // one for each time that a warp ran the access
   uint64_t transactions = 0;  // sectors of global memory, or turns of shared memory
   uint64_t fewest = 0;        // how many the same bytes could have taken
+  Sample worst;
+
+  void add(const Tally& more) {
+    requests += more.requests;
+    transactions += more.transactions;
+    fewest += more.fewest;
+    if (more.worst.is_worse_than(worst)) worst = more.worst;
+  }
 };
 using Tallies = std::map<std::pair<Place, Traffic>, Tally>;
 
