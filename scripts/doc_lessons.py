@@ -3,11 +3,13 @@
 import functools
 import itertools
 import json
+from pathlib import Path
 
 from doc_tables import RESULTS, table
 
 from warpsmith.lab.profiling import ncu
 from warpsmith.lab.results import records as results
+from warpsmith.learn import catalogue
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import CPU
 from warpsmith.runtime.emulator import traffic
@@ -92,6 +94,20 @@ def counts():
         if ours[0]
     ]
     return table("lesson|access|requests:|sectors or turns:", rows)
+
+
+def exercises():
+    """Its links hold from docs/learn/ and from docs/zh/."""
+    rows = (
+        [
+            one.number,
+            f"`{one.name}`",
+            one.title,
+            f"[{Path(one.page).stem}](../{one.page.removeprefix('docs/')})",
+        ]
+        for one in catalogue.exercises()
+    )
+    return table("number:|name|title|read", rows)
 
 
 def strided_reads():

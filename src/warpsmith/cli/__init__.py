@@ -17,6 +17,7 @@ from warpsmith.cli import (
     doctor,
     fuzz,
     inspect,
+    learn,
     listing,
     new,
     profile,
@@ -28,6 +29,7 @@ from warpsmith.cli import (
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("list")(listing.listing)
 app.command()(doctor.doctor)
+app.command()(learn.learn)
 app.command()(new.new)
 app.command(cls=run.RunCommand)(run.run)
 app.command()(check.check)

@@ -1,0 +1,104 @@
+"""Every exercise's starter fails for the reason that it teaches, and its solution passes."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from warpsmith.lab.profiling import inspection
+from warpsmith.learn import catalogue, grading
+from warpsmith.runtime.cuda import nvcc
+from warpsmith.runtime.emulator import programs
+
+ROOT = Path(__file__).parents[2]
+EACH = pytest.mark.parametrize("exercise", catalogue.exercises(), ids=lambda exercise: exercise.name)
+NEEDS_NVCC = pytest.mark.skipif(nvcc.find() is None, reason="needs nvcc")
+
+# Words of the hint that each starter gets.
+STARTERS = {
+    "first_kernel": "No kernel ran",
+    "device_memory": "not in device memory",
+    "many_blocks": "from 1 to 1024 threads",
+    "last_block": "never written",
+    "copies": "how many were copied",
+    "streams": "names its stream",
+    "grid_stride": "never written",
+    "matrices": "never written",
+    "coalescing": "takes 32.0 sectors a request, where 4.0 would do",
+    "float4": "makes the most requests: 129",
+    "shared_memory": "before the other thread has written it",
+    "transpose": "The global store at 12_transpose.cu",
+    "bank_conflicts": "takes 32.0 turns a request, where 1.0 would do",
+    "atomics": "they need atomicAdd",
+    "sum_tree": "The global store at 15_sum_tree.cu",
+    "early_return": "keep the threads that return early",
+    "shuffles": "five rounds",
+    "scan": "Follow four elements",
+    "histogram": "The global store at 19_histogram.cu",
+    "stencil": "The global load at 20_stencil.cu",
+    "gemm": "never written",
+    "gemm_tiles": "The global load at 22_gemm_tiles.cu",
+    "gemm_registers": "every sum gets one product",
+    "softmax": "expf has overflowed",
+    "wmma": "two loads and one mma_sync",
+    "cp_async": "Count the groups",
+    "mma": "Take lane 5",
+    "swizzle": "takes 32.0 turns a request, where 4.0 would do",
+    "attention": "The global load at 29_attention.cu",
+    "bulk_copy": "The global load at 30_bulk_copy.cu",
+    "phases": "let that thread through too soon",
+    "tensor_map": "the pitch a multiple of 16",
+    "wgmma": "one wgmma covers 16",
+    "producer": "who should arrive at that mbarrier",
+}
+
+
+def test_they_are_numbered_without_gaps_and_the_path_places_each():
+    numbers = [one.number for one in catalogue.exercises()]
+    assert numbers == list(range(1, len(STARTERS) + 1))
+    assert [one.name for one in catalogue.exercises()] == list(STARTERS)
+    ranges = re.findall(r"\| (\d+)(?: to (\d+))? \|", (ROOT / "docs/learn/index.md").read_text())
+    assert [number for first, last in ranges for number in range(int(first), int(last or first) + 1)] == numbers
+
+
+@EACH
+def test_the_text_is_whole_and_gives_nothing_away(exercise):
+    assert (ROOT / exercise.page).is_file()
+    assert "Task:" in exercise.introduction
+    assert exercise.hint.endswith((".", "?"))
+    assert len(exercise.limits) == exercise.text.count("Limit:")
+    assert not re.search(r"SOLUTION|#else|#endif|Hint:|If:", exercise.starter + exercise.solution)
+    assert "TODO" not in exercise.solution.partition("#include")[2]
+    assert exercise.starter.endswith(exercise.test)
+    assert "SOLUTION" not in exercise.test
+    assert max(map(len, exercise.text.splitlines())) <= 120
+
+
+@EACH
+@NEEDS_NVCC
+@pytest.mark.slow
+def test_the_starter_fails_and_the_solution_passes(exercise, tmp_path):
+    path = tmp_path / exercise.file_name
+    path.write_text(exercise.starter)
+    grade = grading.grade(exercise, path, time_limit=300)
+    assert not grade.passed
+    assert STARTERS[exercise.name] in grade.hint, grade.report
+
+    path.write_text(exercise.solution)
+    grade = grading.grade(exercise, path, time_limit=300)
+    assert grade.passed, (grade.report, grade.measured)
+    assert grade.report == "Every result is right."
+
+
+@EACH
+@NEEDS_NVCC
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_solution_is_right_on_a_gpu(exercise, tmp_path):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    path = tmp_path / exercise.file_name
+    path.write_text(exercise.solution)
+    outcome = programs.run([path], [], ["-std=c++20"], inspection.target(None), time_limit=120)
+    assert (outcome.status, outcome.output) == (0, "Every result is right.\n")
