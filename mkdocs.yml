@@ -5,7 +5,7 @@ hooks: [scripts/site_hooks.py]
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.tabs, navigation.top]
+  features: [content.code.copy, navigation.footer, navigation.tabs, navigation.top, toc.integrate]
 plugins:
   - search
   - mkdocstrings:
@@ -38,19 +38,22 @@ nav:
       - quickstart.md
   - Learn:
       - learn/index.md
-      - GEMM on CUDA cores: learn/cuda-cores.md
-      - GEMM on tensor cores: learn/tensor-cores.md
-      - GEMM on Hopper: learn/hopper.md
-      - CUTLASS: learn/cutlass.md
+      - learn/exercises.md
+      - Host code: learn/host.md
       - Memory: learn/memory.md
+      - Parallel patterns: learn/patterns.md
+      - GEMM on CUDA cores: learn/cuda-cores.md
       - Reductions: learn/reductions.md
+      - GEMM on tensor cores: learn/tensor-cores.md
       - Attention: learn/attention.md
       - Attention in the library: learn/attention-kernels.md
       - Convolution: learn/convolution.md
+      - GEMM on Hopper: learn/hopper.md
+      - CUTLASS: learn/cutlass.md
       - Ideas:
-          - learn/roofline.md
           - learn/coalescing.md
           - learn/bank-conflicts.md
+          - learn/roofline.md
           - learn/occupancy.md
   - Guides:
       - models.md
@@ -86,9 +89,12 @@ nav:
   - 中文:
       - zh/install.md
       - zh/quickstart.md
+      - zh/exercises.md
+      - zh/host.md
+      - zh/memory.md
+      - zh/patterns.md
       - zh/cuda-cores.md
       - zh/tensor-cores.md
-      - zh/hopper.md
-      - zh/memory.md
       - zh/attention.md
+      - zh/hopper.md
       - zh/tuning.md
