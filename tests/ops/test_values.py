@@ -13,6 +13,8 @@ from torch.nn import functional
 
 import warpsmith as ws
 from examples import EXAMPLES, Example, assert_as_pytorch, labels, linear_cross_entropy, outputs_and_gradients, rope
+from warpsmith.ops.rows.operators import rms_norm
+from warpsmith.runtime.call import solve
 
 WAYS = ["portable", "portable:tile_cols=1024", "cluster:cluster=2"]
 
@@ -27,6 +29,16 @@ def way(request, device):
 
 def compare(ours, theirs, *inputs, **options):
     return assert_as_pytorch(Example(partial(ours, **options), partial(theirs, **options), None), inputs)
+
+
+def test_an_rms_norm_with_one_added_to_its_weight(way):
+    def ours(x, weight):
+        return solve(rms_norm.request, way.kernel, (x, weight), (1e-6, 1, None, True))
+
+    def theirs(x, weight):
+        return functional.rms_norm(x, (2048,), 1 + weight, 1e-6)
+
+    compare(ours, theirs, way.randn(3, 2048), way.randn(2048))
 
 
 @pytest.mark.parametrize("name", ["relu", "sigmoid", "gelu", "gelu_tanh", "silu"])

@@ -81,19 +81,13 @@ class Rowwise(Mixin):
 
     def add_and_normalise(self, norm: Norm, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of the sum, and the sum."""
-        return solve(_sum_request, None, (x, residual, _weight(norm, self, (), {})), (norm.dtype,), (norm.eps,))
-
-
-def _weight(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    if norm.weight is None:
-        return None
-    weight = argument(norm.weight, module, args, kwargs)
-    return weight.float() + norm.offset if norm.offset else weight
+        weight = None if norm.weight is None else argument(norm.weight, self, (), {})
+        return solve(_sum_request, None, (x, residual, weight), (norm.dtype, norm.offset == 1), (norm.eps,))
 
 
 def _normalise(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     x = args[0]
-    weight = _weight(norm, module, args, kwargs)
+    weight: Any = None if norm.weight is None else argument(norm.weight, module, args, kwargs)
     bias = None if norm.bias is None else argument(norm.bias, module, args, kwargs)
     gate = None if norm.gate is None else argument(norm.gate, module, args, kwargs)
     if gate is not None and norm.gates_input:
@@ -103,9 +97,10 @@ def _normalise(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str,
     if is_transposed:
         x = x.transpose(1, 2)
     if norm.is_centred:
+        weight = weight.float() + norm.offset if norm.offset else weight
         result = solve(_centred_request, None, (x, weight, bias), (norm.dtype,), (norm.eps,))
     else:
-        result = solve(_request, None, (x, weight), (norm.dtype,), (norm.eps,))
+        result = solve(_request, None, (x, weight), (norm.dtype, norm.offset == 1), (norm.eps,))
     if is_transposed:
         result = result.transpose(1, 2)
     return result if gate is None or norm.gates_input else _gated(gate, result).to(norm.dtype)
@@ -116,13 +111,13 @@ def _gated(gate: Tensor, x: Tensor) -> Tensor:
     return swiglu(gate.to(dtype), x.to(dtype))
 
 
-def _request(x: Tensor, weight: Tensor | None, dtype: torch.dtype, eps: float) -> Request:
-    return rms_norm_request(x, weight, x.shape[-1:], eps).but(dtype=dtype)
+def _request(x: Tensor, weight: Tensor | None, dtype: torch.dtype, plus_one: bool, eps: float) -> Request:
+    return rms_norm_request(x, weight, x.shape[-1:], eps).but(dtype=dtype, plus_one=plus_one)
 
 
 def _centred_request(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype, eps: float) -> Request:
     return layer_norm_request(x, weight, bias, x.shape[-1:], eps).but(dtype=dtype)
 
 
-def _sum_request(x: Tensor, residual: Tensor, weight: Tensor | None, dtype: torch.dtype, eps: float) -> Request:
-    return add_rms_norm_request(x, residual, weight, eps).but(dtype=dtype)
+def _sum_request(x: Tensor, residual: Tensor, weight: Any, dtype: torch.dtype, plus_one: bool, eps: float) -> Request:
+    return add_rms_norm_request(x, residual, weight, eps).but(dtype=dtype, plus_one=plus_one)

@@ -89,7 +89,7 @@ def layer_norm_request(input: Any, weight: Any, bias: Any, normalized_shape: Any
 def rms_norm_request(input: Any, weight: Any, normalized_shape: Any, eps: float | None) -> Request:
     x, weight = to_tensors(("input", "weight"), (input, weight), required=1)
     dims = _check_row(_as_tuple(normalized_shape), x, weight=weight)
-    return operators.rms_norm.request(x, weight, _rms_eps(eps, x), dims, autocast_result(x, "rms_norm"))
+    return operators.rms_norm.request(x, weight, _rms_eps(eps, x), dims, autocast_result(x, "rms_norm"), False)
 
 
 def add_rms_norm_request(x: Any, residual: Any, weight: Any, eps: float | None) -> Request:
@@ -100,7 +100,9 @@ def add_rms_norm_request(x: Any, residual: Any, weight: Any, eps: float | None) 
             f"x and residual must have one shape (..., N), got {tuple(x.shape)} and {tuple(residual.shape)}"
         )
     _check_row(x.shape[-1:], x, weight=weight)
-    return operators.add_rms_norm.request(x, residual, weight, _rms_eps(eps, x), 1, autocast_result(x, "rms_norm"))
+    return operators.add_rms_norm.request(
+        x, residual, weight, _rms_eps(eps, x), 1, autocast_result(x, "rms_norm"), False
+    )
 
 
 def _softmax(op: Op, input: Any, dim: int, dtype: Any) -> Request:

@@ -86,6 +86,7 @@ struct RowSlice {
   ClusterReduce all_reduce;
   int held;  // the part that has x. The gradient's is the next
   const T* carried;
+  bool plus_one;  // is added to the weight
 
   __device__ int col(int v) const { return first + v * THREADS * N; }
   __device__ T* place(int part, int v) const {
@@ -116,8 +117,10 @@ struct RowSlice {
       const auto more = load_or_zero<N>(carried + col(v), carried);
       Vector<T, N> results;
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        results.at[i] = T(visit(Element{x.at[i], grad.at[i], more.at[i], weight.at[i], bias.at[i], v * N + i}));
+      for (int i = 0; i < N; ++i) {
+        const float factor = plus_one ? float(weight.at[i]) + 1 : float(weight.at[i]);
+        results.at[i] = T(visit(Element{x.at[i], grad.at[i], more.at[i], factor, bias.at[i], v * N + i}));
+      }
       if (out) store(out + col(v), results);
     }
   }
@@ -184,7 +187,7 @@ __device__ void norm(RowSlice<T, BACKWARD, PARAMETERS>& row, float eps, T* out, 
 }
 
 // All the matrices are dense. `weight_totals` and `bias_totals` get a row for each cluster.
-template <typename T, Op OP, bool BACKWARD, int PARAMETERS, bool CARRIES>
+template <typename T, Op OP, bool BACKWARD, int PARAMETERS, bool CARRIES, bool PLUS_ONE>
 __global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, BLOCKS) void rows_cluster(
     const T* x, const T* grad, const T* carried, const T* weight, const T* bias, T* out, float* weight_totals,
     float* bias_totals, int rows, int cols, int groups, float eps) {
@@ -193,6 +196,7 @@ __global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, BLOCKS) void row
   __shared__ Mailbox<CLUSTER * WARPS> boxes[2];
   const int group = blockIdx.x / CLUSTER;
   Row slice{int(cluster_rank() * VECTORS * THREADS + threadIdx.x) * Row::N, cols, {boxes}};
+  slice.plus_one = PLUS_ONE;
   float dweight[VECTORS * Row::N] = {}, dbias[VECTORS * Row::N] = {};
 
   auto part = [](int step) { return PARAMETERS + step % STAGES * (1 + BACKWARD); };

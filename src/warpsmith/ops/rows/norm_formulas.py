@@ -22,13 +22,24 @@ def rms_rstd(squares: Tensor, eps: Tensor, width: Tensor) -> Tensor:
 
 
 @triton.jit
-def sum_squares(inside: Tensor, x: Tensor, weight: Tensor, eps: Tensor, width: Tensor) -> tl.tuple:
+def factor(weight: Tensor, PLUS_ONE: tl.constexpr) -> Tensor:
+    if PLUS_ONE:
+        weight += 1.0
+    return weight
+
+
+@triton.jit
+def sum_squares(
+    inside: Tensor, x: Tensor, weight: Tensor, eps: Tensor, width: Tensor, PLUS_ONE: tl.constexpr
+) -> tl.tuple:
     return (row_sum(inside, x * x),)
 
 
 @triton.jit
-def rms_norm(statistics: tl.tuple, x: Tensor, weight: Tensor, eps: Tensor, width: Tensor) -> tl.tuple:
-    return (x * rms_rstd(statistics[0], eps, width) * weight,)
+def rms_norm(
+    statistics: tl.tuple, x: Tensor, weight: Tensor, eps: Tensor, width: Tensor, PLUS_ONE: tl.constexpr
+) -> tl.tuple:
+    return (x * rms_rstd(statistics[0], eps, width) * factor(weight, PLUS_ONE),)
 
 
 @triton.jit
@@ -39,35 +50,63 @@ def joined(x: Tensor, residual: Tensor, DTYPE: tl.constexpr) -> Tensor:
 
 @triton.jit
 def sum_joined_squares(
-    inside: Tensor, x: Tensor, residual: Tensor, weight: Tensor, eps: Tensor, width: Tensor, DTYPE: tl.constexpr
+    inside: Tensor,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: Tensor,
+    width: Tensor,
+    PLUS_ONE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    return sum_squares(inside, joined(x, residual, DTYPE), weight, eps, width)
+    return sum_squares(inside, joined(x, residual, DTYPE), weight, eps, width, PLUS_ONE)
 
 
 @triton.jit
 def add_rms_norm(
-    statistics: tl.tuple, x: Tensor, residual: Tensor, weight: Tensor, eps: Tensor, width: Tensor, DTYPE: tl.constexpr
+    statistics: tl.tuple,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: Tensor,
+    width: Tensor,
+    PLUS_ONE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tuple:
     hidden = joined(x, residual, DTYPE)
-    return rms_norm(statistics, hidden, weight, eps, width) + (hidden,)
+    return rms_norm(statistics, hidden, weight, eps, width, PLUS_ONE) + (hidden,)
 
 
 @triton.jit
 def sum_rms_gradient(
-    inside: Tensor, x: Tensor, dy: Tensor, dresidual: Tensor, weight: Tensor, eps: Tensor, width: Tensor
+    inside: Tensor,
+    x: Tensor,
+    dy: Tensor,
+    dresidual: Tensor,
+    weight: Tensor,
+    eps: Tensor,
+    width: Tensor,
+    PLUS_ONE: tl.constexpr,
 ) -> tl.tuple:
-    return row_sums(inside, x * x, dy * weight * x)
+    return row_sums(inside, x * x, dy * factor(weight, PLUS_ONE) * x)
 
 
 @triton.jit
 def rms_norm_backward(
-    statistics: tl.tuple, x: Tensor, dy: Tensor, dresidual: Tensor, weight: Tensor, eps: Tensor, width: Tensor
+    statistics: tl.tuple,
+    x: Tensor,
+    dy: Tensor,
+    dresidual: Tensor,
+    weight: Tensor,
+    eps: Tensor,
+    width: Tensor,
+    PLUS_ONE: tl.constexpr,
 ) -> tl.tuple:
     """`dresidual` is the gradient that reaches x along the residual stream."""
     squares, sum_wdy_x = statistics
     rstd = rms_rstd(squares, eps, width)
     x_hat = x * rstd
-    dx = (dy * weight - x_hat * (sum_wdy_x * rstd / width)) * rstd + dresidual
+    dx = (dy * factor(weight, PLUS_ONE) - x_hat * (sum_wdy_x * rstd / width)) * rstd + dresidual
     return dx, dy * x_hat, dy
 
 

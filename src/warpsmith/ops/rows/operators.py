@@ -1,6 +1,7 @@
 """Softmax, the norms and their backward passes.
 
 A norm's `dims` counts the last dimensions, which make a row. `dtype` is the result's, if not that of the input.
+With `plus_one`, an RMSNorm multiplies by one plus its weight, as Gemma's does.
 """
 
 from collections.abc import Callable
@@ -63,6 +64,17 @@ def _norm(function: Any, x: Tensor, parameters: list[Any], eps: float, dims: int
     return function(x.to(wide), x.shape[-dims:], *cast, eps).to(dtype or x.dtype)
 
 
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float, dims: int, dtype: Any, plus_one: bool) -> Tensor:
+    if not plus_one or weight is None:
+        return _norm(functional.rms_norm, x, [weight], eps, dims, dtype)
+    factor = (
+        weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
+    )  # 16 bits would lose most of a small weight
+    return _norm(functional.rms_norm, x, [factor], eps, dims, torch.promote_types(x.dtype, factor.dtype)).to(
+        dtype or x.dtype
+    )
+
+
 def _allocate_gradients(x: Tensor, parameters: bool, **others: Any) -> Results:
     """Those of the weight and the bias only if the mode `parameters` asks for them."""
     models = [x, *(others[name] if parameters else None for name in ("weight", "bias") if name in others)]
@@ -90,14 +102,17 @@ def layer_norm_backward(
     return _norm(functional.layer_norm, x, [weight, bias], eps, dims)
 
 
-@_row_op("Norm", allocate=like("x", dense=True), saves=("x", "weight"))
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float, dims: int, dtype: torch.dtype | None) -> Tensor:
-    return _norm(functional.rms_norm, x, [weight], eps, dims, dtype)
+@_row_op("Norm", allocate=like("x", dense=True), saves=("x", "weight"), untuned=("plus_one",))
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, dims: int, dtype: torch.dtype | None, plus_one: bool
+) -> Tensor:
+    return _rms_norm(x, weight, eps, dims, dtype, plus_one)
 
 
 @rms_norm.backward
 def _(saved: Saved, grad: Tensor) -> Results:
-    return rms_norm_backward(grad, None, saved.x, saved.weight, saved.eps, saved.dims, "weight" in saved.needs)
+    options = (saved.eps, saved.dims, "weight" in saved.needs, saved.plus_one)
+    return rms_norm_backward(grad, None, saved.x, saved.weight, *options)
 
 
 def _allocate_pair(x: Tensor, residual: Tensor, dtype: torch.dtype | None, **_: Any) -> Results:
@@ -106,30 +121,39 @@ def _allocate_pair(x: Tensor, residual: Tensor, dtype: torch.dtype | None, **_: 
 
 
 @op(
-    kernels={"portable": ".portable:Norm"}, allocate=_allocate_pair, outputs=("out", "total"), saves=("total", "weight")
+    kernels={"portable": ".portable:Norm"},
+    allocate=_allocate_pair,
+    outputs=("out", "total"),
+    saves=("total", "weight"),
+    untuned=("plus_one",),
 )
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, dims: int, dtype: torch.dtype | None
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, dims: int, dtype: torch.dtype | None, plus_one: bool
 ) -> Results:
     total = x + residual
-    return _norm(functional.rms_norm, total, [weight], eps, dims, dtype), total
+    return _rms_norm(total, weight, eps, dims, dtype, plus_one), total
 
 
 @add_rms_norm.backward
 def _(saved: Saved, grad: Tensor | None, carried: Tensor | None) -> Results:
     if grad is None:
         return carried, carried, None
-    wants_weight = "weight" in saved.needs
-    shared, weight_grad = rms_norm_backward(
-        grad, carried, saved.total, saved.weight, saved.eps, saved.dims, wants_weight
-    )
+    options = (saved.eps, saved.dims, "weight" in saved.needs, saved.plus_one)
+    shared, weight_grad = rms_norm_backward(grad, carried, saved.total, saved.weight, *options)
     return shared, shared, weight_grad
 
 
-@_row_op("NormBackward", allocate=_allocate_gradients, outputs=("out", "weight_grad"))
+@_row_op("NormBackward", allocate=_allocate_gradients, outputs=("out", "weight_grad"), untuned=("plus_one",))
 @gradients_of("x", "weight", grads=("grad", "carried"))
 def rms_norm_backward(
-    grad: Tensor, carried: Tensor | None, x: Tensor, weight: Tensor | None, eps: float, dims: int, parameters: bool
+    grad: Tensor,
+    carried: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    dims: int,
+    parameters: bool,
+    plus_one: bool,
 ) -> Results:
     """`carried` is a gradient that reaches x along the residual stream."""
-    return _norm(functional.rms_norm, x, [weight], eps, dims), x.view_as(x)
+    return _rms_norm(x, weight, eps, dims, None, plus_one), x.view_as(x)

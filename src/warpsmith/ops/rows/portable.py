@@ -77,7 +77,7 @@ def _norm_job(plan: Plan, problem: Problem, outputs: list[Any]) -> RowJob:
 
     scalars: list[Any] = [problem.eps]
     if "rms" in name:
-        scalars.append(math.prod(out.shape[along.start :]))
+        scalars += [math.prod(out.shape[along.start :]), Const(problem.plus_one and problem.weight is not None)]
     if name == "add_rms_norm":
         scalars.append(Const(TYPES[outputs[1].dtype]))
     inputs = [with_flat_rows(one) for one in _INPUTS[name].split()]

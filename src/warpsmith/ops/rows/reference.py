@@ -60,7 +60,8 @@ class _Rows:
         self.parts = pieces(shape, self.dims)
         self.error = sum_error(math.prod(shape[self.dims.start :]))
         self.is_centred, self.eps = request.op.name.startswith("layer"), request.scalars["eps"]
-        self.weight: Any = 1.0 if request.tensors["weight"] is None else wide(request.tensors["weight"])
+        weight, plus_one = request.tensors["weight"], request.modes.get("plus_one", False)
+        self.weight: Any = 1.0 if weight is None else wide(weight) + plus_one
 
     def mean(self, x: Tensor) -> Tensor:
         return x.mean(tuple(self.dims), keepdim=True)

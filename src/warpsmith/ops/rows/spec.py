@@ -124,13 +124,14 @@ def _after_layer_norm(case: MatrixCase, normal: Normal) -> tuple[Any, ...]:
 
 def _after_rms_norm(case: MatrixCase, normal: Normal) -> tuple[Any, ...]:
     x, grad, weight = _norm_tensors(case, normal, 2, 1)
-    return grad, None, x, weight, 1e-6, 1, True
+    return grad, None, x, weight, 1e-6, 1, True, False
 
 
 def _norm_backward_stresses(call: Call) -> Stresses:
     yield None, _SHIFTED, call.but(x=call.kwargs["x"] + 1000)
     if "carried" in call.kwargs:  # with which it is the backward pass of `add_rms_norm`
         yield "carried", "with a gradient from the residual", call.but(carried=call.kwargs["grad"].flip(0))
+        yield "plus_one", "with one added to the weight", call.but(plus_one=True)
 
 
 _norm_spec = functools.partial(
