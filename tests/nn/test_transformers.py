@@ -39,7 +39,7 @@ def test_a_training_step(place, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "gemma3_text"])
 def test_a_training_step_runs_our_kernels(family, launches):
     with ws.emulate():
         assert_same_step(*pair(tiny(family)), batch(length=8))
@@ -503,3 +503,41 @@ def test_a_small_llama_follows_the_loss_curve_for_200_steps():
     ours, theirs = map(curve, pair(model))
     assert theirs[-1] < 0.6 * theirs[0]
     assert (ours - theirs).abs().max() < 0.03 * (theirs[0] - theirs[-1])
+
+
+def test_layers_share_the_summary_of_a_mask_within_one_pass(launches):
+    ours, theirs = pair(tiny("llama", num_hidden_layers=2).eval(), skip=["linear", "norm", "mlp", "rope", "loss"])
+    inputs = {name: x[1:2] for name, x in batch(length=20).items()}
+
+    @torch.no_grad()
+    def summaries(**changes):
+        launches.clear()
+        with ws.emulate():
+            assert_near(*(model(**inputs | changes).logits for model in (ours, theirs)))
+        assert launches["attention_portable"] == 2
+        return launches["attention_classify"]
+
+    assert summaries() == 1
+    inputs["attention_mask"].data[0, :9] = 0
+    assert summaries() == 1
+    assert summaries(attention_mask=torch.rand(1, 1, 20, 20) > 0.3) == 2
+
+    def hide(module, args, kwargs):
+        kwargs["attention_mask"].data[..., 10] = False
+
+    for model in (ours, theirs):
+        model.model.layers[1].register_forward_pre_hook(hide, with_kwargs=True)
+    assert summaries() == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_shared_summary_gives_the_bits_of_each_layers_own(implementation):
+    (model := tiny("qwen2", "cuda", BF16, head_dim=64, num_hidden_layers=4)).set_attn_implementation(implementation)
+    ws.accelerate(model, force=True)
+    for padding in ("left", "right"):
+        inputs = batch("cuda", padding, length=700)
+        with torch.inference_mode():
+            expected = model.eval()(**inputs).logits
+        with torch.no_grad():
+            assert torch.equal(model(**inputs).logits, expected)

@@ -19,9 +19,8 @@ from torch.nn import functional
 from warpsmith.nn import rotating
 from warpsmith.nn.attending import SDPA, Interception, attention_refusal
 from warpsmith.nn.calls import COMPILING, Stock, Tally, code_refusal, declines, settle, stock_of, takes
-from warpsmith.nn.hf import eager, flash
-from warpsmith.nn.patches import Mixin, Patch, blend, change_obstacle, own_class, set_class
-from warpsmith.ops.attention.api import attention
+from warpsmith.nn.hf import eager, flash, masks
+from warpsmith.nn.patches import ClassPatch, Mixin, Patch, blend, change_obstacle, own_class, set_class, switch_all
 
 
 class Attention(Mixin):
@@ -106,8 +105,22 @@ class RopePatch(_KindPatch):
 
 
 class AttentionPatch(_KindPatch):
-    def __init__(self, module: Any, always: bool) -> None:
+    """That of a model's first layer also changes the `backbone`, so that the layers share what they learn of a mask."""
+
+    def __init__(self, module: Any, always: bool, backbone: Any = None) -> None:
         super().__init__(module, "_attention", _attends_always=always)
+        self.others = [] if backbone is None else [ClassPatch(backbone, masks.Backbone)]
+
+    def apply(self) -> None:
+        super().apply()
+        switch_all(self.others, True)
+
+    def undo(self) -> None:
+        switch_all(self.others, False)
+        super().undo()
+
+    def obstacle(self) -> str | None:
+        return next(filter(None, (super().obstacle(), *(one.obstacle() for one in self.others))), None)
 
 
 def registries_of(kind: Any) -> dict[str, Any]:
@@ -194,7 +207,7 @@ def _torch_with_our_attention() -> Any:
         public = {name: value for name, value in vars(module).items() if not name.startswith("__")}
         return types.SimpleNamespace(**public | changes)
 
-    return but(torch, nn=but(torch.nn, functional=but(functional, scaled_dot_product_attention=attention)))
+    return but(torch, nn=but(torch.nn, functional=but(functional, scaled_dot_product_attention=masks.attend)))
 
 
 def _rebound(function: Any, **names: Any) -> Any:

@@ -14,7 +14,7 @@ from warpsmith.nn.calls import subclass_refusal, tensor_refusal
 from warpsmith.nn.graphs.attention import match_attention
 from warpsmith.nn.graphs.nodes import source, swapped, value
 from warpsmith.nn.hf.lazy import Lazy, Values
-from warpsmith.ops.attention.api import attention
+from warpsmith.nn.hf.masks import attend as attention
 from warpsmith.runtime.torch_state import tree_map_only
 
 Arguments = tuple[Any, ...]

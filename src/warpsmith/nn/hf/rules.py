@@ -12,7 +12,7 @@ from warpsmith.nn.findings import ALREADY, FASTER, FUSED, Finding, Setting, if_m
 from warpsmith.nn.hf.attention import Attention, AttentionPatch, RopePatch, registries_of, rotations_of
 from warpsmith.nn.hf.experts import Experts, recognise_gate, uses_the_interface
 from warpsmith.nn.hf.loss import CausalLoss, loss_of, loss_refusal
-from warpsmith.nn.patches import ClassPatch
+from warpsmith.nn.patches import ClassPatch, Mixin, has_device_hook, own_class
 
 _OLDEST = (5, 17)
 _LOSS_TAKES = "logits labels vocab_size num_items_in_batch ignore_index shift_labels kwargs"
@@ -42,7 +42,28 @@ def _find_attention(module: Any, setting: Setting, refusal: str | None) -> Findi
     if refusal:
         return Finding("attention", refusal)
     reason = FASTER if setting.force else f"{FASTER}, which keeps calls in float32 or with dropout"
-    return if_measured(setting, Finding("attention", reason, AttentionPatch(module, setting.force), pays=True))
+    patch = AttentionPatch(module, setting.force, _backbone_led_by(module, setting))
+    return if_measured(setting, Finding("attention", reason, patch, pays=True))
+
+
+def _backbone_led_by(module: Any, setting: Setting) -> Any:
+    """The module with a list of layers, if this is the first in it to use Transformers' interface; or None."""
+    holder = setting.parents.get(module)
+    while holder is not None and not (type(holder) is torch.nn.ModuleList and len(holder) > 1):
+        holder = setting.parents.get(holder)
+    backbone = setting.parents.get(holder)
+    if (
+        backbone is None
+        or isinstance(backbone, Mixin)
+        or ("forward" in vars(backbone) and not has_device_hook(backbone))
+    ):
+        return None
+    if next((one for one in backbone.modules() if registries_of(own_class(one))), None) is not module:
+        return None
+    is_free = isinstance(backbone, sys.modules["transformers"].PreTrainedModel) and not _has_a_loss(
+        backbone, type(backbone)
+    )
+    return backbone if is_free else None
 
 
 def _find_rope(module: Any) -> Finding:

@@ -1,6 +1,7 @@
 """A mask's summary: which of its blocks a kernel must visit, and which of those it must mask.
 
 Two small launches make it on the device, in every call, so the host never reads the mask and no write to it is missed.
+Only `sharing.py` spares them.
 `attention_classify` reads the mask once, and finds each block empty, full or partial. `attention_list` then writes, for
 each tile of the main kernel, a list of the blocks that are not empty. A tile visits the stretch of its list that lies
 in the band of `primitives/masking.py`. Along a dimension that the mask is broadcast in, one block stands for all.

@@ -19,6 +19,7 @@ from warpsmith.ops.attention.hopper.arguments import (
 )
 from warpsmith.ops.attention.hopper.parts import WIDEST_PART, widths_of
 from warpsmith.ops.attention.problem import Workload
+from warpsmith.ops.attention.sharing import sharing
 from warpsmith.ops.attention.summary_layout import Tiling
 from warpsmith.primitives.mapping import copy
 from warpsmith.runtime.arguments import Const
@@ -61,6 +62,9 @@ class Forward(HopperKernel):
             "turns": ("yes", "no"),
         }
         return [{key: value} for key, values in choices.items() for value in values]
+
+    def plan(self, problem: Problem, config: ForwardConfig, device: Device) -> Plan:
+        return sharing(super().plan(problem, config, device))
 
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> ForwardConfig:
         work, device = Workload(problem), plan.device

@@ -12,6 +12,7 @@ from warpsmith.ops.attention.order import make_order
 from warpsmith.ops.attention.portable import backward, forward
 from warpsmith.ops.attention.problem import Workload
 from warpsmith.ops.attention.scoring import Scoring
+from warpsmith.ops.attention.sharing import sharing
 from warpsmith.ops.attention.statistics import PADDING, Statistics
 from warpsmith.ops.attention.summary_layout import Tiling, add_summary
 from warpsmith.primitives.division import Divisor, divisor
@@ -45,6 +46,9 @@ class SplitConfig(NamedTuple):
 class Forward(TiledKernel):
     summary = f"{_ANYWHERE}: a tile of queries against each block of keys in turn"
     config_type = TileConfig
+
+    def plan(self, problem: Problem, config: TileConfig, device: Device) -> Plan:
+        return sharing(super().plan(problem, config, device))
 
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> TileConfig:
         work = Workload(problem)
