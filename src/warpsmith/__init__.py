@@ -9,6 +9,7 @@ from warpsmith.nn.accelerating import accelerate
 from warpsmith.ops.attention.api import attention, attention_decode, attention_varlen
 from warpsmith.ops.conv.api import conv2d
 from warpsmith.ops.elementwise.api import add, gelu, relu, sigmoid, silu, swiglu, transpose
+from warpsmith.ops.fused import api as _fused  # noqa: F401 (it adds its ops to the registry)
 from warpsmith.ops.gemm.api import gemm, linear
 from warpsmith.ops.grouped.api import grouped_gemm
 from warpsmith.ops.loss.api import cross_entropy, linear_cross_entropy

@@ -42,6 +42,8 @@ HOPPER = [
     ("conv2d_weight_backward", "hopper", (2, 64, 13, 72, 3, 1), "fp16"),
     ("grouped_gemm", "hopper", (5, 300, 136, 520), "bf16"),
     ("grouped_gemm_backward", "hopper", (3, 700, 136, 72), "bf16"),
+    *[("mlp" + way, "hopper", (150, 72, 136), "bf16") for way in ("", "_backward")],
+    *[("linears" + way, "hopper", (150, 72, 136, 24), "bf16") for way in ("", "_backward")],
     ("moe", "hopper", (150, 5, 3, 264, 136), "bf16"),
     ("attention", "hopper", (1, 3, 600, 64), "fp16"),
     ("attention", "hopper", (1, 3, 400, 128), "bf16"),

@@ -7,7 +7,7 @@ from warpsmith.ops.gemm.problem import BETA, BIAS, SAVED, Axis, C, GemmProblem, 
 from warpsmith.runtime.arguments import ALIGNMENT, Int, Pointer, Scalar
 
 AXES = 3  # of a batch, which with a matrix's two are all that TMA has
-_ABSENT = (0,)
+ABSENT = (0,)
 
 
 class Epilogue(NamedTuple):
@@ -47,8 +47,8 @@ def linear_epilogue(problem: GemmProblem, slot: int) -> Epilogue:
     members = (
         matrix_argument(out, slot),
         matrix_argument(out, SAVED if problem.saves else slot),
-        matrix_argument(bias, BIAS) if bias else _ABSENT,
-        matrix_argument(c, C) if c else _ABSENT,
+        matrix_argument(bias, BIAS) if bias else ABSENT,
+        matrix_argument(c, C) if c else ABSENT,
         Scalar(BETA if c else None),
     )
     return Epilogue(f"Linear<{', '.join(types)}, {str(problem.saves).lower()}>", members, width_of(out))

@@ -1,47 +1,72 @@
-// The epilogues of a gated MLP, such as SwiGLU: hidden = activation(gate) * up.
+// The epilogues of an MLP, whose hidden = activation(gate) * up, as in SwiGLU. One that is not gated has no `up`.
 #pragma once
 
 #include "epilogue.cuh"
 
-// Of the gate and up products, whose weights are stacked in each tile. With SAVES, it keeps both for the backward pass.
-template <Activation ACTIVATION, bool SAVES>
+// Of the first products. If there are two, their weights are stacked in each tile, and it is paired.
+// With SAVES, it keeps the factors for the backward pass.
+template <Activation ACTIVATION, bool SAVES, typename Bias>
 struct Gate {
   using Staged = Element;
-  struct Inputs {};
   Matrix<Element> hidden, gate, up;
+  Bias gate_bias, up_bias;
 
-  __device__ __forceinline__ void prefetch(Box) const {}
-  __device__ __forceinline__ Inputs fetch(Place) const { return {}; }
+  struct Inputs {
+    decltype(gate_bias.load({})) gate_bias, up_bias;
+  };
 
-  __device__ __forceinline__ void apply(const Pair<Element>& values, Inputs, Place at) const {
-    const auto &g = values.own, &u = values.partner;
+  __device__ __forceinline__ static Values<Element> biased(const Values<Element>& values, const auto& bias) {
+    return same<Bias, Absent> ? values : Values<Element>::of([&](int i) { return values[i] + bias[i]; });
+  }
+
+  __device__ __forceinline__ void prefetch(Box box) const {
+    gate_bias.prefetch(box);
+    if (PARTNER) up_bias.prefetch(box);
+  }
+
+  __device__ __forceinline__ Inputs fetch(Place at) const {
+    const auto first = gate_bias.load(at);
+    return {first, PARTNER ? up_bias.load(at) : first};
+  }
+
+  __device__ __forceinline__ void apply(const Pair<Element>& values, const Inputs& inputs, Place at) const {
+    const auto g = biased(values.own, inputs.gate_bias), u = biased(values.partner, inputs.up_bias);
     hidden.store(at, Values<Element>::of([&](int i) { return activate<ACTIVATION>(g[i]) * u[i]; }));
     if (SAVES) gate.store(at, g);
     if (SAVES) up.store(at, u);
   }
+
+  __device__ __forceinline__ void apply(const Values<Element>& values, const Inputs& inputs, Place at) const {
+    const auto g = biased(values, inputs.gate_bias);
+    hidden.store(at, Values<Element>::of([&](int i) { return activate<ACTIVATION>(g[i]); }));
+    if (SAVES) gate.store(at, g);
+  }
 };
 
 // Of the product that gives hidden's gradient, which is never stored. With AGAIN, it makes `hidden` again.
-template <Activation ACTIVATION, bool AGAIN>
+template <Activation ACTIVATION, bool GATED, bool AGAIN>
 struct GateBackward {
   using Staged = Element;
   using Inputs = Pair<Element>;
-  Matrix<Element> gate, up, gate_grad, up_grad, hidden;
+  Matrix<Element> hidden, gate, up, gate_grad, up_grad;
 
   __device__ __forceinline__ void prefetch(Box box) const {
     gate.prefetch(box);
-    up.prefetch(box);
+    if (GATED) up.prefetch(box);
   }
 
-  __device__ __forceinline__ Inputs fetch(Place at) const { return {gate.load(at), up.load(at)}; }
+  __device__ __forceinline__ Inputs fetch(Place at) const {
+    const auto g = gate.load(at);
+    return {g, GATED ? up.load(at) : g};
+  }
 
   __device__ __forceinline__ void apply(const Values<Element>& grad, const Inputs& inputs, Place at) const {
-    const auto &g = inputs.own, &u = inputs.partner;
+    const auto u = [&](int i) { return GATED ? inputs.partner[i] : 1.0f; };
     Tangent activated[WIDTH];
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i) activated[i] = tangent<ACTIVATION>(g[i]);
-    gate_grad.store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].slope * u[i]; }));
-    up_grad.store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].value; }));
-    if (AGAIN) hidden.store(at, Values<Element>::of([&](int i) { return activated[i].value * u[i]; }));
+    for (int i = 0; i < WIDTH; ++i) activated[i] = tangent<ACTIVATION>(inputs.own[i]);
+    gate_grad.store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].slope * u(i); }));
+    if (GATED) up_grad.store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].value; }));
+    if (AGAIN) hidden.store(at, Values<Element>::of([&](int i) { return activated[i].value * u(i); }));
   }
 };

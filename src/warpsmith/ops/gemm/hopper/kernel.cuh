@@ -84,7 +84,8 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared& shar
   Work work = arguments.schedule.find(0);
   wait_for_previous_kernel();
   for (int round = 1; work.steps; work = arguments.schedule.find(round++)) {
-    const int source = arguments.n.source_of(work.n.start);
+    const int source =
+        M_SOURCES > N_SOURCES ? arguments.m.source_of(work.m.start) : arguments.n.source_of(work.n.start);
 #pragma unroll 1
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.next()) {
       Stage& stage = shared.stages[cursor.slot];

@@ -62,9 +62,9 @@ struct alignas(1024) OperandTile {
 
 // A kernel argument: an operand that may be in pieces, each a tensor of its own. Only the producer knows of them.
 //
-// K is cut into SEGMENTS, each of whole steps, so the product is a sum of products. The N operand's rows may come from
-// several SOURCES, each of whole tiles, and the M operand may then have a piece to go with each. Or the sources are
-// STACKED: every tile has an equal share from each. TMA gives zeros beyond a piece.
+// K is cut into SEGMENTS, each of whole steps, so the product is a sum of products. An operand's rows may come from
+// several SOURCES, each of whole tiles. If those are the N operand's, the M operand may have a piece to go with each.
+// Or the sources are STACKED: every tile has an equal share from each. TMA gives zeros beyond a piece.
 template <int SOURCES, bool STACKED>
 struct Operands {
   Operand pieces[SEGMENTS][SOURCES];

@@ -3,9 +3,9 @@
 
 #include "epilogue.cuh"
 
-// out[i] = values + bias[i]. With SWAP, the products lie one below another, as the gradients of their weights do.
-// `Sums` is float if any has a bias, and else Element.
-template <typename Sums>
+// out[i] = values + bias[i]. The products lie side by side; or if TALL, one below another, as the gradients of their
+// weights do. `Sums` is float if any has a bias, and else Element.
+template <int COUNT, bool TALL, typename Sums>
 struct Projections {
   using Staged = Sums;
   using Inputs = Values<Element>;
@@ -13,21 +13,21 @@ struct Projections {
 
   struct Projection {
     Matrix<Element> out, bias;
-    int first, size;  // where it begins along the N operand, and how much of that is its own
+    int first, size;  // its first column or row among those of all the products, and how many it has
     int has_bias;
 
     // From a place among all the products to that in `out`.
     __device__ __forceinline__ Place own(Place at) const {
-      int& along = SWAP ? at.row : at.col;
+      int& along = TALL ? at.row : at.col;
       along -= first;
       at.is_inside &= along < size;
       return at;
     }
-  } products[N_SOURCES];
+  } products[COUNT];
 
   __device__ __forceinline__ const Projection& product_at(Place at) const {
     int index = 0;
-    for (int i = 1; i < N_SOURCES; ++i) index += (SWAP ? at.row : at.col) >= products[i].first;
+    for (int i = 1; i < COUNT; ++i) index += (TALL ? at.row : at.col) >= products[i].first;
     return products[index];
   }
 

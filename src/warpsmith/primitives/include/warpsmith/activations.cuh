@@ -24,9 +24,18 @@ __device__ __forceinline__ float gelu_tanh_gate(float x) {
   return logistic(x * (-LOG2_OF_E * GELU_LINEAR - LOG2_OF_E * GELU_CUBIC * (x * x)));
 }
 
+// The standard normal CDF, in half the instructions of erf. The polynomial is that of primitives/activations.py.
+__device__ __forceinline__ float normal_cdf(float x) {
+  const float size = fabsf(x);
+  float fit = (((-1.13431153e-06f * size + 1.9810288e-05f) * size - 9.90690587e-05f) * size - 3.28875384e-04f) * size;
+  fit = ((((fit + 7.28513774e-03f) * size - 0.052626613f) * size - 0.459173639f) * size - 1.15110814f) * size;
+  const float tail = fast_exp2(fit - 1);
+  return x > 0 ? 1 - tail : tail;
+}
+
 template <Activation ACTIVATION>
 __device__ __forceinline__ float activate(float x) {
-  if constexpr (ACTIVATION == Activation::gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
+  if constexpr (ACTIVATION == Activation::gelu) return x * normal_cdf(x);
   if constexpr (ACTIVATION == Activation::gelu_tanh) return x * gelu_tanh_gate(x);
   if constexpr (ACTIVATION == Activation::relu) return x < 0 ? 0 : x;  // fmaxf would drop a NaN
   if constexpr (ACTIVATION == Activation::silu) return x * sigmoid(x);
@@ -43,7 +52,7 @@ __device__ __forceinline__ Tangent tangent(float x) {
   const float value = activate<ACTIVATION>(x);
   if constexpr (ACTIVATION == Activation::gelu) {
     const float density = 0.39894228f * fast_exp2(-0.5f * LOG2_OF_E * (x * x));
-    return {value, 0.5f * (1 + erff(x * 0.70710678f)) + x * density};
+    return {value, normal_cdf(x) + x * density};
   }
   if constexpr (ACTIVATION == Activation::gelu_tanh) {
     const float gate = gelu_tanh_gate(x), square = fminf(x * x, 1e4f);  // or 0 times infinity would be NaN

@@ -1,0 +1,133 @@
+"""`mlp` and `linears`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from warpsmith.ops.arguments import check_devices, check_real
+from warpsmith.ops.elementwise.activations import ACTIVATIONS, ActivationName
+from warpsmith.ops.fused import operators
+from warpsmith.ops.fused.operators import MOST_LAYERS
+from warpsmith.runtime.call import solve
+from warpsmith.runtime.op import Request
+from warpsmith.runtime.preparation import autocast
+from warpsmith.runtime.torch_state import needs_gradient
+
+
+class Layer(NamedTuple):
+    """A linear layer. LoRA's `a`, of shape (R, K), and `b`, of shape (N, R), come together or not at all."""
+
+    weight: Tensor
+    a: Tensor | None = None
+    b: Tensor | None = None
+    bias: Tensor | None = None
+
+
+_NO_LAYER = (None,) * len(Layer._fields)
+
+
+def mlp(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor | None,
+    down: Tensor | None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: ActivationName = "silu",
+    kernel: str | None = None,
+) -> Tensor:
+    """Computes `residual + down(activation(gate(x)) * up(x))`, where each of the three is a linear layer.
+
+    Args:
+        x: Shape (..., K).
+        gate: Shape (I, K).
+        up: The same, or None for an MLP that is not gated.
+        down: Shape (N, I), or None to end before it.
+        gate_bias: Shape (I,).
+        up_bias: The same. Both factors have a bias, or neither.
+        down_bias: Shape (N,).
+        residual: Of the result's shape, and only with `down`. Autocast leaves it alone, and it may widen the result.
+        activation: As for `gemm`.
+        kernel: As for `gemm`.
+    """
+    return solve(mlp_request, kernel, (x, gate, up, down, gate_bias, up_bias, down_bias, residual), (activation,))
+
+
+def mlp_request(
+    x: Any, gate: Any, up: Any, down: Any, gate_bias: Any, up_bias: Any, down_bias: Any, residual: Any, activation: Any
+) -> Request:
+    tensors = (*autocast((x, gate, up, down, gate_bias, up_bias, down_bias)), residual)
+    x, gate, up, down, gate_bias, up_bias, down_bias, _ = tensors
+    check_devices(dict(zip(operators.mlp.tensors, tensors, strict=True)))
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
+    inner = _check_weight("gate", gate, x, _width(x))
+    if up is not None:
+        _check_weight("up", up, x, _width(x), inner)
+    if (up_bias is None) != (up is None or gate_bias is None):
+        raise ValueError("up_bias must be given if, and only if, both up and gate_bias are")
+    if down is None and not (down_bias is None and residual is None):
+        raise ValueError("down_bias and residual need down")
+    shape = (*x.shape[:-1], inner if down is None else _check_weight("down", down, x, inner))
+    _check_bias("gate_bias", gate_bias, x, inner)
+    _check_bias("up_bias", up_bias, x, inner)
+    _check_bias("down_bias", down_bias, x, shape[-1])
+    if residual is not None and residual.shape != shape:
+        raise ValueError(f"residual must have the result's shape {shape}, got {tuple(residual.shape)}")
+    return operators.mlp.request(*tensors, activation, None, needs_gradient(tensors[:6]))
+
+
+def linears(x: Tensor, layers: Sequence[Layer], scale: float = 1.0, kernel: str | None = None) -> tuple[Tensor, ...]:
+    """Computes `x @ weight.T + bias + scale * x @ a.T @ b.T` for each of one to three layers."""
+    return solve(_flat_request, kernel, _flattened(x, layers), (), (scale,))[: len(layers)]
+
+
+def linears_request(x: Any, layers: Sequence[Layer], scale: float) -> Request:
+    return _flat_request(*_flattened(x, layers), scale)
+
+
+def _flattened(x: Tensor, layers: Sequence[Layer]) -> tuple[Any, ...]:
+    """In the order of the op's tensors."""
+    if not 1 <= len(layers) <= MOST_LAYERS:
+        raise ValueError(f"there must be 1 to {MOST_LAYERS} layers, got {len(layers)}")
+    return sum(zip(*layers, *[_NO_LAYER] * (MOST_LAYERS - len(layers)), strict=True), (x,))
+
+
+def _flat_request(*arguments: Any) -> Request:
+    x, *parameters = autocast(arguments[:-1])
+    check_devices(dict(zip(operators.linears.tensors, (x, *parameters), strict=True)))
+    for i in range(MOST_LAYERS):
+        weight, a, b, bias = parameters[i::MOST_LAYERS]
+        if weight is None and i:
+            continue
+        width = _check_weight(f"weight {i}", weight, x, _width(x))
+        if a is not None or b is not None:
+            _check_weight(f"b {i}", b, x, _check_weight(f"a {i}", a, x, _width(x)), width)
+        _check_bias(f"bias {i}", bias, x, width)
+    return operators.linears.request(x, *parameters, check_real("scale", arguments[-1]), None)
+
+
+def _width(x: Tensor) -> int:
+    if not x.dim():
+        raise ValueError("x needs at least one dimension")
+    return x.shape[-1]
+
+
+def _check_weight(name: str, weight: Any, x: Tensor, inputs: int, outputs: int | None = None) -> int:
+    """Returns how many outputs it has."""
+    if weight is None or weight.dtype != x.dtype:
+        raise TypeError(
+            f"{name} must be a tensor of {x.dtype}, as x is, got {weight if weight is None else weight.dtype}"
+        )
+    if weight.dim() != 2 or weight.shape[1] != inputs or (outputs is not None and weight.shape[0] != outputs):
+        wanted = f"({'N' if outputs is None else outputs}, {inputs})"
+        raise ValueError(f"{name} must have shape {wanted}, got {tuple(weight.shape)}")
+    return weight.shape[0]
+
+
+def _check_bias(name: str, bias: Tensor | None, x: Tensor, width: int) -> None:
+    if bias is not None and (bias.shape, bias.dtype) != ((width,), x.dtype):
+        raise ValueError(f"{name} must have shape ({width},) and {x.dtype}, got {tuple(bias.shape)} and {bias.dtype}")

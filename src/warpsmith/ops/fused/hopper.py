@@ -1,0 +1,216 @@
+"""The products on the Hopper GEMM, with operands in pieces and epilogues of their own."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from warpsmith.ops._layout.rounding import ceil_div
+from warpsmith.ops._layout.specialised import hopper_refusal
+from warpsmith.ops.fused.layout import Factors, FusedKernel, Projection, Term, as_gemm, is_transposed
+from warpsmith.ops.fused.portable import Unfused
+from warpsmith.ops.gemm.hopper.choice import Fixed, candidates, features_of, in_order, tabulate
+from warpsmith.ops.gemm.hopper.config import HopperConfig
+from warpsmith.ops.gemm.hopper.cost import Table, estimate
+from warpsmith.ops.gemm.hopper.epilogue import ABSENT, Epilogue, linear_epilogue, matrix_argument
+from warpsmith.ops.gemm.hopper.layout import add_hopper
+from warpsmith.ops.gemm.hopper.operand import Piece, Pieces
+from warpsmith.ops.gemm.problem import GemmProblem, describe
+from warpsmith.ops.gemm.shared.embedded import matrix_of
+from warpsmith.runtime.arguments import WIDE, Scalar
+from warpsmith.runtime.cuda.kernel import compiler_refusal
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.problem import Operand, Problem
+
+_VECTOR = 8  # 16-bit elements in 16 bytes
+_LONGEST = WIDE // 8  # a size, so that those of all the pieces together stay below WIDE
+_PARAMETERS = ("gate", "up", "down", "gate_bias", "up_bias", "weight", "bias", "a", "b")
+
+
+class Needs(NamedTuple):
+    """What a launch asks of its config. No second kernel adds slices of K, since it would not know the epilogue."""
+
+    is_heavy: bool = False  # see `Features`
+    is_paired: bool = False
+    has_inputs: bool = False  # A has a piece for each source of B, which neighbours along N may not share
+
+    def allow(self, config: HopperConfig) -> bool:
+        if config.split_k > config.cluster_k or (config.swapped and (self.is_paired or self.has_inputs)):
+            return False
+        if self.is_paired and (config.tile_n % (2 * _VECTOR) or config.cluster_k > 1):
+            return False
+        return not self.has_inputs or config.cluster_n == 1
+
+
+class Fused(Unfused):
+    fixed: Fixed = ()  # settings that every fused launch must have
+
+    def add_sum(self, terms: Sequence[Term], out: Operand) -> None:
+        """One product, whose K runs through the terms."""
+        if len(terms) == 1:
+            return super().add_sum(terms, out)
+        depths = [term.x.shape[1] for term in terms]
+        config = self._choose(_product(terms[0], out)._replace(k=sum(depths)), Needs())
+        *firsts, depth = _starts(depths, config.tile_k)
+        a, b = (
+            Pieces([[_piece(one, first_k=first)] for one, first in zip(side, firsts, strict=True)])
+            for side in zip(*terms, strict=True)
+        )
+        problem = _product(terms[0], out)._replace(k=depth)
+        self._launch(problem, config, a, b, linear_epilogue(problem, out.slot))
+
+    def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
+        """One product, whose N runs through the weights. Their updates are a further segment of K."""
+        updates = [one.update for one in projections if one.update]
+        if len(projections) == 1 and not updates:
+            return super().add_projections(x, projections, alpha)
+        first, widths = projections[0], [one.weight.shape[0] for one in projections]
+        is_tall, is_biased = is_transposed(first.out), any(one.bias for one in projections)
+        rank = max((update.x.shape[1] for update in updates), default=0)
+        problem = _product(Term(x, first.weight), first.out)
+        whole = _widened(problem, sum(widths), is_tall)._replace(k=problem.k + rank)
+        needs = Needs(is_heavy=is_biased, has_inputs=bool(updates) and len(projections) > 1)
+        config = self._choose(whole, needs, *((widths, ()) if is_tall else ((), widths)))
+
+        *firsts, width = _starts(widths, config.tile_m if is_tall else config.tile_n)
+        inputs = [[_piece(x)] * (len(projections) if updates else 1)]
+        weights = [[_piece(one.weight, row) for one, row in zip(projections, firsts, strict=True)]]
+        if updates:
+            _, first_k = _starts([problem.k], config.tile_k)
+            pairs = [
+                _update(one.update, updates[0], row, first_k) for one, row in zip(projections, firsts, strict=True)
+            ]
+            inputs.append([pair[0] for pair in pairs])
+            weights.append([pair[1] for pair in pairs])
+            problem = problem._replace(k=first_k + rank)
+
+        members = []
+        for one, row, size in zip(projections, firsts, widths, strict=True):
+            out = one.out.transposed() if is_tall else one.out
+            bias = one.bias.unsqueeze(0) if one.bias else out
+            members.append((_argument(out), _argument(bias), row, size, int(one.bias is not None)))
+        kind = f"Projections<{len(members)}, {_spell(is_tall)}, {'float' if is_biased else 'Element'}>"
+        a, b = (weights, inputs) if is_tall else (inputs, weights)
+        epilogue = Epilogue(kind, tuple(members), _VECTOR, "projections.cuh")
+        self._launch(_widened(problem, width, is_tall), config, Pieces(a), Pieces(b), epilogue, alpha)
+
+    def add_gate(
+        self, x: Operand, weights: Factors, biases: Factors, activation: str, hidden: Operand, saved: Factors
+    ) -> None:
+        """Half of each tile is from the gate's weight, and half from the same rows of any other."""
+        is_gated = len(weights) == 2
+        problem = _widened(_product(Term(x, weights[0]), hidden), len(weights) * hidden.shape[1], False)
+        config = self._choose(problem, Needs(is_heavy=True, is_paired=is_gated))
+        kind = f"Gate<Activation::{activation}, {_spell(bool(saved))}, {'Matrix<Element>' if biases else 'Absent'}>"
+        addends = _two([bias.unsqueeze(0) for bias in biases]) if biases else (ABSENT, ABSENT)
+        members = (_argument(hidden), *_two(saved or [hidden]), *addends)
+        epilogue = Epilogue(kind, members, _VECTOR, "gate.cuh", partner=config.tile_n // 2 if is_gated else 0)
+        self._launch(problem, config, Pieces([[_piece(x)]]), Pieces([list(map(_piece, weights))], is_gated), epilogue)
+
+    def add_gate_backward(
+        self, grad: Term | Operand, saved: Factors, activation: str, grads: Factors, hidden: Operand | None
+    ) -> None:
+        if not isinstance(grad, Term):
+            return super().add_gate_backward(grad, saved, activation, grads, hidden)
+        problem = _product(grad, grads[0])
+        config = self._choose(problem, Needs(is_heavy=True))
+        kind = f"GateBackward<Activation::{activation}, {_spell(len(saved) == 2)}, {_spell(hidden is not None)}>"
+        members = (_argument(hidden or grads[0]), *_two(saved), *_two(grads))
+        a, b = (Pieces([[_piece(one)]]) for one in grad)
+        self._launch(problem, config, a, b, Epilogue(kind, members, _VECTOR, "gate.cuh"))
+
+    def _choose(
+        self, problem: GemmProblem, needs: Needs, heights: Sequence[int] = (), widths: Sequence[int] = ()
+    ) -> HopperConfig:
+        """The cheapest. Where M or N is made up of these sizes, each of them takes whole tiles."""
+        device, features = self.plan.device, features_of(problem)._replace(heavy_epilogue=needs.is_heavy)
+        configs, table = _allowed(needs, (features.a_pitch < 0, features.b_pitch < 0), device, self.fixed)
+        features = features._replace(
+            m=sum(np.ceil(size / table.tile_m) * table.tile_m for size in heights) if heights else features.m,
+            n=sum(np.ceil(size / table.tile_n) * table.tile_n for size in widths) if widths else features.n,
+        )
+        return in_order(problem, configs[np.argmin(estimate(features, table, device))], device, dict(self.fixed))
+
+    def _launch(
+        self, problem: GemmProblem, config: Any, a: Pieces, b: Pieces, epilogue: Epilogue, alpha: int | None = None
+    ) -> None:
+        add_hopper(self.plan, problem, config, (problem.a, a), (problem.b.transposed(), b), epilogue, Scalar(alpha))
+
+
+class Hopper(FusedKernel):
+    name = "hopper"
+    summary = "the Hopper GEMM: one launch for products that share an input or a result, and gates in its epilogue"
+    products = Fused
+    uses_clusters = True
+
+    def suits(self, dtype: str) -> bool:
+        return dtype in ("bf16", "fp16")
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if reason := hopper_refusal(device):
+            return reason
+        if problem.first.dtype == torch.float32:
+            return "it takes float16 and bfloat16"
+        for name, x in problem.tensors + problem.results:
+            if x and not all(0 < size < _LONGEST for size in (math.prod(x.shape[:-1]), x.shape[-1])):
+                return f"{name} is empty, or too long for TMA's coordinates"
+            if x and x.shape[-1] % _VECTOR:
+                return f"the width of {name} is no multiple of {_VECTOR}"
+            if x and name.rstrip("012") in _PARAMETERS and not _is_readable(x):
+                return f"the rows of {name} are not contiguous from multiples of 16 bytes"
+        return compiler_refusal(device)
+
+
+def _is_readable(x: Operand) -> bool:
+    return matrix_of(x if len(x.shape) == 2 else x.unsqueeze(0)).tma_reads(along_k=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _allowed(
+    needs: Needs, transposed: tuple[bool, bool], device: Device, fixed: Fixed
+) -> tuple[list[HopperConfig], Table]:
+    configs = list(filter(needs.allow, candidates(2, transposed, False, device, fixed)[0]))
+    return configs, tabulate(configs, 2)
+
+
+def _product(term: Term, out: Operand) -> GemmProblem:
+    return describe(*as_gemm(term, out))
+
+
+def _widened(problem: GemmProblem, size: int, along_m: bool) -> GemmProblem:
+    if along_m:
+        return problem._replace(m=size, a=problem.a._replace(rows=size))
+    return problem._replace(n=size, b=problem.b._replace(cols=size))
+
+
+def _starts(sizes: Sequence[int], unit: int) -> list[int]:
+    """Where each begins if it takes whole units, and then where they end."""
+    return [0, *itertools.accumulate(ceil_div(size, unit) * unit for size in sizes)]
+
+
+def _piece(x: Operand, first_row: int = 0, first_k: int = 0) -> Piece:
+    return Piece(matrix_of(x), x.slot, first_row, first_k)
+
+
+def _update(update: Term | None, other: Term, first_row: int, first_k: int) -> tuple[Piece, Piece]:
+    """A product that has none takes another's, so placed that its tiles lie beyond it and are zeros."""
+    if update:
+        return _piece(update.x, 0, first_k), _piece(update.weight, first_row, first_k)
+    return _piece(other.x, -other.x.shape[0], first_k), _piece(other.weight, -other.weight.shape[0], first_k)
+
+
+def _argument(x: Operand) -> tuple[Any, ...]:
+    return matrix_argument(matrix_of(x), x.slot)
+
+
+def _two(factors: Factors) -> tuple[Any, ...]:
+    """An epilogue never touches the second, if there is only one."""
+    return _argument(factors[0]), _argument(factors[-1])
+
+
+def _spell(flag: bool) -> str:
+    return str(flag).lower()

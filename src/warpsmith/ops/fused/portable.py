@@ -1,0 +1,55 @@
+"""The products one by one, each by the kernel that `gemm` would run, and a gate as a pass of its own."""
+
+import itertools
+from collections.abc import Sequence
+
+from warpsmith.ops._layout.mapping import add_map
+from warpsmith.ops._layout.walk import scratch
+from warpsmith.ops.elementwise import formulas as activations
+from warpsmith.ops.fused import formulas
+from warpsmith.ops.fused.layout import Factors, FusedKernel, Products, Projection, Term
+from warpsmith.runtime.arguments import Const
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.problem import Operand, Problem
+
+
+class Unfused(Products):
+    def add_sum(self, terms: Sequence[Term], out: Operand) -> None:
+        for i, term in enumerate(terms):
+            self.add_one(term, out, c=out if i else None)
+
+    def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
+        for weight, out, bias, update in projections:
+            self.add_one(Term(x, weight), out, bias=bias, alpha=alpha)
+            if update:
+                self.add_one(update, out, c=out, alpha=alpha)
+
+    def add_gate(
+        self, x: Operand, weights: Factors, biases: Factors, activation: str, hidden: Operand, saved: Factors
+    ) -> None:
+        factors = saved or [hidden, *(scratch(self.plan, hidden.dtype, hidden.shape) for _ in weights[1:])]
+        self.add_projections(x, [Projection(*one) for one in itertools.zip_longest(weights, factors, biases)])
+        activate = getattr(activations, activation)
+        if len(factors) == 1:
+            add_map(self.plan, activate, factors, [hidden])
+        else:
+            add_map(self.plan, formulas.gated, factors, [hidden], [Const(activate)])
+
+    def add_gate_backward(
+        self, grad: Term | Operand, saved: Factors, activation: str, grads: Factors, hidden: Operand | None
+    ) -> None:
+        if isinstance(grad, Term):
+            self.add_one(grad, grads[0])
+            grad = grads[0]
+        functions = [Const(getattr(activations, name)) for name in (activation, f"{activation}_backward")]
+        formula = formulas.ungated_backward if len(saved) == 1 else formulas.gated_backward
+        add_map(self.plan, formula, [grad, *saved], [*grads, hidden], functions)
+
+
+class Portable(FusedKernel):
+    name = "portable"
+    summary = "on any GPU, and in the CPU's interpreter: the kernels of gemm and of the elementwise ops, in one call"
+    products = Unfused
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return None

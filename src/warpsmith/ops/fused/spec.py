@@ -1,0 +1,148 @@
+"""The specs of the fused layers and of their backward passes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import functional
+
+from warpsmith.ops._spec.base import capped, gradients, public
+from warpsmith.ops.fused import api, operators, reference
+from warpsmith.ops.fused.api import Layer
+from warpsmith.runtime.spec import Call, Normal, Spec, Stresses
+
+_SCALE = 0.5
+
+
+@dataclass(frozen=True)
+class MlpCase:
+    rows: int
+    hidden: int
+    inner: int
+    dtype: str = "bf16"
+    activation: str = "silu"
+    is_gated: bool = True
+    has_bias: bool = False
+    end: str = "down"  # or "gate", or "residual"
+
+    def __str__(self) -> str:
+        middle = f"{'gated ' * self.is_gated}{self.activation}{' with bias' * self.has_bias}"
+        return f"{self.rows} rows, {self.hidden}x{self.inner} {self.dtype}, {middle}, to the {self.end}"
+
+
+@dataclass(frozen=True)
+class LayersCase:
+    """The projections of attention: one of `queries` outputs, and two of `keys`."""
+
+    rows: int
+    hidden: int
+    queries: int
+    keys: int
+    dtype: str = "bf16"
+    has_bias: bool = False
+    has_lora: bool = False  # of rank 16, on the first and the last
+
+    def __str__(self) -> str:
+        extras = " bias" * self.has_bias + " LoRA" * self.has_lora
+        return f"{self.rows} rows, {self.hidden} to {self.queries} + 2x{self.keys} {self.dtype}{extras}"
+
+
+def _weight(normal: Normal, outputs: int, inputs: int) -> Any:
+    return normal(outputs, inputs) * inputs**-0.5
+
+
+def _mlp(case: MlpCase, normal: Normal) -> Call:
+    gate = _weight(normal, case.inner, case.hidden)
+    up = _weight(normal, case.inner, case.hidden) if case.is_gated else None
+    down = None if case.end == "gate" else _weight(normal, case.hidden, case.inner)
+    biases = [normal(len(one)) if case.has_bias and one is not None else None for one in (gate, up, down)]
+    residual = normal(case.rows, case.hidden) if case.end == "residual" else None
+    x = normal(case.rows, case.hidden)
+    return Call(api.mlp, (x, gate, up, down, *biases, residual), {"activation": case.activation})
+
+
+def _mlp_stresses(call: Call) -> Stresses:
+    yield from _transposed_input(call)
+    yield None, "with gates near 100, where exp overflows", call.but(call.args[0], 32 * call.args[1])
+
+
+def _transposed_input(call: Call) -> Stresses:
+    yield "strides", "with its input stored transposed", call.but(call.args[0].mT.contiguous().mT)
+
+
+def _mlp_backward(case: MlpCase, normal: Normal) -> tuple[Any, ...]:
+    x, gate, up, down, *_ = tensors = _mlp(case, normal).args
+    grad = normal(case.rows, case.inner if down is None else case.hidden)
+    factors = [None if one is None else 3 * normal(case.rows, case.inner) for one in (gate, up)]
+    wanted = tuple(one is not None for one in tensors[:6])
+    return grad, x, gate, up, down, *factors, case.activation, "ieee", wanted
+
+
+def _linears(case: LayersCase, normal: Normal) -> Call:
+    layers = []
+    for i, width in enumerate((case.queries, case.keys, case.keys)):
+        lora = (_weight(normal, 16, case.hidden), _weight(normal, width, 16)) if case.has_lora and i != 1 else ()
+        bias = normal(width) if case.has_bias and i != 1 else None
+        layers.append(Layer(_weight(normal, width, case.hidden), *lora)._replace(bias=bias))
+    return Call(api.linears, (normal(case.rows, case.hidden), layers, _SCALE), {})
+
+
+def _linears_backward(case: LayersCase, normal: Normal) -> tuple[Any, ...]:
+    x, layers, _ = _linears(case, normal).args
+    weights, firsts, seconds, _ = zip(*layers, strict=True)
+    grads = [normal(case.rows, len(weight)) for weight in weights]
+    narrow = [None if a is None else _SCALE * functional.linear(x, a) for a in firsts]
+    wanted = tuple(one is not None for one in (x, *weights, *firsts, *seconds))
+    return *grads, *weights, *firsts, *seconds, *narrow, x, _SCALE, "ieee", wanted
+
+
+_mlp_spec: Callable[..., Spec[MlpCase]] = functools.partial(
+    Spec,
+    sizes="ROWSxHIDDENxINNER",
+    alone=0,
+    new_case=MlpCase,
+    default_shapes=[(8192, 2048, 8192)],
+    default_dtypes=["bf16"],
+    small_shapes=[(128, 64, 128), (150, 72, 136), (1, 1, 1), (19, 35, 13)],
+    large_shapes=[(5001, 1032, 2824)],
+    options=[
+        {"activation": "relu", "end": "gate"},
+        {"activation": "gelu", "is_gated": False, "has_bias": True, "end": "residual"},
+        {"activation": "gelu_tanh", "has_bias": True},
+    ],
+    shrink=capped(rows=72, hidden=72, inner=40),
+)
+_layers_spec: Callable[..., Spec[LayersCase]] = functools.partial(
+    Spec,
+    sizes="ROWSxHIDDENxQUERIESxKEYS",
+    alone=0,
+    new_case=LayersCase,
+    default_shapes=[(8192, 2048, 2048, 512)],
+    default_dtypes=["bf16"],
+    small_shapes=[(128, 64, 128, 64), (150, 72, 136, 24), (1, 1, 1, 1), (19, 35, 13, 7)],
+    large_shapes=[(5001, 1032, 1160, 264)],
+    options=[{"has_bias": True}, {"has_lora": True}, {"has_bias": True, "has_lora": True}],
+    shrink=capped(rows=72, hidden=72, queries=40, keys=24),
+)
+
+MLP = _mlp_spec(
+    op=operators.mlp,
+    summary="an MLP, gated or not, with the activation and the residual in its products' epilogues",
+    **public(api.mlp, api.mlp_request),
+    inputs=_mlp,
+    stresses=_mlp_stresses,
+    reference=reference.mlp,
+)
+MLP_BACKWARD = _mlp_spec(**gradients(operators.mlp_backward, _mlp_backward), reference=reference.mlp_backward)
+LINEARS = _layers_spec(
+    op=operators.linears,
+    summary="linear layers that share their input, each with any LoRA update, as one product",
+    **public(api.linears, api.linears_request),
+    inputs=_linears,
+    stresses=_transposed_input,
+    reference=reference.linears,
+)
+LINEARS_BACKWARD = _layers_spec(
+    **gradients(operators.linears_backward, _linears_backward), reference=reference.linears_backward
+)

@@ -1,0 +1,213 @@
+"""`mlp` and `linears`: their fused launches in the emulator and on a GPU, their gradients, and their errors."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+from support import BF16, FP32, assert_near, pattern, sound_binaries
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+import warpsmith as ws
+from warpsmith.lab.correctness.checker import check
+from warpsmith.ops.fused.api import Layer, linears, mlp
+from warpsmith.ops.fused.hopper import Fused
+from warpsmith.runtime import registry
+from warpsmith.runtime.device import H100, NOWHERE, SMALL_H100
+from warpsmith.runtime.dispatch import emulating
+from warpsmith.runtime.plan_cache import forget_plans
+
+OPS = ["mlp", "mlp_backward", "linears", "linears_backward"]
+TEN_SMS = dataclasses.replace(SMALL_H100, sms=10)
+TILES = [("cooperative", 128, 256), ("pingpong", 128, 192), ("single", 64, 96), ("cooperative", 256, 128)]
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)])
+def on_hopper(request):
+    forget_plans()
+    if request.param == "cpu":
+        with emulating(TEN_SMS):
+            yield torch.device("cpu")
+    elif torch.cuda.get_device_capability() == (9, 0):
+        yield torch.device("cuda")
+    else:
+        pytest.skip("needs sm_90")
+    forget_plans()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_tiles_on_random_problems(on_hopper, monkeypatch, seed):
+    """No width is a whole number of tiles, so each piece ends inside one."""
+    draw, spec = random.Random(seed), registry.find_spec(OPS[seed % 4])
+    consumers, tile_m, tile_n = draw.choice(TILES)
+    settings = {"consumers": consumers, "tile_m": tile_m, "tile_n": tile_n, "tile_k": 64, "split_k": 1}
+    settings |= {"cluster_m": draw.choice([1, 2]), "join": draw.choice(["kernel", "stream"])}
+    monkeypatch.setattr(Fused, "fixed", tuple(settings.items()))
+    shape = (draw.randint(1, 300), *(8 * draw.randint(1, 36) for _ in spec.default_shapes[0][1:]))
+    case = spec.variants(spec.case(shape, draw.choice(["bf16", "fp16"])))[-1 - seed // 4]
+    assert check(spec, spec.make(case, on_hopper).using("hopper")).fault is None
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_each_option_at_a_large_size(hopper, op):
+    spec = registry.find_spec(op)
+    for case in spec.variants(spec.case(spec.large_shapes[0], "bf16")):
+        assert check(spec, spec.make(case, torch.device("cuda")).using("hopper")).fault is None
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(("odd", "dtype"), [(True, "fp32"), (False, "fp16")])
+def test_the_unfused_products_take_any_sizes(device, op, odd, dtype):
+    spec = registry.find_spec(op)
+    shape = spec.small_shapes[-1 if odd else -2]
+    for case in spec.variants(spec.case(shape, dtype))[-2:]:
+        assert check(spec, spec.make(case, torch.device(device.place))).fault is None
+
+
+def test_an_infinite_update_stays_in_its_own_layer(on_hopper):
+    x, weight, a, b = (
+        torch.randn(shape, device=on_hopper, dtype=BF16) for shape in [(70, 64)] + [(16, 64)] * 2 + [(16, 16)]
+    )
+    _, plain, adapted = linears(x, [Layer(weight, a * torch.inf, b), Layer(weight), Layer(weight, a, b)], 2.0, "hopper")
+    assert_near(plain, x.double() @ weight.double().T, BF16)
+    assert adapted.isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op", "products"), list(zip(OPS, (2, 4, 1, 2), strict=True)))
+def test_a_llamas_layers_take_few_launches_and_spill_nothing(op, products):
+    spec = registry.find_spec(op)
+    route = spec.route(spec.make(spec.case(spec.default_shapes[0], "bf16"), NOWHERE), H100)
+    plan = route.choice.plan(route.problem, H100)
+    assert not plan.copies
+    assert [binary.name for binary in sound_binaries(plan)].count("gemm_hopper") == products
+
+
+def mlp_call(place, rows=(2, 5)):
+    shapes = [(*rows, 8), (16, 8), (16, 8), (8, 16), (16,), (16,), (8,), (*rows, 8)]
+    return mlp, [torch.randn(shape, device=place) for shape in shapes]
+
+
+def linears_call(place, rows=(2, 5)):
+    def layer(*shapes):
+        return Layer(*(shape and torch.randn(shape, device=place) for shape in shapes))
+
+    layers = [layer((16, 8), (4, 8), (16, 4), (16,)), layer((8, 8)), layer((8, 8), (2, 8), (8, 2))]
+    return linears, [torch.randn(*rows, 8, device=place), layers, 0.25]
+
+
+def tensors_in(arguments):
+    return [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+
+
+def beside_pytorch(function, arguments, differentiate):
+    """`differentiate` takes the outputs and the leaves. On the CPU, outside emulation, the ops are PyTorch's."""
+    wide = tree_map_only(torch.Tensor, lambda x: x.detach().cpu().double().requires_grad_(x.requires_grad), arguments)
+    found = differentiate(tensors_in(function(*arguments)), [x for x in tensors_in(arguments) if x.requires_grad])
+    spec = registry.find_spec(function.__name__)
+    request = spec.request(spec.make(spec.case(spec.small_shapes[0], "fp32"), NOWHERE)._replace(args=wide, kwargs={}))
+    wanted = differentiate(tensors_in(request.run_pytorch()), [x for x in tensors_in(wide) if x.requires_grad])
+    for one, other in zip(found, wanted, strict=True):
+        assert (one is None) == (other is None)
+        if one is not None:
+            assert_near(one.cpu(), other, FP32)
+
+
+@pytest.mark.parametrize("make", [mlp_call, linears_call])
+@pytest.mark.parametrize("seed", range(6))
+def test_gradients_of_any_tensors_from_any_results(device, make, seed):
+    draw = random.Random(seed)
+    function, arguments = make(device.place, draw.choice([(2, 5), (), (3,)]))
+    for x in draw.sample(tensors_in(arguments), draw.randint(1, 4)):
+        x.requires_grad_()
+    unused = draw.randrange(3)
+
+    def differentiate(outputs, leaves):
+        roots = [y for i, y in enumerate(outputs) if i != unused or len(outputs) == 1]
+        total = sum((y * pattern(y)).sum() for y in roots) + 0 * leaves[0].sum()
+        return torch.autograd.grad(total, leaves, allow_unused=True)
+
+    for _ in range(2):  # the second repeats what the first logged
+        beside_pytorch(function, arguments, differentiate)
+
+
+@pytest.mark.parametrize("make", [mlp_call, linears_call])
+def test_no_rows_give_zero_gradients(device, make):
+    function, arguments = make(device.place, (2, 0))
+    leaves = [x.requires_grad_() for x in tensors_in(arguments)]
+    for grad, x in zip(
+        torch.autograd.grad(sum(y.sum() for y in tensors_in(function(*arguments))), leaves), leaves, strict=True
+    ):
+        assert grad.shape == x.shape
+        assert not grad.any()
+
+
+@pytest.mark.parametrize("make", [mlp_call, linears_call])
+def test_a_second_derivative(device, make, monkeypatch):
+    function, arguments = make(device.place)
+    for x in tensors_in(arguments):
+        x.requires_grad_()
+
+    def differentiate(outputs, leaves):
+        grads = torch.autograd.grad(sum(y.square().sum() for y in outputs), leaves, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
+
+    monkeypatch.setattr("warpsmith.runtime.call.announce_fallback", lambda *_, **__: None)
+    beside_pytorch(function, arguments, differentiate)
+
+
+def test_a_frozen_mlp_keeps_only_its_factors(device):
+    _, (x, *others) = mlp_call(device.place)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.shape), lambda _: None):
+        mlp(x.requires_grad_(), *others)
+    assert [shape for shape in kept if len(shape) == 3] == [(2, 5, 16)] * 2
+
+
+def test_under_autocast_a_float32_residual_stays_whole(device):
+    _, (x, gate, up, down, *_, residual) = mlp_call(device.place)
+    with torch.autocast(device.place, BF16):
+        out = mlp(x.requires_grad_(), gate, up, 0 * down, residual=residual.requires_grad_())
+    assert torch.equal(out, residual)
+    grad = torch.randn_like(out)
+    assert torch.equal(torch.autograd.grad(out, [residual, x], grad)[0], grad)
+
+
+@pytest.mark.parametrize("make", [mlp_call, linears_call])
+def test_flops_are_pytorchs(device, make):
+    function, arguments = make(device.place)
+    leaves = [x.requires_grad_() for x in tensors_in(arguments)]
+    with FlopCounterMode(display=False) as counter:
+        torch.autograd.grad(sum(y.sum() for y in tensors_in(function(*arguments))), leaves)
+    assert counter.get_total_flops() == 3 * 2 * 10 * sum(x.numel() for x in leaves if x.dim() == 2)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "error", "words"),
+    [
+        (0, torch.zeros(()), ValueError, "at least one dimension"),
+        (1, torch.zeros(16, 9), ValueError, r"gate must have shape \(N, 8\), got \(16, 9\)"),
+        (2, torch.zeros(8, 8), ValueError, r"up must have shape \(16, 8\)"),
+        (3, torch.zeros(8, 16).half(), TypeError, "down must be a tensor of torch.float32"),
+        (3, None, ValueError, "need down"),
+        (5, None, ValueError, "up_bias must be given"),
+        (6, torch.zeros(9), ValueError, r"down_bias must have shape \(8,\)"),
+        (7, torch.zeros(8), ValueError, "residual must have the result's shape"),
+    ],
+)
+def test_bad_arguments_are_named(place, value, error, words):
+    _, arguments = mlp_call("cpu")
+    arguments[place] = value
+    with pytest.raises(error, match=words):
+        mlp(*arguments)
+
+
+def test_bad_layers_are_named():
+    x = torch.zeros(8, 8)
+    with pytest.raises(ValueError, match="1 to 3 layers, got 4"):
+        linears(x, [Layer(x)] * 4)
+    with pytest.raises(TypeError, match="b 1 must be a tensor"):
+        linears(x, [Layer(x), Layer(x, x)])
+    with pytest.raises(NotImplementedError, match=r"takes float16 and bfloat16"), ws.emulate(gpu="sm_90"):
+        linears(x, [Layer(x)], kernel="hopper")
