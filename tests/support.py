@@ -25,7 +25,9 @@ GEMM = registry.find_spec("gemm")
 MEMORY_BOUND = [
     op
     for op in registry.op_names()
-    if not op.startswith(("gemm", "attention", "conv", "grouped", "moe", "mlp", "linears")) and "quantize" not in op
+    if not op.startswith(("gemm", "attention", "conv", "grouped", "mlp", "linears"))
+    and op != "moe"
+    and "quantize" not in op
 ]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

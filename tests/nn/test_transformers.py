@@ -39,12 +39,12 @@ def test_a_training_step(place, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3", "mixtral", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "gemma3_text", "gpt_oss"])
 def test_a_training_step_runs_our_kernels(family, launches):
     with ws.emulate():
         assert_same_step(*pair(tiny(family)), batch(length=8))
     assert {"gemm_portable", "attention_split", "attention_key_grad", "map_elements", "pick"} <= set(launches)
-    assert ("gemm_grouped" in launches) == (family == "mixtral")
+    assert ("moe_spread" in launches) == (family in ("mixtral", "gpt_oss"))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral", "gpt2", "bert", "gemma2", "phi3", "gpt_oss"])

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from warpsmith.nn.behaviour import Question, first_input
 from warpsmith.nn.calls import COMPILING, Stock, code_refusal, settle, stock_of, tensor_refusal
@@ -18,6 +17,8 @@ from warpsmith.nn.patches import Mixin
 from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.ops.grouped.api import grouped_gemm
 from warpsmith.ops.moe.api import moe
+from warpsmith.ops.moe.operators import moe_combine, moe_combine_backward
+from warpsmith.runtime.call import solve
 from warpsmith.runtime.preparation import autocast
 from warpsmith.runtime.torch_state import needs_gradient
 
@@ -121,47 +122,30 @@ def _mixture(
     experts = torch.arange(len(first), device=x.device)
     owners, order = chosen.flatten().sort(stable=True)
     offsets = torch.searchsorted(owners, experts, right=True, out_int32=True)
-    tokens = order // chosen.shape[1]
     slots = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device)).view(chosen.shape)
-    weights = weights.to(x.dtype)
-
-    projected = grouped_gemm(_Spread.apply(x, tokens, slots), first.mT, offsets)
-    first_bias, second_bias = biases
-    if first_bias is None:
-        outputs = grouped_gemm(apply_gate(gate, projected, None), second.mT, offsets)
-        return _Combine.apply(outputs, weights, tokens, slots, order)
 
     # A product with one-hot rows picks each bias, and its gradient then needs no atomics.
-    projected = projected.addmm_((owners[:, None] == experts).to(x.dtype), first_bias)
+    first_bias, second_bias = biases
+    projected = grouped_gemm(_Spread.apply(x, slots), first.mT, offsets)
+    if first_bias is not None:
+        projected = projected.addmm_((owners[:, None] == experts).to(x.dtype), first_bias)
     outputs = grouped_gemm(apply_gate(gate, projected, None), second.mT, offsets)
+    result = solve(moe_combine.request, None, (outputs, slots, weights))
+    if second_bias is None:
+        return result
     shares = ((chosen[..., None] == experts) * weights[..., None]).sum(1)
-    return torch.addmm(_Combine.apply(outputs, weights, tokens, slots, order), shares.to(x.dtype), second_bias)
+    return result.addmm_(shares.to(x.dtype), second_bias)
 
 
 class _Spread(torch.autograd.Function):
-    """Copies each token to its slots."""
+    """Copies each token to its slots. That and the sum over a token's slots are each other's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, tokens: Tensor, slots: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, slots: Tensor) -> Tensor:
         ctx.save_for_backward(slots)
-        return x.index_select(0, tokens)
+        return solve(moe_combine_backward.request, None, (x, None, slots, None))[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return functional.embedding_bag(*ctx.saved_tensors, grad, mode="sum"), None, None
-
-
-class _Combine(torch.autograd.Function):
-    """Each token's weighted sum of its slots."""
-
-    @staticmethod
-    def forward(ctx: Any, outputs: Tensor, weights: Tensor, tokens: Tensor, slots: Tensor, order: Tensor) -> Tensor:
-        ctx.save_for_backward(outputs, weights, tokens, slots, order)
-        return functional.embedding_bag(slots, outputs.detach(), mode="sum", per_sample_weights=weights.detach())
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        outputs, weights, tokens, slots, order = ctx.saved_tensors
-        spread = grad.index_select(0, tokens)
-        weights_grad = (spread * outputs).sum(-1).to(weights.dtype)[slots] if ctx.needs_input_grad[1] else None
-        return spread * weights.flatten()[order, None], weights_grad, None, None, None
+        (slots,) = ctx.saved_tensors
+        return solve(moe_combine.request, None, (grad, slots, None)), None

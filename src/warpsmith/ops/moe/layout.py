@@ -6,11 +6,11 @@ from abc import abstractmethod
 from warpsmith.ops._layout.mapping import made_dense
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops._layout.tiled import add_launch
-from warpsmith.ops._layout.walk import scratch
+from warpsmith.ops._layout.walk import ABSENT, scratch
 from warpsmith.ops.gemm.shared.embedded import matrix_of
 from warpsmith.ops.gemm.shared.operands import extent, strided
 from warpsmith.ops.grouped.problem import Grouped
-from warpsmith.ops.moe.routing_kernel import moe_combine, moe_gather, moe_sort
+from warpsmith.ops.moe.routing_kernel import moe_combine, moe_gather, moe_sort, moe_spread
 from warpsmith.runtime.arguments import Const, Int
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig
@@ -46,9 +46,35 @@ class LayerKernel(Kernel[Problem, NoConfig]):
         first, second = products(plan, problem)
         self.add_product(plan, first)
         self.add_product(plan, second)
-        out = out.view(-1, second.n)
-        arguments = (_strided(second.out), weights.pointer, slots.pointer, _strided(out), _width(out), k, Const(_COLS))
-        add_launch(plan, moe_combine, 8, (out.shape[0], ceil_div(second.n, _COLS), 1), arguments)
+        _add_combine(plan, second.out, weights.pointer, slots, out.view(-1, second.n), k)
+        return plan
+
+
+def _add_combine(plan: Plan, outputs: Operand, weights: object, slots: Operand, out: Operand, k: Const) -> None:
+    arguments = (_strided(outputs), weights, slots.pointer, _strided(out), _width(out), k, Const(_COLS))
+    add_launch(plan, moe_combine, 8, (out.shape[0], ceil_div(out.shape[1], _COLS), 1), arguments)
+
+
+class Combine(Kernel[Problem, NoConfig]):
+    name = "portable"
+    summary = "Triton for sm_75 to sm_120, and the CPU: each row crosses the memory bus once, with no atomics"
+    config_type = NoConfig
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        return None
+
+    def plan(self, problem: Problem, config: NoConfig, device: Device) -> Plan:
+        plan, out = Plan(device, problem.slots), problem.out
+        slots = _dense(plan, problem, "places")
+        weights = _dense(plan, problem, "weights").pointer if problem.weights else ABSENT
+        k = Const(slots.shape[1])
+        if problem.op.name == "moe_combine":
+            _add_combine(plan, problem.outputs, weights, slots, out, k)
+            return plan
+        dots = problem.weights_grad
+        outputs, dots = (_strided(problem.outputs), dots.pointer) if dots else (ABSENT, ABSENT)
+        arguments = (_strided(problem.grad), outputs, weights, slots.pointer, _strided(out), dots, _width(out), k)
+        add_launch(plan, moe_spread, 4, (out.shape[0], 1, 1), (*arguments, Const(_COLS // 2)))
         return plan
 
 

@@ -98,3 +98,48 @@ def _(saved: Saved, grad: Tensor) -> Results:
     if "x" in saved.needs:
         found["x"] = grouped_gemm(before_swiglu, gate_up, offsets)[slots].sum(-2)
     return tuple(found.values())
+
+
+def _combine_refusal(request: Request) -> str | None:
+    places = request.tensors["places"]
+    if any(x is not None and x is not places and x.dtype not in FLOATS for x in request.tensors.values()):
+        return "the kernels take float32, float16 and bfloat16"
+    if 0 in (places.shape[1], request.first.shape[1]):
+        return "k or hidden is 0"
+    return None if places.numel() < WIDE else f"the kernels take fewer than {WIDE} assignments"
+
+
+_COMBINE = {"portable": ".layout:Combine"}
+
+
+@op(
+    kernels=_COMBINE,
+    allocate=lambda outputs, places, **_: outputs.new_empty(places.shape[0], outputs.shape[1]),
+    refusal=_combine_refusal,
+    saves=("outputs", "places", "weights"),
+)
+def moe_combine(outputs: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    """Each token's weighted sum of its slots. `places` is tokens x k, and names each row of `outputs` once."""
+    rows = outputs[places].to(torch.promote_types(outputs.dtype, torch.float32))
+    return (rows if weights is None else rows * weights[..., None]).sum(1).to(outputs.dtype)
+
+
+@moe_combine.backward
+def _(saved: Saved, grad: Tensor) -> Results:
+    outputs = saved.outputs if "weights" in saved.needs else None
+    outputs_grad, weights_grad = moe_combine_backward(grad, outputs, saved.places, saved.weights)
+    return outputs_grad, None, weights_grad
+
+
+def _allocate_spread(grad: Tensor, outputs: Tensor | None, places: Tensor, weights: Tensor | None) -> Results:
+    weights_grad = None if outputs is None or weights is None else weights.new_empty(weights.shape)
+    return grad.new_empty(places.numel(), grad.shape[1]), weights_grad
+
+
+@op(kernels=_COMBINE, allocate=_allocate_spread, outputs=("out", "weights_grad"), refusal=_combine_refusal)
+def moe_combine_backward(grad: Tensor, outputs: Tensor | None, places: Tensor, weights: Tensor | None) -> Results:
+    """Only the weights' gradient needs the `outputs`. With no weights, this copies each token to its slots."""
+    rows = grad[:, None].to(torch.promote_types(grad.dtype, torch.float32)).expand(*places.shape, -1)
+    weighted = rows if weights is None else rows * weights[..., None]
+    spread = weighted.flatten(0, 1).to(grad.dtype)[places.flatten().argsort()]
+    return spread, None if outputs is None or weights is None else (rows * outputs[places]).sum(-1).to(weights.dtype)

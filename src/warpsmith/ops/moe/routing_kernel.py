@@ -55,6 +55,14 @@ def moe_gather(
 
 
 @triton.jit
+def weight_of(weights: tl.tensor, assignment: tl.tensor) -> tl.tensor:
+    if weights is False:
+        return 1.0
+    else:
+        return tl.load(weights + assignment).to(tl.float32)
+
+
+@triton.jit
 def moe_combine(
     outputs: Strided,
     weights: tl.tensor,
@@ -65,12 +73,47 @@ def moe_combine(
     COLS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each token fetches its own rows, where rows that were scattered to it would add up in any order."""
+    """Each token fetches its own rows, where rows that were scattered to it would add up in any order.
+
+    The weights may be False, for ones.
+    """
     token = tl.program_id(0)
     cols = tl.program_id(1) * COLS + tl.arange(0, COLS)
     wait_for_previous_kernel(PDL)
     acc = tl.zeros((COLS,), tl.float32)
     for i in tl.range(K, loop_unroll_factor=8):
         row = tl.load(addresses(outputs, 0, tl.load(slots + token * K + i), cols), mask=cols < width)
-        acc += tl.load(weights + token * K + i).to(tl.float32) * row.to(tl.float32)
+        acc += weight_of(weights, token * K + i) * row.to(tl.float32)
     tl.store(addresses(out, 0, token, cols), acc, mask=cols < width)
+
+
+@triton.jit
+def moe_spread(
+    grad: Strided,
+    outputs: Strided,
+    weights: tl.tensor,
+    slots: tl.tensor,
+    out: Strided,
+    dots: tl.tensor,
+    width: tl.tensor,
+    K: tl.constexpr,
+    COLS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The gradients of `moe_combine`. A token's assignments are neighbours in the grid, so its row comes from L2.
+
+    With `outputs` and `dots` False, it only sends each token to its slots.
+    """
+    assignment = tl.program_id(0)
+    wait_for_previous_kernel(PDL)
+    slot, weight = tl.load(slots + assignment), weight_of(weights, assignment)
+    products = tl.zeros((COLS,), tl.float32)
+    for first in range(0, width, COLS):
+        cols = first + tl.arange(0, COLS)
+        inside = cols < width
+        row = tl.load(addresses(grad, 0, assignment // K, cols), mask=inside, other=0).to(tl.float32)
+        if dots is not False:
+            products += row * tl.load(addresses(outputs, 0, slot, cols), mask=inside, other=0).to(tl.float32)
+        tl.store(addresses(out, 0, slot, cols), weight * row, mask=inside)
+    if dots is not False:
+        tl.store(dots + assignment, tl.sum(products))

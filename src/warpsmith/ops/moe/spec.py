@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from warpsmith.ops._spec.base import capped, public
-from warpsmith.ops._spec.bounds import STEEPEST, dot_error, rounded, wide
+from warpsmith.ops._spec.base import MatrixCase, capped, gradients, matrix_spec, per_element, private, public
+from warpsmith.ops._spec.bounds import STEEPEST, dot_error, rounded, sum_error, wide
 from warpsmith.ops.moe import api, operators
-from warpsmith.runtime.op import Request
+from warpsmith.runtime.op import Request, as_results
 from warpsmith.runtime.spec import Call, Normal, Reference, Spec, Stresses, Suite, bytes_once
 
 
@@ -111,4 +111,46 @@ MOE = Spec(
             "torch",
         ),
     },
+)
+
+
+_TOP = 2  # a case's rows are its tokens
+
+
+def _to_combine(case: MatrixCase, normal: Normal) -> tuple[torch.Tensor, ...]:
+    places = normal(_TOP * case.rows).float().argsort().view(-1, _TOP)
+    return normal(_TOP * case.rows, case.cols), places, normal(case.rows, _TOP)
+
+
+def _combine_stresses(call: Call) -> Stresses:
+    yield "strides", "with its rows stored transposed", call.but(outputs=call.kwargs["outputs"].T.contiguous().T)
+    yield "weights", "with no weights", call.but(weights=None)
+
+
+def _combine_reference(request: Request) -> Reference:
+    """Run on the magnitudes, the op gives the sizes of its own terms."""
+    given = {name: x if x is None or name == "places" else wide(x) for name, x in request.tensors.items()}
+    magnitudes = {name: x if x is None else x.abs() for name, x in given.items()}
+    values, sizes = (as_results(request._replace(tensors=one).run_pytorch()) for one in (given, magnitudes))
+    terms = (request.tensors["places"].shape[1], request.first.shape[1])
+    for i, (value, size, blank, count) in enumerate(zip(values, sizes, request.blanks, terms, strict=False)):
+        if blank is not None:
+            yield rounded((...,), value, sum_error(count) * size, blank.dtype, i)
+
+
+MOE_COMBINE = matrix_spec(
+    **private(operators.moe_combine, _to_combine),
+    summary="each token's weighted sum of its experts' rows",
+    stresses=_combine_stresses,
+    reference=_combine_reference,
+    flops=per_element(2),
+)
+MOE_COMBINE_BACKWARD = matrix_spec(
+    **gradients(
+        operators.moe_combine_backward,
+        lambda case, normal: (normal(case.rows, case.cols), *_to_combine(case, normal)),
+        _combine_stresses,
+    ),
+    reference=_combine_reference,
+    flops=per_element(3),
 )
