@@ -60,7 +60,7 @@ def steps_of(job: Job, group: gl.tensor) -> gl.tensor:
 @gluon.jit
 def load(job: Job, pipeline: Pipeline) -> None:
     """A tile's last rows may be those of the next group. They are multiplied too, and not stored."""
-    m_stages, n_stages, ring, _, _ = pipeline
+    m_stages, n_stages, ring = pipeline
     TILE_N: gl.constexpr = job.n_operand[0].ROWS
     step = 0
     unit = gl.program_id(0)
@@ -127,7 +127,7 @@ def load_rows(job: Job, pipeline: Pipeline, order: TileOrder, units: gl.tensor) 
     So each descriptor has a window of STEP rows at every row. A box that begins before its window gets zeros for what
     lies outside, and then only as many rows as it still reaches. Both operands move alike, so the result is the same.
     """
-    m_stages, n_stages, ring, _, _ = pipeline
+    m_stages, n_stages, ring = pipeline
     step = 0
     cursor = first_group(job.groups)
     for unit in range(gl.program_id(0), units, gl.num_programs(0)):
