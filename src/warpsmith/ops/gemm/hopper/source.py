@@ -64,26 +64,26 @@ def program(constants: Constants) -> CudaProgram:
         *(f"constexpr auto {name.upper()} = {str(value).lower()};" for name, value in numbers.items()),
         f"#define EPILOGUE {constants.epilogue}",
         f"#define SCALING {constants.scaling}",
-        _wgmma(constants),
+        wgmma_source(constants.m_dtype, constants.n_dtype, constants.wgmma_n, constants.m_along_k, constants.n_along_k),
         f'#include "{constants.header}"',
         '#include "kernel.cuh"',
     ]
     return CudaProgram("\n".join(lines), Path(__file__).with_name("gemm.cu"), "gemm_hopper", ())
 
 
-def _wgmma(constants: Constants) -> str:
+def wgmma_source(m_dtype: torch.dtype, n_dtype: torch.dtype, n: int, m_along_k: bool, n_along_k: bool) -> str:
     """PTX names every register of the sums, which C++ cannot do for an N that is a parameter."""
-    count, itemsize = constants.wgmma_n // 2, constants.m_dtype.itemsize
-    is_integer = constants.m_dtype == torch.int8
-    types = ".".join(["s32" if is_integer else "f32", _PTX_TYPES[constants.m_dtype], _PTX_TYPES[constants.n_dtype]])
+    count, itemsize = n // 2, m_dtype.itemsize
+    is_integer = m_dtype == torch.int8
+    types = ".".join(["s32" if is_integer else "f32", _PTX_TYPES[m_dtype], _PTX_TYPES[n_dtype]])
     registers = ", ".join(f"%{i}" for i in range(count))
     sums = ", ".join(f'"+{"r" if is_integer else "f"}"(sums[{i}])' for i in range(count))
     signs = "" if is_integer else ", 1, 1"
-    transposes = f", {int(not constants.m_along_k)}, {int(not constants.n_along_k)}" if itemsize == 2 else ""
+    transposes = f", {int(not m_along_k)}, {int(not n_along_k)}" if itemsize == 2 else ""
     return f"""
 __device__ __forceinline__ void wgmma(auto& sums, uint64_t m, uint64_t n, bool accumulate) {{
   asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
-               "  wgmma.mma_async.sync.aligned.m64n{constants.wgmma_n}k{32 // itemsize}.{types}"
+               "  wgmma.mma_async.sync.aligned.m64n{n}k{32 // itemsize}.{types}"
                "  {{{registers}}}, %{count}, %{count + 1}, keep{signs}{transposes}; }}"
                : {sums}
                : "l"(m), "l"(n), "r"(int(accumulate)));
