@@ -75,7 +75,7 @@ def test_a_kind_can_be_skipped():
     [
         ({"warpsmith.forced": True}, "no option 'warpsmith.forced'"),
         ({"warpsmith.force": "no"}, "True or False"),
-        ({"warpsmith.skip": ["norm"]}, "some of attention, loss, linear"),
+        ({"warpsmith.skip": ["norm"]}, "some of attention, loss, mlp"),
         ({"max_autotuned": True}, "Unexpected optimization option max_autotuned"),
     ],
 )
@@ -124,11 +124,11 @@ def test_inductor_finds_a_graph_in_its_cache_until_our_source_changes(tmp_path, 
 @pytest.mark.parametrize(
     ("model", "kinds"),
     [
-        ("llama", {"attention", "loss"}),
-        ("gpt_oss", {"attention", "loss"}),
-        ("gpt2", {"attention", "linear", "loss"}),
-        ("whisper", {"attention", "linear"}),
-        ("dit", {"attention", "linear"}),
+        ("llama", {"attention", "loss", "mlp", "qkv"}),
+        ("gpt_oss", {"attention", "loss", "qkv"}),
+        ("gpt2", {"attention", "mlp", "loss"}),
+        ("whisper", {"attention", "mlp", "qkv"}),
+        ("dit", {"attention", "mlp"}),
     ],
 )
 def test_a_model_gets_our_kernels_and_keeps_its_results(model, kinds):
@@ -173,7 +173,7 @@ def test_through_inductor_with_dynamic_shapes(function):
     compiled = torch.compile(function, backend="warpsmith", options=FORCE, dynamic=True, fullgraph=True)
     for length in (200, 333):
         assert_agree(compiled, function, block_inputs(length, "cuda"))
-    assert sorted(one.kind for one in compiler.report().replaced) == ["attention", "linear", "loss"]
+    assert sorted(one.kind for one in compiler.report().replaced) == ["attention", "loss", "mlp"]
 
 
 @pytest.mark.gpu

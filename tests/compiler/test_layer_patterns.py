@@ -1,4 +1,4 @@
-"""Linear layers in a compiled graph, with a loss or an activation after them."""
+"""Linear layers in a compiled graph: with a loss, in an MLP, and side by side."""
 
 import math
 
@@ -138,7 +138,7 @@ def mlp(activation):
     "activation", [functional.gelu, torch.nn.ReLU(inplace=True), functional.silu, gelu_written_out]
 )
 def test_an_activation_is_fused(activation, device):
-    assert compare(mlp(activation), inputs(device.place), tolerance=1e-3) == (["linear"], "")
+    assert compare(mlp(activation), inputs(device.place), tolerance=1e-3) == (["mlp"], "")
 
 
 def also_returns_the_product(x, w, b, _):
@@ -158,3 +158,90 @@ def also_returns_the_product(x, w, b, _):
 )
 def test_a_near_miss_of_an_activation_is_left_alone(function):
     assert compare(function, inputs())[0] == []
+
+
+def layers(place="cpu"):
+    """An input, three square weights and a bias."""
+    shapes = [(2, 5, 16), (16, 16), (16, 16), (16, 16), (16,)]
+    return [(torch.randn(shape, device=place) / 2).requires_grad_() for shape in shapes]
+
+
+def swiglu(x, u, v, w, b):
+    return linear(functional.silu(linear(x, u)) * linear(x, v), w)
+
+
+def halves(order):
+    def gated(x, u, v, w, b):
+        gate, up = linear(x, torch.cat([u, v]), torch.cat([b, -b]) if order < 0 else None).chunk(2, dim=-1)[::order]
+        return linear(up * functional.gelu(gate), w)
+
+    return gated
+
+
+def qkv(x, u, v, w, b):
+    q = linear(x, u, b).mul_(2)
+    return q, linear(x, v).sin(), linear(x, w, b)
+
+
+PRODUCTS = {
+    "swiglu": (swiglu, ["mlp"]),
+    "geglu, up first": (lambda x, u, v, w, b: linear(linear(x, u) * gelu_written_out(linear(x, v)), w), ["mlp"]),
+    "a bias on down": (lambda x, u, v, w, b: linear(linear(x, u).relu() * linear(x, v), w, b), ["mlp"]),
+    "biases": (lambda x, u, v, w, b: linear(linear(x, u, b) * linear(x, v, -b).relu(), w, b * 2), ["mlp"]),
+    "gate first": (halves(1), ["mlp"]),
+    "up first": (halves(-1), ["mlp"]),
+    "in a row": (lambda x, u, v, w, b: linear(swiglu(swiglu(x, u, v, w, b), v, w, u, b).relu(), u), ["mlp"] * 2),
+    "qkv": (qkv, ["qkv"]),
+    "one unused": (lambda x, u, v, w, b: (linear(x, u), linear(x, v), linear(x, w))[::2], ["qkv"]),
+    "a bias on the gate": (lambda x, u, v, w, b: linear(linear(x, u, b).relu() * linear(x, v), w), ["qkv"]),
+    "a shifted gate": (lambda x, u, v, w, b: linear(linear(x, u).relu() * (linear(x, v) + 1), w), ["qkv"]),
+    "two inputs": (lambda x, u, v, w, b: linear(linear(x, u).relu() * linear(x + 1, v), w), []),
+    "one input detached": (lambda x, u, v, w, b: (linear(x, u), linear(x.detach(), v)), []),
+    "a weight made later": (lambda x, u, v, w, b: linear(x, linear(x, u).flatten(0, 1)), []),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_are_fused_where_they_can_be(name):
+    function, kinds = PRODUCTS[name]
+    assert compare(function, layers(), tolerance=1e-3)[0] == kinds
+
+
+@pytest.mark.parametrize("name", ["swiglu", "qkv"])
+def test_the_kernels_of_fused_products_under_autocast_with_dynamic_shapes(name, device):
+    function, kinds = PRODUCTS[name]
+    around = torch.autocast(device.place, torch.bfloat16)
+    assert compare(function, layers(device.place), around, tolerance=0.1, dynamic=True)[0] == kinds
+
+
+def overwrites_the_input(x, u, v, w, b):
+    x = x.detach() + 1
+    q = linear(x, u.detach())
+    return q, linear(x.neg_(), v.detach())
+
+
+def overwrites_a_weight(x, u, v, w, b):
+    x, weight = x.detach(), v.detach() + 1
+    q = linear(x, u)
+    weight[0].zero_()
+    return q, linear(x, weight)
+
+
+def one_without_gradient(x, u, v, w, b):
+    with torch.no_grad():
+        q = linear(x, u)
+    return q, linear(x, v)
+
+
+def a_cast_without_gradient(x, u, v, w, b):
+    x, u, v = x.half(), u.float(), v.float()
+    with torch.no_grad():
+        cast = x.float()
+    return linear(x.float(), u), linear(cast, v)
+
+
+@pytest.mark.parametrize(
+    "function", [overwrites_the_input, overwrites_a_weight, one_without_gradient, a_cast_without_gradient]
+)
+def test_layers_that_do_not_share_their_input_or_their_gradient_stay_apart(function):
+    assert compare(function, layers(), tolerance=2e-3)[0] == []

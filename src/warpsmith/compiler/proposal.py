@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from warpsmith.runtime.device import device_at
 from warpsmith.runtime.dispatch import operand_refusal
@@ -24,11 +24,22 @@ class Proposal(NamedTuple):
     what: str
     end: Node
     inside: frozenset[Node]  # the nodes between the arguments and the end
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     arguments: tuple[Any, ...]
     refusal: str | None  # why our op cannot do it
     slower: str | None  # why it would not gain
     is_deferred: bool = False  # it runs after the compiled graph, on that graph's outputs
+    other_ends: tuple[Node, ...] = ()  # later nodes that the same call computes. It then returns a tuple
+
+    @property
+    def ends(self) -> tuple[Node, ...]:
+        return self.end, *self.other_ends
+
+    @property
+    def operands(self) -> list[Node]:
+        found: list[Node] = []
+        map_arg(self.arguments, found.append)
+        return found
 
 
 def refusal_of(x: Tensor, dtype: torch.dtype) -> str | None:

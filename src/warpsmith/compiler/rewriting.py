@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from warpsmith.compiler import attention, linear, loss, tail
+from warpsmith.compiler import attention, layers, loss, tail
 from warpsmith.compiler.proposal import Proposal
 from warpsmith.compiler.reporting import Decision, place_of
 from warpsmith.compiler.shadow import Shadow, UnreadableError, from_product
 from warpsmith.nn.graphs.nodes import aten, is_op, value
 from warpsmith.runtime.dispatch import mode, warn_once
 
+# Where two patterns overlap, the earlier kind has it.
 KINDS: dict[str, Callable[[Node, Shadow], Proposal | None]] = {
     "attention": attention.find,
     "loss": loss.find,
-    "linear": linear.find,
+    "mlp": layers.find_mlp,
+    "qkv": layers.find_shared,
 }
 
 # Dynamo has no node for a cast that autocast makes, nor for a step of `x[:, :2, None]`. Those are made again.
@@ -59,7 +61,7 @@ def _with_regions(shadow: Shadow) -> list[Shadow]:
 
 
 def _proposals(shadow: Shadow) -> list[tuple[str, Proposal]]:
-    found = [(kind, find(node, shadow)) for node in shadow.graph.nodes for kind, find in KINDS.items()]
+    found = [(kind, find(node, shadow)) for kind, find in KINDS.items() for node in shadow.graph.nodes]
     return [(kind, proposal) for kind, proposal in found if proposal is not None]
 
 
@@ -73,8 +75,14 @@ def _rewrite(
     """Returns the new nodes that are to run after the graph."""
     deferred = []
     replaced: set[Node] = set()
+    spared: set[Node] = set()
     for kind, proposal in proposals:
-        if proposal.end not in shadow.origin or proposal.end in replaced:
+        is_taken = replaced.intersection(proposal.ends) or spared & {
+            *proposal.ends,
+            *proposal.inside,
+            *proposal.operands,
+        }
+        if is_taken or any(one not in shadow.origin for one in proposal.ends):
             continue
         end = shadow.origin[proposal.end]
         reason = "it was asked to skip these" if kind in settings.skip else proposal.refusal
@@ -87,7 +95,8 @@ def _rewrite(
         decisions.append(Decision(kind, proposal.what, place_of(end), reason))
         if reason is None:
             _replace(proposal, shadow)
-            replaced.add(proposal.end)
+            replaced.update(proposal.ends)
+            spared.update(from_product(proposal.inside))
             if proposal.is_deferred:
                 deferred.append(end)
     if replaced:
@@ -98,22 +107,23 @@ def _rewrite(
 def _obstacle(proposal: Proposal, shadow: Shadow) -> str | None:
     """Why the replacement would not compute what the program does, or would not spare it any work."""
     end = proposal.end
-    pattern = {*proposal.inside, end}
+    pattern = {*proposal.inside, *proposal.ends}
     if any(one.meta["has_grad"] != end.meta["has_grad"] for one in pattern):
         return "a part of it has no gradient"
     spared = proposal.inside if proposal.is_deferred else from_product(proposal.inside)
     users = {user for one in spared for user in one.users} - pattern
     if any(user.users or user.target is not operator.getitem for user in users):  # such as the indices of a maximum
         return "the program also uses what we would never compute"
-    moment = next(reversed(shadow.graph.nodes)) if proposal.is_deferred else end
-    operands: list[Node] = []
-    map_arg(proposal.arguments, operands.append)
+    moment = next(reversed(shadow.graph.nodes)) if proposal.is_deferred else proposal.ends[-1]
+    operands = proposal.operands
     while operands:
         operand = operands.pop()
         if operand not in shadow.origin and is_op(operand, *_REPEATABLE):
             operands += operand.all_input_nodes
         elif operand not in shadow.origin:
             return "it is inside a larger call"
+        elif operand.meta["step"] > end.meta["step"]:
+            return "the program makes one of its inputs later"
         elif not shadow.is_current(operand, moment):
             return "the program may write to one of its inputs meanwhile"
     return None
@@ -131,10 +141,22 @@ def _replace(proposal: Proposal, shadow: Shadow) -> None:
         repeated.meta = {"example_value": value(node)}
         return repeated
 
-    end.args, end.kwargs = map_arg(proposal.arguments, operand), {}
-    end.op, end.target = "call_function", proposal.function
+    operands: Any = map_arg(proposal.arguments, operand)
+    if proposal.other_ends:
+        with graph.inserting_before(end):
+            call = graph.call_function(proposal.function, operands)
+        call.meta = end.meta | {"example_value": tuple(map(value, proposal.ends))}
+        for index, one in enumerate(proposal.ends):
+            _become(shadow.origin[one], operator.getitem, (call, index))
+    else:
+        _become(end, proposal.function, operands)
     # AOTAutograd would drop the rest by itself, but keep a dropout for the random numbers that it draws.
     for node in reversed(from_product(proposal.inside)):
         spared = shadow.origin.get(node)
         if spared is not None and spared is not end and not spared.users:
             graph.erase_node(spared)
+
+
+def _become(node: Node, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    node.op, node.target = "call_function", function
+    node.args, node.kwargs = arguments, {}
