@@ -57,11 +57,12 @@ def three_peers(*suites: str) -> str:
 def models(*suites: str) -> str:
     def rows(suite: str) -> Iterable[list[object]]:
         _, records = results.load(RESULTS / f"{suite}.json")
-        peaks = {one.kernel: f"{one.peak_bytes / 2**30:.1f}" if one.peak_bytes else "" for one in records}
+        peaks = {(one.label, one.kernel): f"{one.peak_bytes / 2**30:.1f}" for one in records if one.peak_bytes}
         for one in records:
             if one.kernel != one.peer and one.ratio:
-                times = (f"{one.median_us / 1e3:.2f}", peaks[one.kernel], one.peer, f"{one.peer_us / 1e3:.2f}")
-                yield [one.label.removeprefix("16 x 2048 Llama, "), *times, peaks[one.peer], f"{one.ratio:.2f}"]
+                ours = (f"{one.median_us / 1e3:.2f}", peaks.get((one.label, one.kernel), ""))
+                theirs = (one.peer, f"{one.peer_us / 1e3:.2f}", peaks.get((one.label, one.peer), ""))
+                yield [one.label.removeprefix("16 x 2048 Llama, "), *ours, *theirs, f"{one.ratio:.2f}"]
 
     header = "step|ms:|GiB:|baseline|baseline ms:|baseline GiB:|speedup:"
     return table(header, (row for one in suites for row in rows(one)))

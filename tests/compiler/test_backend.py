@@ -145,8 +145,12 @@ def test_a_model_gets_our_kernels_and_keeps_its_results(model, kinds):
 
 
 def block(x, weight, head, labels):
-    q = functional.linear(functional.linear(x, weight).relu(), weight).unflatten(-1, (-1, 64)).transpose(1, 2)
-    attended = functional.scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2).flatten(2)
+    weights = weight.unbind()
+    x = functional.linear(
+        functional.silu(functional.linear(x, weights[0])) * functional.linear(x, weights[1]), weights[2]
+    )
+    q, k, v = (functional.linear(x, one).unflatten(-1, (-1, 64)).transpose(1, 2) for one in weights)
+    attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
     logits = functional.linear(attended, head)
     return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten()), logits
 
@@ -156,8 +160,9 @@ def loss_of_block(*arguments):
 
 
 def block_inputs(length, place):
-    shapes = [(2, length, 128), (128, 128), (200, 128)]
-    floats = [torch.randn(shape, device=place, dtype=torch.bfloat16) / 4 for shape in shapes]
+    shapes = [(2, length, 128), (3, 128, 128), (200, 128)]
+    floats = [torch.randn(shape, device=place, dtype=torch.bfloat16) for shape in shapes]
+    floats[1:] = (weight / 12 for weight in floats[1:])
     return [*(x.requires_grad_() for x in floats), torch.randint(200, (2, length), device=place)]
 
 
@@ -173,7 +178,7 @@ def test_through_inductor_with_dynamic_shapes(function):
     compiled = torch.compile(function, backend="warpsmith", options=FORCE, dynamic=True, fullgraph=True)
     for length in (200, 333):
         assert_agree(compiled, function, block_inputs(length, "cuda"))
-    assert sorted(one.kind for one in compiler.report().replaced) == ["attention", "loss", "mlp"]
+    assert sorted(one.kind for one in compiler.report().replaced) == ["attention", "loss", "mlp", "qkv"]
 
 
 @pytest.mark.gpu
@@ -184,7 +189,7 @@ def test_cuda_graphs_replay_on_new_data(function):
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
         assert_agree(compiled, function, block_inputs(200, "cuda"))
-    assert len(compiler.report().replaced) == 3
+    assert len(compiler.report().replaced) == 4
     assert not counters["inductor"]["cudagraph_skips"]
 
 

@@ -101,7 +101,7 @@ def _formula_before(node: Node) -> tuple[Any, list[Node]]:
 
 
 def _apart(end: Node, products: Sequence[Node]) -> dict[Node, Node]:
-    """Copies a formula to a graph of its own, whose inputs are the products at the widths that they were traced with."""
+    """Copies a formula to a graph of its own, whose inputs are the products at their traced widths."""
     graph = Graph()
     copies = {}
     for product in products:
