@@ -47,7 +47,7 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
     return Proposal(what, node, found.inside, attend, (*operands, *masks, *options), refusal, slower)
 
 
-def _uncopied(operand: Node, end: Node, shadow: Shadow) -> Node:
+def _uncopied(operand: Any, end: Node, shadow: Shadow) -> Node:
     """Programs make each head contiguous for kernels that needed it. Ours read the heads where they lie."""
     while is_identity(operand) and _can_stand_in(earlier := operand.args[0], operand, end, shadow):
         if typical(value(earlier).stride()[-1:]) != 1:
