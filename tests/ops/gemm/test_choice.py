@@ -68,7 +68,7 @@ def test_sequence_lengths_share_a_handful_of_compiles(arch, width):
         ("tile_m=128,tile_n=256,tile_k=64,stages=5", "shared memory"),
         ("tile_m=256,tile_n=256", "registers|64 or 128"),
         ("tile_m=16,tile_n=16", "64 or 128"),
-        ("tile_m=64,tile_n=220,consumers=single", "multiple of 8"),
+        ("tile_m=64,tile_n=220,consumers=single", "multiple of 16"),
         ("cluster_m=4,cluster_n=4", "at most 8 blocks"),
         ("join=atomics", "kernel, cluster or stream"),
         ("join=stream,split_k=2", "split_k must be 1"),
@@ -81,6 +81,22 @@ def test_sequence_lengths_share_a_handful_of_compiles(arch, width):
 def test_impossible_hopper_settings(settings, reason):
     with pytest.raises(ValueError, match=reason):
         route_of(*META.factors(512, 512, 512), kernel=f"hopper:{settings}")
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "tile_m=128,tile_n=256,tile_k=64,stages=4,consumers=cooperative,split_k=1",
+        "tile_m=160,tile_n=128,tile_k=64,stages=5,consumers=cooperative,split_k=2",
+        "tile_m=64,tile_n=256,tile_k=64,stages=5,consumers=pingpong,split_k=3",
+        "tile_m=64,tile_n=32,tile_k=256,stages=4,consumers=single,split_k=16",
+        "tile_m=16,tile_n=64,tile_k=256,stages=5,consumers=single,split_k=1",
+    ],
+)
+def test_tuned_configs_that_name_no_cluster_still_apply(settings, layout):
+    config = route_of(*META.factors(512, 512, 8192, layout), kernel=f"hopper:{settings},order=n,band=4").choice.config
+    assert {f"{key}={value}" for key, value in config._asdict().items()} > set(settings.split(","))
 
 
 def test_settings_are_kept_and_the_rest_is_chosen():
