@@ -29,10 +29,11 @@ from warpsmith.runtime import registry
 from warpsmith.runtime.cuda.program import CudaProgram
 from warpsmith.runtime.device import H100, NOWHERE, Device, default_device
 
-SHAPES = 160
-CHEAPEST, OTHERS, AMONG = 50, 50, 400  # the configs of a shape: those priced lowest, and a sample of the next
+SHAPES = 200
+CHEAPEST, OTHERS = 14, 24  # the configs of a shape: those priced lowest, and the best of each of the next tiles
 RUNS = 3
 _MOST_PRODUCTS = 2.5e11
+_INERTIA = 0.03  # keeps a rate that the timings say little about near its present value
 _COLUMNS = (*cost.Features._fields, *HopperConfig._fields, "microseconds")
 
 
@@ -58,8 +59,11 @@ def problem_of(case: GemmCase) -> GemmProblem:
 
 
 def configs_of(problem: GemmProblem, device: Device) -> list[HopperConfig]:
-    ranked = choice.cheapest(choice.features_of(problem), device, (), AMONG)
-    chosen = ranked[:CHEAPEST] + random.Random(0).sample(ranked[CHEAPEST:], OTHERS)
+    ranked = choice.cheapest(choice.features_of(problem), device, (), 1000)
+    tiles: dict[object, HopperConfig] = {}
+    for one in ranked[CHEAPEST:]:
+        tiles.setdefault((one.tile_m, one.tile_n, one.consumers, one.join), one)
+    chosen = ranked[:CHEAPEST] + list(tiles.values())[:OTHERS]
     return [choice.in_order(problem, config, device, {}) for config in chosen]
 
 
@@ -73,18 +77,21 @@ def _compile(program: CudaProgram) -> None:
 
 
 def microseconds(contenders: Sequence[Callable[[], object]], runs: int = RUNS) -> list[float]:
-    """From a cold L2. Emptying that takes longer than a launch, so the host stays ahead with no head start."""
+    """From a cold L2. Emptying that takes longer than a launch, so the host stays ahead with no head start.
+
+    A contender's runs follow each other, since its first takes a microsecond longer to fetch its instructions.
+    """
     ballast = torch.zeros(default_device().l2_bytes, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs * len(contenders))]
     torch.cuda._sleep(10**6)
-    for (start, stop), contender in zip(events, itertools.cycle(contenders)):
+    for (start, stop), contender in zip(events, [one for one in contenders for _ in range(runs)], strict=True):
         ballast.sum()
         start.record()
         contender()
         stop.record()
     torch.cuda.synchronize()
     times = [start.elapsed_time(stop) * 1e3 for start, stop in events]
-    return [statistics.median(times[i :: len(contenders)]) for i in range(len(contenders))]
+    return [statistics.fmean(times[i + 1 : i + runs]) for i in range(0, len(times), runs)]
 
 
 def measure(path: str, cases: Sequence[GemmCase]) -> None:
@@ -137,7 +144,7 @@ def fit(measured: Measured, rounds: int = 40) -> cost.Rates:
     """Least squares by Levenberg and Marquardt, on the logarithms of the rates so that they stay positive."""
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        return errors(measured, cost.Rates(*np.exp(logs)))
+        return np.concatenate([errors(measured, cost.Rates(*np.exp(logs))), _INERTIA * (logs - np.log(cost.RATES))])
 
     logs, damping = np.log(cost.RATES), 0.1
     for _ in range(rounds):

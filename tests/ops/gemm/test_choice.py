@@ -35,8 +35,10 @@ def test_tiles_follow_the_shape():
     def config(*shape, **options):
         return route_of(*META.factors(*shape, "nt"), **options).choice.config
 
-    assert config(8192, 8192, 8192)[:2] == (128, 256)
-    assert config(3, 8192, 8192).tile_m == 16
+    large = config(8192, 8192, 8192)
+    assert large.tile_m * large.tile_n >= 128 * 192
+    assert large.cluster_blocks == 2
+    assert config(3, 8192, 8192).tile_m <= 16
     assert config(128, 128, 65536).split_k > 8
     assert config(8192, 3072, 768, activation="gelu").consumers == "pingpong"
 
@@ -47,8 +49,8 @@ def test_a_batch_that_shares_b_is_one_tall_matrix():
 
 
 def test_only_what_tma_cannot_read_is_copied():
-    assert plan_of(*META.factors(4096, 4096, 4096, "tn")).scratch == []
-    assert plan_of(*META.factors(8192, 50257, 768, "nt")).scratch == []
+    assert plan_of(*META.factors(4096, 4096, 4096, "tn")).copies == []
+    assert plan_of(*META.factors(8192, 50257, 768, "nt")).copies == []
     assert [note[0] for note in plan_of(*META.factors(4096, 4096, 4093, "nn")).copies] == ["a"]
     assert [note[0] for note in plan_of(*META.factors(512, 512, 512, "nn", FP32), precision="tf32").copies] == ["b"]
 
@@ -66,15 +68,15 @@ def test_sequence_lengths_share_a_handful_of_compiles(arch, width):
     ("settings", "reason"),
     [
         ("tile_m=128,tile_n=256,tile_k=64,stages=5", "shared memory"),
-        ("tile_m=256,tile_n=256", "registers|64 or 128"),
-        ("tile_m=16,tile_n=16", "64 or 128"),
+        ("tile_m=256,tile_n=256", "registers"),
+        ("tile_m=16,tile_n=16", "must be 128 or 256"),
         ("tile_m=64,tile_n=220,consumers=single", "multiple of 16"),
         ("cluster_m=4,cluster_n=4", "at most 8 blocks"),
         ("join=atomics", "kernel, cluster or stream"),
         ("join=stream,split_k=2", "split_k must be 1"),
         ("join=cluster,split_k=2,consumers=pingpong,tile_n=128", "one tile"),
         ("stages=1", "stages must be from 2"),
-        ("consumers=many", "single, cooperative or pingpong"),
+        ("consumers=many", "one of single, cooperative, triple, pingpong"),
         ("tile_k=48", "tile_k must be"),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 from support import BF16, FP16, FP32, Target, assert_product, plan_of
 
 from warpsmith.ops.gemm.hopper.choice import TILES
+from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS
 from warpsmith.runtime.device import SMALL_H100
 from warpsmith.runtime.dispatch import emulating
 
@@ -46,11 +47,12 @@ def can_run(consumers, spread):
 @pytest.mark.races
 @pytest.mark.parametrize(
     ("consumers", "spread"),
-    [(one, spread) for one in ("single", "cooperative", "pingpong") for spread in SPREADS if can_run(one, spread)],
+    [(one, spread) for one in ARRANGEMENTS for spread in SPREADS if can_run(one, spread)],
 )
 def test_each_arrangement_of_warps_and_blocks(anywhere, consumers, spread):
     """Adding in place shows a place that is stored twice, as where the last tiles overlap their neighbours."""
-    target = anywhere.using(f"tile_m=128,tile_n=40,tile_k=64,stages=3,consumers={consumers},{spread}")
+    side = ARRANGEMENTS[consumers][1][-1 if consumers != "cooperative" else 0]
+    target = anywhere.using(f"tile_m={side},tile_n=40,tile_k=64,stages=3,consumers={consumers},{spread}")
     a, b = target.factors(300, 280, 328, "nt")
     c = target.randn(300, 280)
     total = c.clone()
@@ -66,8 +68,8 @@ def test_random_configs_on_random_problems(anywhere, seed):
     dtype, layout = draw.choice([BF16, FP16, FP32]), draw.choice(["nn", "nt", "tn", "tt"])
     tile_k = draw.choice([step_bytes // dtype.itemsize, 16, 32])
     spread = draw.choice([one for one in SPREADS if can_run(consumers, one)])
-    if "join=cluster" in spread:  # its sums need the room of long steps
-        tile_k = step_bytes // dtype.itemsize
+    if "join=cluster" in spread and tile[0] * tile[1] > 128 * 128:  # its inbox would leave no room for stages
+        spread = SPREADS[3]
     target = anywhere.using(f"tile_m={tile[0]},tile_n={tile[1]},tile_k={tile_k},consumers={consumers},{spread}")
 
     unit = draw.choice([1, 8, 8])
@@ -82,6 +84,27 @@ def test_random_configs_on_random_problems(anywhere, seed):
         {"out_dtype": FP32},
     ]
     target.check(a, b, precision="tf32", **{key: x for one in options if draw.random() < 0.3 for key, x in one.items()})
+
+
+@pytest.mark.races
+@pytest.mark.parametrize(
+    ("settings", "shape", "bias_dtype"),
+    [
+        ("tile_m=128,tile_n=192,consumers=pingpong,cluster_m=2", (600, 600, 72), BF16),  # several tiles each
+        ("tile_m=112,tile_n=192,consumers=triple,cluster_m=2", (300, 408, 136), FP32),  # swapped, with an overlap
+        ("tile_m=128,tile_n=256,consumers=cooperative", (300, 520, 64), FP16),
+        ("tile_m=64,tile_n=80,consumers=single", (5, 72, 64), BF16),  # smaller than a tile
+    ],
+)
+def test_the_epilogue_in_registers(anywhere, settings, shape, bias_dtype):
+    target = anywhere.using(f"{settings},split_k=1,join=kernel")
+    (a, b), bias = target.factors(*shape, "nt"), target.randn(shape[1], dtype=bias_dtype)
+    (launch,) = plan_of(a, b, TEN_SMS, kernel=target.kernel, bias=bias, activation="gelu").launches
+    assert "Direct<" in launch.program.text
+    out = target.gemm(a.requires_grad_(), b, bias=bias, activation="gelu")
+    (saved,) = [x for x in out.grad_fn.saved_tensors if x is not None and x.shape == out.shape]
+    assert_product(out.detach(), a.detach(), b, bias=bias, activation="gelu")
+    assert_product(saved, a.detach(), b, bias=bias)
 
 
 @pytest.mark.parametrize("tiles", [3, 9, 12, 17, 19])

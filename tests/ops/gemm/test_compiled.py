@@ -60,7 +60,8 @@ def test_ordinary_calls_on_an_h100(shape, layout, dtype, options, launches):
         options["bias"] = META.randn(shape[1])
     if "c" in options:
         options |= {"c": META.randn(*shape[:2]), "beta": 1}
-    assert list(compile_call(*META.factors(*shape, layout, dtype), **options)) == [f"gemm_{x}" for x in launches]
+    names = compile_call(*META.factors(*shape, layout, dtype), **options)
+    assert [name for name in names if "clear" not in name] == [f"gemm_{x}" for x in launches]  # stream-K clears flags
 
 
 def test_batches_with_several_axes():

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.gemm.hopper.config import HopperConfig
+from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS, HopperConfig
 from warpsmith.ops.gemm.hopper.cost import Features, Table, estimate
+from warpsmith.ops.gemm.hopper.epilogue import suits_direct
 from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.ops.gemm.shared.config import count_tiles, raster
 from warpsmith.runtime.device import Device
@@ -19,21 +20,23 @@ from warpsmith.runtime.kernel import Settings
 TILES = (
     ("cooperative", 128, range(256, 47, -16), 128),
     ("cooperative", 256, range(192, 79, -16), 128),
+    ("triple", 192, range(192, 79, -16), 128),
     ("pingpong", 128, range(208, 95, -16), 128),
     ("pingpong", 64, (256, 128), 128),
     ("single", 64, range(144, 47, -16), 128),
-    ("single", 64, (64, 48, 32, 16, 8), 256),
+    ("single", 64, (96, 80, 64, 48, 32, 16, 8), 256),
     ("single", 128, (48, 32, 16, 8), 128),
 )
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _SPLITS = (
     ("kernel", 1),
+    *(("cluster", slices) for slices in (2, 3, 4, 8)),
     ("stream", 1),
-    *(("cluster", slices) for slices in (2, 3, 4, 6, 8)),
     *(("kernel", slices) for slices in (3, 5, 8, 11, 16, 22, 32)),  # beyond 32, the sum takes another trip to memory
 )
 _MOST_STAGES = 12
 _HEAVY_ACCUMULATORS = 192  # with more, a heavy epilogue would spill
+_STREAM_REGISTERS = 16  # and stream-K needs these besides
 _ONE_WAVE_BAND = 4  # one wave has nothing to keep in L2 for the next, and measures faster in narrow bands
 _WORTH_TUNING = 24
 
@@ -65,6 +68,7 @@ def features_of(problem: GemmProblem) -> Features:
             return math.gcd(matrix.row * itemsize, 128)
         return -math.gcd(matrix.col * itemsize, 128)
 
+    is_heavy = bool(problem.c or problem.activation) or not problem.out.tma_writes()
     m, n = (8 if size <= 8 else ceil_div(size, 16) * 16 for size in (problem.m, problem.n))
     return Features(
         problem.batch or 1,
@@ -75,7 +79,7 @@ def features_of(problem: GemmProblem) -> Features:
         problem.out.dtype.itemsize,
         pitch(problem.a),
         pitch(problem.b.transposed()),
-        not problem.out.tma_writes() or bool(problem.bias or problem.c or problem.activation),
+        is_heavy or (problem.bias is not None and not suits_direct(problem)),
     )
 
 
@@ -101,6 +105,7 @@ def tabulate(configs: Sequence[HopperConfig], itemsize: int) -> Table:
             cluster_k=one.cluster_k,
             slices=one.split_k // one.cluster_k,
             stream=one.join == "stream",
+            inbox_bytes=one.inbox_bytes,
         )
         for one in configs
     ]
@@ -113,7 +118,13 @@ def candidates(
 ) -> tuple[list[HopperConfig], Table]:
     """Every valid config, with the `fixed` settings forced on it. `transposed` says if A and B run across K."""
     settings = dict(fixed)
-    tiles = list(dict.fromkeys(_tiles(itemsize, device, settings)))
+    if settings.get("consumers", "single") not in ARRANGEMENTS:
+        raise ValueError(f"kernel 'hopper' cannot use {settings}: consumers must be one of {', '.join(ARRANGEMENTS)}")
+    tiles = list(dict.fromkeys(_tiles(itemsize, settings)))
+
+    def deepened(config: HopperConfig) -> HopperConfig:
+        stages = max(2, min(_MOST_STAGES, config.most_stages(itemsize, device)))
+        return config._replace(stages=settings.get("stages", stages))
 
     def refusal(config: HopperConfig) -> str | None:
         if transposed[not config.swapped] and config.mma_n % 16:
@@ -123,23 +134,22 @@ def candidates(
     def is_efficient(config: HopperConfig) -> bool:
         """A transposed operand comes in boxes as wide as the largest power of two in its side. Narrow ones are slow."""
         is_narrow = transposed[not config.swapped] and config.mma_n % 32
-        return not is_narrow and not (is_heavy and config.accumulators > _HEAVY_ACCUMULATORS)
+        spills = is_heavy and config.accumulators + _STREAM_REGISTERS * (config.join == "stream") > _HEAVY_ACCUMULATORS
+        return config.stages > 2 and not is_narrow and not spills
 
-    valid = [one for one in tiles if not refusal(one)]
-    spreads = (one for tile in list(filter(is_efficient, valid)) or valid for one in _spreads(tile, settings))
-    configs = [one for one in spreads if not refusal(one)]
-    if not configs:  # the first is the largest tile, and the likeliest to have been meant
-        raise ValueError(f"kernel 'hopper' cannot use {settings}: {refusal(tiles[0])}")
+    spreads = (deepened(one) for tile in tiles for one in _spreads(tile, settings))
+    valid = [one for one in spreads if not refusal(one)]
+    if not valid:  # the first is the largest tile, and the likeliest to have been meant
+        raise ValueError(f"kernel 'hopper' cannot use {settings}: {refusal(deepened(tiles[0]))}")
+    configs = list(filter(is_efficient, valid)) or valid
     return configs, tabulate(configs, itemsize)
 
 
-def _tiles(itemsize: int, device: Device, settings: Settings) -> Iterator[HopperConfig]:
+def _tiles(itemsize: int, settings: Settings) -> Iterator[HopperConfig]:
     for consumers, mma_m, sides, step_bytes in TILES:
         for mma_n in sides:
             for sizes in ((mma_m, mma_n), (mma_n, mma_m)):
-                config = HopperConfig(*sizes, step_bytes // itemsize, 2, consumers)._replace(**settings)
-                stages = max(2, min(_MOST_STAGES, config.most_stages(itemsize, device)))
-                yield config._replace(stages=settings.get("stages", stages))
+                yield HopperConfig(*sizes, step_bytes // itemsize, 2, consumers)._replace(**settings)
 
 
 def _spreads(tile: HopperConfig, settings: Settings) -> list[HopperConfig]:
@@ -149,6 +159,6 @@ def _spreads(tile: HopperConfig, settings: Settings) -> list[HopperConfig]:
         tile._replace(**{"cluster_m": along_m, "cluster_n": along_n, "join": join, "split_k": slices, **settings})
         for along_m, along_n in _CLUSTERS
         for join, slices in splits
-        if join != "kernel" or slices == 1 or along_m * along_n <= 2
+        if along_m * along_n <= (4 if (join, slices) in _SPLITS[:2] else 2)
     ]
     return list(dict.fromkeys(every))

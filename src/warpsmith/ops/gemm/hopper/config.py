@@ -8,7 +8,14 @@ from warpsmith.runtime.device import Device
 
 SUBTILE_BYTES = 8192
 MOST_CLUSTER_BLOCKS = 8
-_MOST_ACCUMULATORS = 208  # of a thread's 240 registers
+
+# For each arrangement of consumers: its warpgroups, the sides that it takes along wgmma's M, and a thread's most sums.
+ARRANGEMENTS = {
+    "single": (1, (64, 128), 208),
+    "cooperative": (2, (128, 256), 208),
+    "triple": (3, (192,), 112),
+    "pingpong": (2, (64, 128), 208),
+}
 
 
 class HopperConfig(NamedTuple):
@@ -16,7 +23,7 @@ class HopperConfig(NamedTuple):
     tile_n: int
     tile_k: int
     stages: int
-    consumers: str  # "single", "cooperative" or "pingpong": see kernel.cuh
+    consumers: str  # "single", "cooperative", "triple" or "pingpong": see kernel.cuh
     split_k: int = 1
     order: str = "m"
     band: int = 8
@@ -26,13 +33,12 @@ class HopperConfig(NamedTuple):
 
     @property
     def warpgroups(self) -> int:
-        return 1 if self.consumers == "single" else 2
+        return ARRANGEMENTS[self.consumers][0]
 
     @property
     def swapped(self) -> bool:
         """Swap-AB: whether B is wgmma's M operand, which suits any tile whose own M side wgmma cannot take."""
-        sides = (128, 256) if self.consumers == "cooperative" else (64, 128)
-        return self.tile_m not in sides
+        return self.tile_m not in ARRANGEMENTS[self.consumers][1]
 
     @property
     def mma_m(self) -> int:
@@ -47,7 +53,7 @@ class HopperConfig(NamedTuple):
     @property
     def rows(self) -> int:
         """The part of `mma_m` that one warpgroup holds."""
-        return self.mma_m // 2 if self.consumers == "cooperative" else self.mma_m
+        return self.mma_m if self.consumers == "pingpong" else self.mma_m // self.warpgroups
 
     @property
     def accumulators(self) -> int:
@@ -66,37 +72,41 @@ class HopperConfig(NamedTuple):
         """Each operand's tile starts on 1024 bytes, where the swizzle's pattern does."""
         return sum(ceil_div(side * self.tile_k * itemsize, 1024) * 1024 for side in (self.tile_m, self.tile_n))
 
+    @property
+    def inbox_bytes(self) -> int:
+        """Where a block receives the sums of the others, if a cluster splits K: see join.cuh."""
+        return ceil_div(self.warpgroups, self.cluster_k) * (self.cluster_k - 1) * self.rows * self.mma_n * 4
+
+    def spare_bytes(self, itemsize: int, device: Device) -> int:
+        """The shared memory that is left for staging subtiles."""
+        return device.shared_bytes - BARRIER_BYTES - self.inbox_bytes - self.stages * self.stage_bytes(itemsize)
+
     def most_stages(self, itemsize: int, device: Device) -> int:
         """Those that leave each warpgroup room to stage a subtile."""
-        return (device.shared_bytes - BARRIER_BYTES - self.warpgroups * SUBTILE_BYTES) // self.stage_bytes(itemsize)
+        spare = self.spare_bytes(itemsize, device) - self.warpgroups * SUBTILE_BYTES
+        return self.stages + spare // self.stage_bytes(itemsize)
 
     def refusal(self, itemsize: int, device: Device) -> str | None:
-        if self.consumers not in ("single", "cooperative", "pingpong"):
-            return "consumers must be single, cooperative or pingpong"
-        if self.rows not in (64, 128) or self.mma_m not in (64, 128, 256):
-            return "each warpgroup needs 64 or 128 rows or columns of the tile"
+        _, sides, most_accumulators = ARRANGEMENTS[self.consumers]
+        if self.mma_m not in sides:
+            return f"one side of a {self.consumers} tile must be {' or '.join(map(str, sides))}"
         if self.mma_n > 256 or self.mma_n % 8:
             return "a tile's side must be a multiple of 8, and at most 256"
-        if self.accumulators > _MOST_ACCUMULATORS:
+        if self.accumulators > most_accumulators:
             return "the accumulators do not fit in a warpgroup's registers"
         if self.tile_k not in (16, 32, 64, 128, 256):
             return "tile_k must be a power of two from 16 to 256"
         if not 2 <= self.stages <= 16:
             return "stages must be from 2 to 16"
-        if self.stages > self.most_stages(itemsize, device):
-            return f"the stages do not fit in the {device.shared_bytes} bytes of shared memory"
         if self.cluster_blocks > MOST_CLUSTER_BLOCKS:
             return f"a cluster has at most {MOST_CLUSTER_BLOCKS} blocks"
-        return self._join_refusal(itemsize)
-
-    def _join_refusal(self, itemsize: int) -> str | None:
         if self.join not in ("kernel", "cluster", "stream"):
             return "join must be kernel, cluster or stream"
         if self.join == "stream" and self.split_k > 1:
             return "stream-K chooses its own slices, so split_k must be 1"
         if self.cluster_k > 1 and self.consumers == "pingpong":
             return "a cluster that splits K has one tile, which two consumers cannot take in turn"
-        staged = self.mma_m // 64 * ceil_div(self.mma_n, 32) * SUBTILE_BYTES
-        if self.cluster_k > 1 and staged > self.stages * self.stage_bytes(itemsize):
-            return "a cluster that splits K needs stages enough to hold a tile's float32 sums"
+        if self.stages > self.most_stages(itemsize, device):
+            what = "the stages and the sums of a cluster's slices" if self.cluster_k > 1 else "the stages"
+            return f"{what} do not fit in the {device.shared_bytes} bytes of shared memory"
         return None

@@ -125,7 +125,8 @@ struct Matrix {
     const int thread = threadIdx.x % WARPGROUP;
     const auto [batch, top, left, _] = box.corner;
     if (row == 0) {
-      if (thread * LINE < box.cols) asm volatile("prefetch.global.L1 [%0];" ::"l"(address({batch, 0, left + thread * LINE})));
+      if (thread * LINE < box.cols)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(address({batch, 0, left + thread * LINE})));
       return;
     }
 #pragma unroll 1
@@ -188,12 +189,4 @@ struct Linear {
     out.store(at, Values<Out>::of([&](int i) { return activate<ACTIVATION>(sums[i]); }));
     if (SAVES) saved.store(at, Values<Out>::of([&](int i) { return saturate(sums[i]); }));
   }
-};
-
-template <typename Out>
-struct ByTma {
-  using Staged = Out;
-  static constexpr bool TMA = true;
-  struct alignas(64) { uint64_t opaque[16]; } map;
-  __device__ __forceinline__ void prefetch(Box) const {}
 };

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from warpsmith.ops.gemm.hopper.config import HopperConfig
 from warpsmith.ops.gemm.hopper.source import C_TYPES
 from warpsmith.ops.gemm.problem import BETA, BIAS, SAVED, Axis, C, GemmProblem, Matrix
-from warpsmith.runtime.arguments import ALIGNMENT, Int, Pointer, Scalar
+from warpsmith.runtime.arguments import ALIGNMENT, Int, Pointer, Scalar, TensorMap
 
 AXES = 3  # of a batch, which with a matrix's two are all that TMA has
 ABSENT = (0,)
+DIRECT_SIDE = 64  # of the subtiles that `Direct` stores
 
 
 class Epilogue(NamedTuple):
@@ -39,7 +41,7 @@ def matrix_type(matrix: Matrix | None) -> str:
 
 
 def linear_epilogue(problem: GemmProblem, slot: int) -> Epilogue:
-    """That of `gemm` itself, whose result goes to `slot`."""
+    """That of `gemm` itself, for any config. Its result goes to `slot`."""
     out, bias, c = problem.out, problem.bias, problem.c
     if not (bias or c or problem.activation):
         return Epilogue(f"Plain<{C_TYPES[out.dtype]}>", (matrix_argument(out, slot),), width_of(out))
@@ -52,3 +54,29 @@ def linear_epilogue(problem: GemmProblem, slot: int) -> Epilogue:
         Scalar(BETA if c else None),
     )
     return Epilogue(f"Linear<{', '.join(types)}, {str(problem.saves).lower()}>", members, width_of(out))
+
+
+def suits_direct(problem: GemmProblem) -> bool:
+    """Whether the epilogue of `direct.cuh` can finish the product, given a config that suits it too."""
+    out, bias = problem.out, problem.bias
+    is_simple = problem.batch == 1 and not problem.c and (bias is None or (bias.row_major and bias.aligned))
+    return is_simple and out.dtype.itemsize == 2 and out.tma_writes()
+
+
+def fastest_epilogue(problem: GemmProblem, config: HopperConfig, slot: int) -> Epilogue:
+    is_whole = config.split_k == 1 and config.join != "stream"
+    if not (is_whole and config.mma_n >= DIRECT_SIDE and suits_direct(problem)):
+        return linear_epilogue(problem, slot)
+    out, bias = problem.out, problem.bias
+    shape, strides, box = (out.rows, out.cols), (out.row or out.cols, 1), (DIRECT_SIDE, DIRECT_SIDE)
+
+    maps = [
+        TensorMap(one, out.dtype, shape, strides, box, False) for one in ([slot, SAVED] if problem.saves else [slot])
+    ]
+    members = (*maps, Pointer(BIAS, bias.dtype) if bias else Int(0, wide=True), out.cols)
+    types = [
+        C_TYPES[out.dtype],
+        C_TYPES[bias.dtype] if bias else "Absent",
+        f"Activation::{problem.activation or 'none'}",
+    ]
+    return Epilogue(f"Direct<{', '.join(types)}, {str(problem.saves).lower()}>", members, width_of(out), "direct.cuh")

@@ -2,10 +2,11 @@
 //
 // One block stays on each SM and walks its part of the work. The producer, `produce`, keeps a ring of shared-memory
 // stages full by TMA, and runs ahead into the next tile while this one is stored. Consumer warpgroups, `consume`, drain
-// the ring with asynchronous wgmma. There are three ways to arrange them:
+// the ring with asynchronous wgmma. There are four ways to arrange them:
 //
 // - single: one warpgroup, for small tiles.
 // - cooperative: two, each with half the rows of a large tile, which has the least traffic from L2.
+// - triple: three, with 64 rows each, for tiles that have a side of 192.
 // - pingpong: two that take tiles in turn, so one's whole epilogue runs while the other has the tensor cores.
 //
 // wgmma's M is always 64, while its N is any multiple of 8, so a tile can be cut to make a whole number of waves.
@@ -18,7 +19,8 @@
 using Epilogue = EPILOGUE;
 using Scaling = SCALING;
 
-constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : 2;
+constexpr bool PINGPONG = CONSUMERS == Consumers::pingpong;
+constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : CONSUMERS == Consumers::triple ? 3 : 2;
 constexpr int MMA_K = 32 / sizeof(Element);
 
 struct Arguments {
@@ -42,6 +44,9 @@ struct Shared {
   Barrier full[STAGES];   // completes when a stage's bytes have landed
   Barrier empty[STAGES];  // completes when every block that shares loads with this one has read its own stage
   Barrier turns[2];       // for pingpong: barrier i completes when consumer i may begin its next tile
+  Barrier joins[GROUPS];  // when a cluster splits K: completes when the other blocks' sums are in the inbox
+
+  __device__ __forceinline__ float4* inbox() { return reinterpret_cast<float4*>(this + 1); }
 };
 
 // A place in the ring. Each lap flips the barriers' phase.
@@ -129,9 +134,8 @@ __device__ __forceinline__ void multiply(const Unscaled&, auto& sums, Shared& sh
 }
 
 __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shared, int group) {
-  constexpr bool PINGPONG = CONSUMERS == Consumers::pingpong;
   const Schedule& schedule = arguments.schedule;
-  const int first_row = CONSUMERS == Consumers::cooperative ? group * 64 * PARTS : 0;
+  const int first_row = PINGPONG ? 0 : group * 64 * PARTS;
   const int lane = threadIdx.x % WARP, plane = blocks_sharing_loads();
   Cursor cursor;
   const auto release_previous = [&] {  // a lane for each block
@@ -160,12 +164,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     });
 
     // Epilogue.
-    const int top = work.m.start + first_row, left = work.n.start;
-    if constexpr (JOIN == Join::cluster) {
-      if (GROUPS > 1) asm volatile("bar.sync 3, %0;" ::"n"(GROUPS * WARPGROUP) : "memory");  // both have left the ring
-      auto* subtiles = reinterpret_cast<Subtile<float>*>(shared.stages) + group * PARTS * Subtile<float>::COUNT;
-      return join_cluster(sums, arguments.alpha, arguments.epilogue, box, top, left, subtiles);
-    }
+    if (JOIN == Join::cluster && !join_cluster(sums, group, shared.inbox(), shared.joins[group])) return;
     if constexpr (JOIN == Join::stream) {
       const int worker = __clusterIdx().x;
       if (work.first_step + work.steps < schedule.steps) {
@@ -175,9 +174,11 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
 #pragma unroll 1
       for (int other = work.first_worker; other < worker; ++other) arguments.workspace.add(sums, other);
     }
+    const int top = work.m.start + first_row, left = work.n.start;
     store_tile(sums, arguments.alpha, arguments.epilogue, box, top, left, shared.staging[group], group);
+    if (JOIN == Join::cluster) return;
   }
-  if (sizeof(Epilogue) == 128) tma_store_wait<0>();
+  tma_store_wait<0>();  // shared memory must outlive any stores that read it
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __grid_constant__ Arguments arguments) {
@@ -188,24 +189,27 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
   if (is_elected(0))
     for (Barrier& full : shared.full) full.init(1);
   if (is_elected(1))
-    for (Barrier& empty : shared.empty) empty.init(plane * (CONSUMERS == Consumers::cooperative ? 8 : 4));
+    for (Barrier& empty : shared.empty) empty.init(plane * 4 * (PINGPONG ? 1 : GROUPS));
   if (is_elected(2)) {
     arguments.m.prefetch_maps();
     arguments.n.prefetch_maps();
+  }
+  if (is_elected(3)) {
     for (Barrier& turn : shared.turns) turn.init(4);
+    for (Barrier& join : shared.joins) join.init(1);
   }
   // The barriers are ready in every block that this one will signal. Their own fence has released them.
   __syncthreads();
-  if (plane > 1) {
+  if (plane > 1 || JOIN == Join::cluster) {
     cluster_arrive_relaxed();
     cluster_wait();
   }
 
   if (group == GROUPS) {
-    if (GROUPS > 1) shrink_registers<24>();
+    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : 24>();
     if (is_elected(4 * GROUPS)) produce(arguments, shared);
   } else {
-    if (GROUPS > 1) grow_registers<240>();
+    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : 240>();
     consume(arguments, shared, group);
   }
 }

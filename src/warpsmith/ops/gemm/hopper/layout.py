@@ -8,8 +8,8 @@ import torch
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.gemm.hopper.choice import choose_config, promising_configs
 from warpsmith.ops.gemm.hopper.config import SUBTILE_BYTES, HopperConfig
-from warpsmith.ops.gemm.hopper.cost import resident_clusters
-from warpsmith.ops.gemm.hopper.epilogue import AXES, Epilogue, linear_epilogue
+from warpsmith.ops.gemm.hopper.cost import MOST_STREAM_SLICES, resident_clusters
+from warpsmith.ops.gemm.hopper.epilogue import AXES, Epilogue, fastest_epilogue, linear_epilogue
 from warpsmith.ops.gemm.hopper.operand import Pieces, pieces_of
 from warpsmith.ops.gemm.hopper.source import Constants, program
 from warpsmith.ops.gemm.problem import ALPHA, FP8, OUT, SLOTS, A, B, GemmProblem, Matrix
@@ -83,7 +83,7 @@ def add_linear(
     """Adds the matmul with the problem's own epilogue, and any second kernel of split-K."""
     slices = _slices(problem, config)
     if slices == 1 or config.join == "cluster":
-        add_hopper(plan, problem, config, a, b, linear_epilogue(problem, OUT), Scalar(ALPHA), scales)
+        add_hopper(plan, problem, config, a, b, fastest_epilogue(problem, config, OUT), Scalar(ALPHA), scales)
     else:
         product, slot = split_k.partial_sums(plan, problem, slices)
         add_hopper(plan, problem, config, a, b, linear_epilogue(product, slot), Scalar(ALPHA), scales)
@@ -120,7 +120,9 @@ def add_hopper(
     workers = int(resident_clusters(math.prod(cluster), plan.device))
     steps = ceil_div(problem.k, config.tile_k)
     tail = units % workers if join == "stream" else 0
-    share = ceil_div(steps, min(workers // tail, 4)) if 0 < 2 * tail <= workers else ceil_div(tail * steps, workers)
+    share = ceil_div(tail * steps, workers)
+    if 0 < 2 * tail <= workers:
+        share = ceil_div(steps, min(workers // tail, MOST_STREAM_SLICES))
     if not tail:
         workers = units if join == "cluster" else min(units, workers)
         join = "none" if join == "stream" else join
@@ -135,7 +137,7 @@ def add_hopper(
         for pieces, rows in ((m_pieces, config.mma_m), (n_pieces, config.mma_n))
     ]
     ring_bytes = config.stages * config.stage_bytes(problem.a.dtype.itemsize)
-    spare_subtiles = (plan.device.shared_bytes - BARRIER_BYTES - ring_bytes) // SUBTILE_BYTES
+    spare_subtiles = config.spare_bytes(problem.a.dtype.itemsize, plan.device) // SUBTILE_BYTES
     constants = Constants(
         m_dtype=m_operand[0].dtype,
         n_dtype=n_operand[0].dtype,
@@ -151,7 +153,7 @@ def add_hopper(
         parts=config.rows // 64,
         stages=config.stages,
         buffers=min(2, spare_subtiles // config.warpgroups),
-        threads=160 if config.warpgroups == 1 else 384,  # registers change hands only among whole warpgroups
+        threads=160 if config.warpgroups == 1 else 128 * (config.warpgroups + 1),  # only whole ones give up registers
         width=epilogue.width,
         partner=epilogue.partner,
         segments=len(n_pieces.segments),
@@ -164,13 +166,14 @@ def add_hopper(
         batched=batched,
     )
     scaling = tuple([one.members for one in scales]) if scales else (0,)
+    staging_bytes = config.warpgroups * constants.buffers * SUBTILE_BYTES
     launch = Launch(
         program(constants),
         (workers * cluster[0], *cluster[1:]),
         Struct((*operands, schedule, alpha, workspace, scaling, epilogue.members)),
         is_dependent=True,
         block=(constants.threads, 1, 1),
-        shared_bytes=ring_bytes + config.warpgroups * constants.buffers * SUBTILE_BYTES + BARRIER_BYTES,
+        shared_bytes=staging_bytes + ring_bytes + BARRIER_BYTES + config.inbox_bytes,
         cluster=cluster,
     )
     plan.launches.append(launch)
@@ -190,7 +193,8 @@ def _extent(operand: Matrix, side: int, width: int) -> tuple[int, int]:
 
 def _add_workspace(plan: Plan, config: HopperConfig, blocks: int) -> tuple[Pointer, Pointer]:
     """Stream-K's partial sums, and a zeroed flag for each warp of each block."""
-    flags = plan.allocate(4 * 8 * blocks)
-    add_clear(plan, flags, 8 * blocks)
+    warps = 4 * config.warpgroups * blocks
+    flags = plan.allocate(4 * warps)
+    add_clear(plan, flags, warps)
     partials = plan.allocate(4 * config.tile_m * config.tile_n * blocks)
     return Pointer(partials, torch.float32), Pointer(flags, torch.int32)

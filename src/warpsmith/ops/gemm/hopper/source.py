@@ -55,7 +55,7 @@ def program(constants: Constants) -> CudaProgram:
     lines = [
         "#include <warpsmith/wgmma.cuh>",
         "using namespace warpsmith;",
-        "enum class Consumers { single, cooperative, pingpong };",
+        "enum class Consumers { single, cooperative, triple, pingpong };",
         "enum class Join { none, kernel, cluster, stream };",
         f"using Element = {C_TYPES.get(constants.m_dtype, 'uint8_t')};",
         f"using Product = {'int' if constants.m_dtype == torch.int8 else 'float'};",

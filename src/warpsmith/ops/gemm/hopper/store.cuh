@@ -58,12 +58,13 @@ struct alignas(1024) Subtile {
   }
 
   // Writes the columns from `first` on, 32 bytes of each row at a time. Beyond the tile, it repeats the last.
-  __device__ __forceinline__ void write(const uint32_t (&words)[Fragments<T>::COUNT], int first) {
+  template <int WORDS>
+  __device__ __forceinline__ void write(const uint32_t (&words)[WORDS], int first) {
     const unsigned lane = threadIdx.x % WARP, top = threadIdx.x / WARP % 4 * 16;
 #pragma unroll
     for (int x = 0; x < SIDE; x += SIDE / 4) {
       uint32_t own[4];
-      for (int i = 0; i < 4; ++i) own[i] = words[at_most((first + x) * sizeof(T) / 8 + i, Fragments<T>::COUNT - 1)];
+      for (int i = 0; i < 4; ++i) own[i] = words[at_most((first + x) * sizeof(T) / 8 + i, WORDS - 1)];
       if constexpr (Float16<T>) {
         if (SWAP) stmatrix<true>(at(x + lane / 16 * 8 + lane % 8, top + (lane & 8)), own);
         else stmatrix(at(top + lane % 16, x + lane / 16 * 8), own);
@@ -141,21 +142,6 @@ __device__ __forceinline__ void store_tile(const Accumulators& sums, float alpha
                                            const Box& box, int top, int left, Subtile (&buffers)[BUFFERS], int group) {
   constexpr int COUNT = Subtile::COUNT, SIDE = Subtile::SIDE;
   const Fragments<typename Epilogue::Staged> fragments(sums, alpha);
-  if constexpr (requires { Epilogue::TMA; }) {
-#pragma unroll
-    for (int i = 0; i < PARTS * COUNT; ++i) {
-      Subtile& subtile = buffers[i % BUFFERS];
-      const int part = i / COUNT, from = at_most(i % COUNT * SIDE, MMA_N - Subtile::SIDE);
-      const bool leader = threadIdx.x % WARPGROUP == 0;
-      if (leader) { if (i == 0) tma_store_wait<0>(); else tma_store_wait<BUFFERS - 1>(); }
-      sync_warpgroup(group);
-      subtile.write(fragments.words[part], from);
-      fence_for_tma();
-      sync_warpgroup(group);
-      if (leader) asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               "cp.async.bulk.commit_group;" ::"l"(&epilogue.map), "r"(SWAP ? top + 64 * part : left + from), "r"(SWAP ? left + from : top + 64 * part), "r"(shared_address(&subtile)) : "memory");
-    }
-  } else
 #pragma unroll 1
   for (unsigned i = 0; i < PARTS * COUNT; ++i) {
     Subtile& subtile = buffers[i % BUFFERS];
