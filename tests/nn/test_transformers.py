@@ -332,23 +332,23 @@ def test_the_loss_takes_what_trainer_passes():
 
 
 @pytest.mark.parametrize("frozen_inputs", [False, True])
-def test_kept_slopes_give_the_gradients_that_recomputed_logits_do(device, monkeypatch, frozen_inputs):
+def test_the_loss_takes_three_products_at_any_size(device, monkeypatch, frozen_inputs):
     monkeypatch.setattr("warpsmith.ops.loss.chunked._step", lambda *_: 16)
-    x, weight = device.randn(1, 37, 24, requires_grad=not frozen_inputs), device.randn(43, 24, requires_grad=True)
+    x, weight = device.randn(1, 37, 16, requires_grad=not frozen_inputs), device.randn(43, 16, requires_grad=True)
     labels, inputs = torch.randint(43, (1, 37), device=device.place), [weight, x][: 2 - frozen_inputs]
 
     def gradients():
         found = loss._loss(Head(x, weight, None), labels, False)
-        is_kept = found.grad_fn.saved_tensors[-1] is not None
+        keeps = found.grad_fn.call[0].facts["keeps"]
         first, second = (torch.autograd.grad(0.3 * found, inputs, retain_graph=True) for _ in range(2))
         assert all(map(torch.equal, first, second))
-        return is_kept, dict(enumerate(first))
+        return keeps, dict(enumerate(first))
 
-    is_kept, found = gradients()
-    monkeypatch.setattr(loss, "_KEPT_DLOGITS", 37 * 43 - 1)
+    small, found = gradients()
+    monkeypatch.setattr("warpsmith.ops.loss.operators.BUDGET", 0)
     forget_plans()
-    is_still_kept, expected = gradients()
-    assert (is_kept, is_still_kept) == (True, False)
+    large, expected = gradients()
+    assert (small, large) == ("logits", "weight" if frozen_inputs else "both")
     assert_near(found, expected, 2**-7)
 
 

@@ -1,16 +1,173 @@
-"""The losses under float16's loss scaling, and with probabilities as the target."""
+"""The losses: what the linear one keeps, its Hopper kernel, float16's loss scaling, and probabilities as the target."""
 
 import math
+import random
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, assert_right
+from support import BF16, FP16, FP32, Target, assert_right
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import warpsmith as ws
+from warpsmith.lab.correctness.checker import compare
+from warpsmith.lab.timing.loss_step import extra_bytes, step_of
 from warpsmith.ops._spec.bounds import sum_error
-from warpsmith.ops.loss.api import linear_cross_entropy_request
+from warpsmith.ops.loss import operators, reference
+from warpsmith.ops.loss.api import linear_cross_entropy_request, what_to_keep
+from warpsmith.ops.loss.spec import LINEAR_CROSS_ENTROPY, LinearCase
 from warpsmith.runtime.call import solve
+from warpsmith.runtime.device import CPU, SMALL_H100
+from warpsmith.runtime.dispatch import emulating
+
+KERNELS = [
+    pytest.param(("cpu", "portable"), id="emulated-portable"),
+    pytest.param(("cpu", "hopper"), id="emulated-hopper", marks=pytest.mark.slow),
+    *(pytest.param(("cuda", name), id=f"gpu-{name}", marks=pytest.mark.gpu) for name in ("portable", "hopper")),
+]
+
+
+@pytest.fixture(params=KERNELS)
+def each_kernel(request):
+    place, kernel = request.param
+    torch.manual_seed(0)
+    if place == "cpu":
+        with emulating(SMALL_H100 if kernel == "hopper" else CPU):
+            yield Target(place, kernel)
+    elif kernel == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    else:
+        yield Target(place, kernel)
+
+
+def step(kernel, keeps, x, weight, target, bias=None, reduction="mean", scale=1.0, softcap=None, grad=3.0):
+    """The request, the loss, its incoming gradient, and the gradients of x, the weight and the bias."""
+    wants = (keeps != "weight", keeps != "x", keeps != "x")
+    inputs = [
+        one if one is None else one.detach().requires_grad_(wanted)
+        for one, wanted in zip((x, weight, bias), wants, strict=True)
+    ]
+    request = linear_cross_entropy_request(*inputs[:2], target, -100, reduction, 0.0, scale, softcap, inputs[2])
+    loss = solve(lambda: request.but(keeps=keeps), kernel, ())
+    grad = grad * (torch.randn_like(loss) if loss.dim() else torch.ones_like(loss))
+    loss.backward(grad)
+    return request, loss.detach(), grad, [one if one is None else one.grad for one in inputs]
+
+
+def assert_step(*arguments, **options):
+    """Holds the loss and the gradients to the specs' bounds."""
+    request, loss, grad, found = step(*arguments, **options)
+    assert compare(loss, reference.loss(request)).fault is None
+    saved, modes = reference.saved(request)[0].float(), request.modes
+    backward = operators.linear_cross_entropy_backward.request(
+        *(grad, *request.tensors.values(), saved.view(*request.tensors["target"].shape, 4)),
+        *(saved[:, 3].sum() if modes["reduction"] == "mean" else None, *[None] * len(operators.KEPT)),
+        *(*request.scalars.values(), False, modes["caps"], -100, modes["reduction"]),
+        *(one is not None for one in found),
+    )
+    found[0] = None if found[0] is None else found[0].flatten(0, -2)
+    for piece in reference.linear_gradients(backward):
+        assert compare(found[piece.output], [piece]).fault is None, piece.output
+
+
+def head(device, tokens, classes, hidden, dtype=BF16):
+    case = LinearCase(tokens, classes, hidden, {BF16: "bf16", FP16: "fp16"}[dtype])
+    return LINEAR_CROSS_ENTROPY.make(case, torch.device(device.place)).args
+
+
+@pytest.mark.races
+@pytest.mark.parametrize("keeps", [None, "logits", "x", "weight", "both"])
+def test_each_thing_that_the_forward_pass_can_keep(each_kernel, monkeypatch, keeps):
+    monkeypatch.setattr("warpsmith.ops.loss.chunked._step", lambda logits, _: 16 if logits <= 2**27 else 32)
+    x, weight, target = head(each_kernel, 70, 203, 24)
+    reduction = "none" if keeps in (None, "x") else "mean"
+    assert_step(
+        each_kernel.kernel, keeps, x.view(2, 35, 24), weight, target.view(2, 35), weight[:, 0] * 9, reduction, -0.7
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_logits_far_from_the_labels(each_kernel, dtype):
+    """Rows of every spread up to thousands, so that only some tiles can take the label's logit as their shift."""
+    x, weight, target = head(each_kernel, 40, 400, 24, dtype)
+    x *= torch.logspace(0, 3, 40, device=x.device, dtype=dtype)[:, None]
+    target[::3] = (x.float() @ weight.float().T).argmax(1)[::3]
+    assert_step(each_kernel.kernel, "both", x, weight, target)
+
+
+def test_classes_that_a_bias_rules_out(each_kernel):
+    x, weight, target = head(each_kernel, 9, 600, 24)
+    bias = torch.full_like(weight[:, 0], -math.inf)
+    bias[400:], target = -300, target.where(target < 0, 400 + target % 200)
+    _, loss, _, (x_grad, weight_grad, bias_grad) = step(each_kernel.kernel, "both", x, weight, target, bias)
+    _, expected, _, wanted = step(
+        each_kernel.kernel, "both", x, weight[400:], target.where(target < 0, target - 400), bias[400:]
+    )
+    torch.testing.assert_close(
+        (loss, x_grad, weight_grad[400:], bias_grad[400:]), (expected, *wanted), rtol=0.02, atol=0.01
+    )
+    assert not weight_grad[:400].any()
+
+
+@pytest.mark.parametrize("keeps", ["logits", "both"])
+def test_no_labels_and_a_label_out_of_range(each_kernel, keeps):
+    x, weight, target = head(each_kernel, 9, 21, 24)
+    _, loss, _, gradients = step(each_kernel.kernel, keeps, x, weight, torch.full_like(target, -100))
+    assert loss.isnan()
+    assert not any(one.any() for one in gradients[:2])
+    target[2] = 21
+    _, loss, _, (x_grad, *_) = step(each_kernel.kernel, keeps, x, weight, target)
+    assert loss.isnan()
+    assert x_grad.isnan().any(1).nonzero().tolist() == [[2]]
+
+
+@pytest.mark.parametrize("keeps", ["logits", "both"])
+def test_no_tokens(device, keeps):
+    _, loss, _, (x_grad, weight_grad, _) = step(None, keeps, *head(device, 0, 21, 8), reduction="sum")
+    assert (loss.item(), x_grad.shape, weight_grad.any().item()) == (0, (0, 8), False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_heads(each_kernel, seed):
+    draw = random.Random(seed)
+    most = (150, 500, 80) if each_kernel.place == "cpu" else (3000, 40000, 600)
+    dtype = (BF16, FP16)[seed % 2]
+    x, weight, target = head(each_kernel, *(draw.randint(1, size) for size in most), dtype)
+    softcap = draw.uniform(1, 30) if seed else None
+    keeps = "logits" if seed == 2 else "both"
+    assert_step(each_kernel.kernel, keeps, 4 * x, weight.T.contiguous().T, target, softcap=softcap, grad=64.0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "reduction", "keeps", "at_any_size"),
+    [
+        ((8192, 128256, 2048), BF16, "mean", "logits", "logits"),
+        ((8192, 128256, 2048), FP16, "mean", "both", "both"),
+        ((2**20, 128256, 2048), BF16, "sum", "both", "both"),
+        ((2**20, 128256, 8192), BF16, "sum", None, "both"),
+        ((12288, 128256, 8192), BF16, "sum", None, "logits"),
+        ((8192, 128256, 2048), BF16, "none", None, None),
+    ],
+)
+def test_what_is_kept_fits_the_budget(shape, dtype, reduction, keeps, at_any_size):
+    x, weight, target = head(Target("meta"), *shape, dtype)
+    request = linear_cross_entropy_request(x.requires_grad_(), weight.requires_grad_(), target, -100, reduction, 0.0)
+    assert (request.modes["keeps"], what_to_keep(request, any_size=True)) == (keeps, at_any_size)
+
+
+@pytest.mark.parametrize("keeps", ["logits", "both"])
+def test_the_flops_are_those_of_three_products(device, keeps):
+    with FlopCounterMode(display=False) as counter:
+        step(None, keeps, *head(device, 9, 21, 8))
+    assert counter.get_total_flops() == 3 * 2 * 9 * 21 * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+@pytest.mark.parametrize("tokens", [8192, 20000])
+def test_a_step_takes_at_most_2_gib(tokens):
+    call = LINEAR_CROSS_ENTROPY.make(LinearCase(tokens, 128256, 2048), torch.device("cuda"))
+    assert extra_bytes(step_of(call)) <= 2**31
 
 
 def confident_head(device, hidden_value=1.0):
@@ -20,19 +177,11 @@ def confident_head(device, hidden_value=1.0):
     return x.to(device.place), weight.to(device.place), torch.zeros(2, dtype=torch.int64, device=device.place)
 
 
-def keeping_grad(kept_grad_of):
-    def loss(x, weight, target):
-        request = linear_cross_entropy_request(x, weight, target, -100, "sum", 0.0)
-        return solve(lambda: request.but(kept_grad_of=kept_grad_of), None, ())
-
-    return loss
-
-
-@pytest.mark.parametrize("kept_grad_of", [None, "x", "logits"])
-def test_loss_scaling_saves_small_probabilities(device, kept_grad_of):
-    x, weight, target = confident_head(device, hidden_value=4.0)
-    leaves = [x.requires_grad_()] if kept_grad_of == "x" else [x.requires_grad_(), weight.requires_grad_()]
-    ours = torch.autograd.grad(keeping_grad(kept_grad_of)(x, weight, target) * 32768, leaves)
+@pytest.mark.parametrize("keeps", [None, "x", "both"])
+def test_loss_scaling_saves_small_probabilities(each_kernel, keeps):
+    x, weight, target = confident_head(each_kernel, hidden_value=4.0)
+    leaves = [x.requires_grad_()] if keeps == "x" else [x.requires_grad_(), weight.requires_grad_()]
+    ours = step(each_kernel.kernel, keeps, x, weight, target, reduction="sum", grad=32768)[-1][: len(leaves)]
     exact = functional.cross_entropy(x.double() @ weight.double().T, target, reduction="sum")
     assert ours[0][0, 1].item() == pytest.approx(0.656, rel=0.01)
     for found, wanted in zip(ours, torch.autograd.grad(exact * 32768, leaves), strict=True):

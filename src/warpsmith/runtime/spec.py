@@ -72,7 +72,8 @@ class Suite(Generic[Case]):
     courses: tuple[str, ...] = ()  # their lessons run too
     # "call" is the host's time for one call, repeated. "new-shape" is that for each case in turn, once.
     # "training" is that for a forward and a backward pass, of each case as it is and in float32 under autocast.
-    timing: Literal["device", "call", "new-shape", "training"] = "device"
+    # "step" is the GPU's time for a forward and a backward pass of a loss, beside its `as_layer` under `torch.compile`.
+    timing: Literal["device", "call", "new-shape", "training", "step"] = "device"
     beside: tuple[str, ...] = ()  # more peers, each timed in a contest of its own
 
 

@@ -63,7 +63,7 @@ class Record:
     warm_cache: bool = False
     suspect: str | None = None  # why its time is too good to be true
     tuning: str | None = None  # from `tune`: "trial", "heuristic" or "winner"
-    peak_bytes: int | None = None  # of a model's step: the most that PyTorch had allocated on the GPU
+    peak_bytes: int | None = None  # the most on the GPU in a model's step; in a loss's, beyond inputs and gradients
     first_step_s: float | None = None  # of an eager model, with the compiling of its kernels
     graph_breaks: int | None = None  # of a compiled model
 

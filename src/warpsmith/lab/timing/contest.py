@@ -14,7 +14,7 @@ from warpsmith.lab.correctness.checker import CachedReference, check
 from warpsmith.lab.correctness.trial import compile_fault, reason_of
 from warpsmith.lab.results.records import Record
 from warpsmith.lab.selection import Progress
-from warpsmith.lab.timing import roofline, timer, turns
+from warpsmith.lab.timing import loss_step, roofline, timer, turns
 from warpsmith.lab.timing.jobs import COPY, Job
 from warpsmith.runtime import registry
 from warpsmith.runtime.binary import CompileError
@@ -40,7 +40,15 @@ def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress |
     # A reference and its bounds take up to eight times the problem's bytes, and often longer than the timing.
     is_shared = spec.shares_reference(calls[0]) and len(calls) == 1 and cost.bytes <= torch.cuda.mem_get_info()[0] // 32
     reference = functools.cache(lambda: list(spec.expected(calls[0]))) if is_shared else None
-    records = {kernel: checked(job, calls[0], kernel, reference) for kernel in kernels}
+    gradients = loss_step.Gradients(job, device.place) if job.timing == "step" else None
+
+    def judged(call: Call, kernel: str | None) -> Record:
+        record = checked(job, call, kernel, reference)
+        if gradients:
+            gradients.check(call.using(kernel), record)
+        return record
+
+    records = {kernel: judged(calls[0], kernel) for kernel in kernels}
     # A peer is timed even if it is less accurate than we allow ourselves to be.
     timed = [
         kernel for kernel, record in records.items() if record.passed or (kernel == job.peer and record.passed is False)
@@ -53,20 +61,26 @@ def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress |
         layer, function = spec.as_layer(calls[0])
         work = {kernel: [training_step(layer.using(kernel), job.autocast)] for kernel in timed}
         work[job.peer] = [training_step(layer._replace(function=function), job.autocast)]
+    elif job.timing == "step":
+        work = {kernel: [loss_step.step_of(calls[0].using(kernel))] for kernel in timed}
+        work[job.peer] = [loss_step.peer_step(job, calls[0])]
+        work[job.peer][0]()  # it compiles before its turn
     elif job.timing != "device":
         work[job.peer] = [spec.native(call) for call in calls]
     first = {name: queue[0] for name, queue in work.items()}
     with turns.alone():
-        if job.timing == "device":
+        if job.timing in ("device", "step"):
             timings = timer.time_on_gpu(first, device.place, method)
         elif job.timing in ("call", "training"):
             timings = timer.time_on_host(first, method)
         else:
             timings = timer.time_first_calls(work)
 
-    records |= {kernel: checked(job, calls[-1], kernel, reference) for kernel in timed}
+    records |= {kernel: judged(calls[-1], kernel) for kernel in timed}
     for kernel, record in records.items():
         record.warm_cache = method.warm_cache
+        if gradients and kernel in first:
+            record.peak_bytes = loss_step.extra_bytes(first[kernel])
         if kernel in timings and (record.passed or kernel == job.peer):
             done = None if job.timing != "device" else cost._replace(flops=0) if kernel == COPY else cost
             add_timing(record, timings[kernel], done, device, timings.get(job.peer))

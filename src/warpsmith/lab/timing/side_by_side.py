@@ -12,7 +12,7 @@ from typing import Any
 
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.results.records import Record
-from warpsmith.lab.timing import timer, turns
+from warpsmith.lab.timing import loss_step, timer, turns
 from warpsmith.lab.timing.contest import run_job
 from warpsmith.lab.timing.jobs import COPY, Job
 from warpsmith.lab.timing.models.contest import ModelJob, run_model_job
@@ -42,9 +42,10 @@ def _compile(job: Job, device: Device) -> None:
     for kernel in job.kernels:
         with contextlib.suppress(RuntimeError, ValueError):
             compile_call(job.spec, case, kernel, device)
-    if job.timing == "device" and job.peer != COPY:
+    if job.timing in ("device", "step") and job.peer != COPY:
         with contextlib.suppress(RuntimeError, ValueError), turns.share(1 / 4), turns.share_between_compiles(1 / 4):
-            job.spec.make(case, device.place).using(job.peer).run()
+            call = job.spec.make(case, device.place)
+            (loss_step.peer_step(job, call) if job.timing == "step" else call.using(job.peer).run)()
 
 
 def run_side_by_side(

@@ -27,13 +27,12 @@ from warpsmith.nn.findings import computes_in_16_bits
 from warpsmith.nn.hf.logits import Head, LazyLogits, head_of, lazy_logits, through_logits
 from warpsmith.nn.patches import Mixin, StandIn, is_plain_linear, is_unwatched
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request, with_bias_column
+from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request, what_to_keep
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.op import Request
-from warpsmith.runtime.torch_state import is_eager, needs_gradient
+from warpsmith.runtime.torch_state import is_eager
 
 _ROWS = 256
-_KEPT_DLOGITS = 2**30  # up to 2 GiB is spent on the gradient of the logits, to spare computing them twice
 
 
 class CausalLoss(Mixin):
@@ -199,8 +198,9 @@ def _loss(
     if isinstance(logits, Head):
         if is_padded:  # Transformers has waited for the GPU already, to read the padding
             x, target = _without_ignored(x, target, ignore_index)
-        x, weight = with_bias_column(x, logits.weight, logits.bias)
-        loss = solve(_fused_request, None, (x, weight, target), (*options, logits.scale, logits.softcap))
+        loss = solve(
+            _fused_request, None, (x, logits.weight, target, logits.bias), (*options, logits.scale, logits.softcap)
+        )
     else:
         loss = solve(_request, None, (x, target), options)
     if num_items_in_batch is None:
@@ -228,9 +228,7 @@ def _request(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) 
     )
 
 
-def _fused_request(x: Tensor, weight: Tensor, target: Tensor, ignore_index: int, reduction: str, *head: Any) -> Request:
-    request = linear_cross_entropy_request(x, weight, target, ignore_index, reduction, 0.0, *head)
-    # bf16 alone has the range to take each token's scale on x.
-    if needs_gradient([weight]) and request.first.dtype == torch.bfloat16 and len(x) * len(weight) <= _KEPT_DLOGITS:
-        request = request.but(kept_grad_of="logits")
-    return request.but(dtype=torch.float32)
+def _fused_request(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any) -> Request:
+    ignore_index, reduction, scale, softcap = options
+    request = linear_cross_entropy_request(x, weight, target, ignore_index, reduction, 0.0, scale, softcap, bias)
+    return request.but(dtype=torch.float32, keeps=what_to_keep(request, any_size=True))

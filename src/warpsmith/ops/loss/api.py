@@ -5,7 +5,6 @@ import numbers
 from typing import Any, Literal
 
 import torch
-from torch.nn import functional
 
 from warpsmith.ops.arguments import check_devices, check_real
 from warpsmith.ops.loss import operators
@@ -62,15 +61,13 @@ def linear_cross_entropy(
         ignore_index: As for `cross_entropy`.
         reduction: As for `cross_entropy`.
         label_smoothing: As for `cross_entropy`.
-        bias: Shape (V,). It is added to the logits, at the cost of a copy of the weight.
+        bias: Shape (V,). It is added to the logits.
         scale: The logits are then multiplied by it, as by one over a temperature.
         softcap: Each logit then becomes `softcap * tanh(logit / softcap)`.
         kernel: As for `gemm`.
     """
     options = (ignore_index, reduction, label_smoothing, scale, softcap)
-    if bias is None:
-        return solve(linear_cross_entropy_request, kernel, (x, weight, target), options)
-    return solve(_request_with_bias, kernel, (x, weight, target, bias), options)
+    return solve(_arrays_first, kernel, (x, weight, target, bias), options)
 
 
 def cross_entropy_request(
@@ -120,8 +117,10 @@ def linear_cross_entropy_request(
     softcap: float | None = None,
     bias: Any = None,
 ) -> Request:
-    x, weight, target = autocast(to_tensors(("x", "weight", "target"), (x, weight, target), required=3))
-    check_devices({"x": x, "weight": weight, "target": target})
+    x, weight, target, bias = autocast(
+        to_tensors(("x", "weight", "target", "bias"), (x, weight, target, bias), required=3)
+    )
+    check_devices({"x": x, "weight": weight, "target": target, "bias": bias})
     if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1] or weight.shape[0] == 0:
         shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
         raise ValueError(f"x of shape (..., H) needs a weight of shape (V, H) with at least one class, got {shapes}")
@@ -132,27 +131,33 @@ def linear_cross_entropy_request(
     scale = check_real("scale", scale)
     if softcap is not None and not 0 < check_real("softcap", softcap) < math.inf:
         raise ValueError(f"softcap must be positive and finite, got {softcap}")
-    if bias is not None:
-        (bias,) = to_tensors(("bias",), (bias,))
-        check_devices({"x": x, "bias": bias})
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(f"bias must have shape ({len(weight)},), one for each class, got {tuple(bias.shape)}")
-        x, weight = with_bias_column(x, weight, bias)
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape ({len(weight)},), one for each class, got {tuple(bias.shape)}")
     leading = (smoothing, scale, float(softcap or 0), smooths, softcap is not None)
-    is_frozen = needs_gradient([x]) and not needs_gradient([weight])
-    return operators.linear_cross_entropy.request(x, weight, target, *leading, *options, "x" if is_frozen else None)
+    request = operators.linear_cross_entropy.request(x, weight, target, bias, *leading, *options, None)
+    return request.but(keeps=what_to_keep(request))
 
 
-def _request_with_bias(x: Any, weight: Any, target: Any, bias: Any, *options: Any) -> Request:
+def what_to_keep(request: Request, any_size: bool = False) -> str | None:
+    """The op's `keeps`. With `any_size` it takes three products even if the least that they need is over the budget."""
+    x, weight, bias = (request.tensors[name] for name in ("x", "weight", "bias"))
+    wants_x = needs_gradient([x])
+    if not needs_gradient([weight, bias]):
+        return "x" if wants_x else None
+    if request.modes["reduction"] == "none":
+        return None
+    logits_bytes = math.prod(x.shape[:-1]) * weight.shape[0] * x.dtype.itemsize
+    sums_bytes = 4 * weight.numel()
+    budget = max(operators.BUDGET, sums_bytes) if any_size else operators.BUDGET
+    if x.dtype != torch.float16 and logits_bytes <= budget:  # float16 lacks the range to take the loss's scale on x
+        return "logits"
+    if sums_bytes <= budget:
+        return "both" if wants_x else "weight"
+    return None
+
+
+def _arrays_first(x: Any, weight: Any, target: Any, bias: Any, *options: Any) -> Request:
     return linear_cross_entropy_request(x, weight, target, *options, bias)  # type: ignore[call-arg]
-
-
-def with_bias_column(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A bias is the weight of a channel that is always 1. More channels of zeros keep the rows aligned."""
-    if bias is None:
-        return x, weight
-    columns = functional.pad(bias.to(weight.dtype)[:, None], (0, operators.VECTOR - 1))
-    return functional.pad(x, (0, operators.VECTOR), value=1.0), torch.cat((weight, columns), 1)
 
 
 def _check_labels(target: torch.Tensor, shape: tuple[int, ...]) -> None:

@@ -144,6 +144,19 @@ def logits_grad(
 
 
 @triton.jit
+def scale_rows(x: Tensor, factor: Tensor) -> tl.tuple:
+    return (x * factor,)
+
+
+@triton.jit
+def scale_kept(
+    kept: Tensor, factor: Tensor, grad: Tensor, count: Tensor, scale: Tensor, UNIT: tl.constexpr
+) -> tl.tuple:
+    """An ignored token has no gradient, whatever comes in for it. Nor has a mean over no tokens."""
+    return (tl.where((factor != 0) & (count != 0), kept * factor * (grad / count * (scale / UNIT)), 0.0),)
+
+
+@triton.jit
 def soft_label(weight: Tensor, probability: Tensor, options: Options) -> Tensor:
     if options.smoothing is not False:
         probability = (1.0 - options.smoothing) * probability + options.smoothing / options.classes

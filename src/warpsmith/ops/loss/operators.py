@@ -1,9 +1,16 @@
 """The losses and their backward passes.
 
 A forward pass leaves `saved`, a few float32 for each row of logits, and for a mean the `count` that it divided by.
-`linear_cross_entropy` may also leave `kept_grad`, the gradient of each token's own loss, so that the backward pass
-need not compute the logits again. `kept_grad_of` says which: that of "x" is small, and serves if the weight is frozen.
-That of the "logits" serves always, and is as large as they are.
+
+`linear_cross_entropy` takes three products if its forward pass makes `dlogits` while it has the logits, and four if
+its backward pass must compute them again. Row i of `dlogits`, times `row_factors[i] / dlogits_unit`, is the gradient
+of token i's own loss. `keeps` says what the forward pass does with them:
+
+- "logits": they stay whole as `kept_logits`, and the backward pass has two products.
+- "x", "weight" or "both": it multiplies them, a chunk at a time, into float32 sums that the backward pass only scales.
+  `kept_x` still lacks its row factors. `kept_weight` is a sum over tokens, which must share one incoming gradient.
+
+A bias is treated as a second weight, of a channel that is always 1.
 """
 
 from typing import Any
@@ -13,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.gemm.operators import gradient_product
+from warpsmith.ops.choosing import prefer_hopper
 from warpsmith.ops.rows.operators import log_softmax
 from warpsmith.runtime.arguments import WIDE
 from warpsmith.runtime.autograd import Saved
@@ -21,7 +28,9 @@ from warpsmith.runtime.library import op
 from warpsmith.runtime.op import Request, Results, floats_only, like
 from warpsmith.runtime.replay import gradients_of
 
-VECTOR = 8  # elements, to which rows of logits are padded for the GEMMs
+BUDGET = 2**31  # bytes that may be spent to spare the fourth product
+VECTOR = 8  # elements in 16 bytes of `dlogits`
+KEPT = ("row_factors", "kept_logits", "kept_x", "kept_weight", "kept_bias")
 SAVED = ("loss", "largest", "pull", "own")  # see `formulas.finish_row`
 
 
@@ -34,8 +43,13 @@ def rows_shape(logits: Tensor) -> tuple[int, ...]:
     return (*logits.shape[:dim], *logits.shape[dim + 1 :])
 
 
-def kept_grad_scale(dtype: torch.dtype) -> int:
-    """What `kept_grad` is multiplied by. It lies within 1 of zero, and float16 would lose every probability below
+def dlogits_pitch(classes: int) -> int:
+    """Rows start on a cache line, which TMA reads fastest."""
+    return 64 * ceil_div(classes, 64)
+
+
+def dlogits_unit(dtype: torch.dtype) -> int:
+    """What `dlogits` are multiplied by. They lie within 1 of zero, and float16 would lose every probability below
     3e-8, before the backward pass brings the factor by which its user scales the loss for that very reason.
     """
     return 2**15 if dtype == torch.float16 else 1
@@ -57,19 +71,38 @@ def _allocate(x: Tensor, target: Tensor, reduction: str, dtype: torch.dtype | No
     )
 
 
-def _allocate_with_kept_grad(
-    x: Tensor, weight: Tensor, target: Tensor, kept_grad_of: str | None, **modes: Any
+def _kept(keeps: str | None, has_bias: bool) -> tuple[bool, ...]:
+    """Which of KEPT exist."""
+    of_weight = keeps in ("weight", "both")
+    return keeps is not None, keeps == "logits", keeps in ("x", "both"), of_weight, of_weight and has_bias
+
+
+def _allocate_with_kept(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, keeps: str | None, **modes: Any
 ) -> Results:
-    kept_grad = None
-    if kept_grad_of == "x":
-        kept_grad = x.new_empty(x.shape, dtype=torch.float32)
-    elif kept_grad_of == "logits":
-        kept_grad = x.new_empty((target.numel(), VECTOR * ceil_div(weight.shape[0], VECTOR)))
-    return *_allocate(x, target, **modes), kept_grad
+    tokens, (classes, hidden) = target.numel(), weight.shape
+    shapes = [(tokens,), (tokens, dlogits_pitch(classes)), (tokens, hidden), (classes, hidden), (classes, 1)]
+    kept = [
+        x.new_empty(shape, dtype=x.dtype if name == "kept_logits" else torch.float32) if exists else None
+        for name, shape, exists in zip(KEPT, shapes, _kept(keeps, bias is not None), strict=True)
+    ]
+    return *_allocate(x, target, **modes), *kept
 
 
-def _allocate_wanted(x: Tensor, weight: Tensor, wants_x: bool, wants_weight: bool, **_: Any) -> Results:
-    return x.new_empty(x.shape) if wants_x else None, weight.new_empty(weight.shape) if wants_weight else None
+def _forward_flops(target: Tensor, weight: Tensor, keeps: str | None, **_: Any) -> int:
+    products = 1 + (keeps in ("x", "both")) + (keeps in ("weight", "both"))
+    return 2 * products * target.numel() * weight.numel()
+
+
+def _backward_flops(target: Tensor, weight: Tensor, wants_x: bool, wants_weight: bool, **others: Any) -> int:
+    """The logits that are computed again do not count."""
+    products = (wants_x and others["kept_x"] is None) + (wants_weight and others["kept_weight"] is None)
+    return 2 * products * target.numel() * weight.numel()
+
+
+def _allocate_wanted(**arguments: Any) -> Results:
+    inputs = [arguments[name] if arguments[f"wants_{name}"] else None for name in ("x", "weight", "bias")]
+    return tuple(None if one is None else one.new_empty(one.shape) for one in inputs)
 
 
 def _refusal(request: Request) -> str | None:
@@ -106,27 +139,6 @@ def _probabilities_gradient(saved: Saved, grad: Tensor) -> Tensor:
 def _row_scale(saved: Saved, grad: Tensor) -> Tensor:
     """The gradient of each row's own loss."""
     return grad.float() / saved.count if saved.reduction == "mean" else grad.float()
-
-
-def _from_kept_grad(saved: Saved, grad: Tensor) -> Results:
-    """Each token's scale goes on x or its gradient, which are far smaller than the logits' gradient."""
-    x, (classes, hidden) = saved.x, saved.weight.shape
-    scale = torch.where(saved.target != saved.ignore_index, _row_scale(saved, grad) / kept_grad_scale(x.dtype), 0)[
-        ..., None
-    ]
-    scale = scale * saved.scale
-    if saved.kept_grad_of == "x":
-        return ((saved.kept_grad * scale).to(x.dtype),)
-    kept_grad, x_grad = saved.kept_grad[:, :classes], None
-    if "x" in saved.needs:
-        x_grad = gradient_product(kept_grad, saved.weight, 1.0, torch.float32).view(x.shape).mul_(scale).to(x.dtype)
-    if x.dtype != torch.float16 or not len(kept_grad):
-        return x_grad, gradient_product(
-            kept_grad.T, (x * scale).to(x.dtype).reshape(len(kept_grad), hidden), 1.0, x.dtype
-        )
-    largest = scale.abs().amax().clamp(min=torch.finfo(torch.float32).tiny)  # which would take x out of float16's range
-    scaled = (x * (scale / largest)).to(x.dtype).reshape(len(kept_grad), hidden)
-    return x_grad, gradient_product(kept_grad.T, scaled, 1.0, torch.float32).mul_(largest).to(x.dtype)
 
 
 @op(
@@ -177,18 +189,20 @@ def cross_entropy_backward(
 
 
 @op(
-    kernels={"portable": ".chunked:Chunked"},
-    allocate=_allocate_with_kept_grad,
-    hidden=("saved", "count", "kept_grad"),
-    untuned=("kept_grad_of", "caps"),  # the best chunk is the same with or without gradients and a soft cap
+    kernels={"portable": ".chunked:Chunked", "hopper": ".hopper:Hopper"},
+    choose=prefer_hopper,
+    allocate=_allocate_with_kept,
+    hidden=("saved", "count", *KEPT),
+    untuned=("keeps", "caps", "bias"),  # the best config is the same with or without these
     refusal=_refusal,
-    saves=("x", "weight", "target", "saved", "count", "kept_grad"),
-    flops=lambda target, weight, kept_grad_of, **_: (4 if kept_grad_of == "x" else 2) * target.numel() * weight.numel(),
+    saves=("x", "weight", "target", "bias", "saved", "count", *KEPT),
+    flops=_forward_flops,
 )
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
     target: Tensor,
+    bias: Tensor | None,
     smoothing: float,
     scale: float,
     softcap: float,
@@ -197,9 +211,9 @@ def linear_cross_entropy(
     ignore_index: int,
     reduction: str,
     dtype: torch.dtype | None,
-    kept_grad_of: str | None,
+    keeps: str | None,
 ) -> Tensor:
-    logits = functional.linear(x, weight).reshape(-1, weight.shape[0])
+    logits = functional.linear(x, weight, None if bias is None else bias.to(x.dtype)).reshape(-1, weight.shape[0])
     logits = logits.to(dtype or logits.dtype)
     if caps:
         logits = softcap * torch.tanh(logits * (scale / softcap))
@@ -211,32 +225,38 @@ def linear_cross_entropy(
 
 @linear_cross_entropy.backward
 def _(saved: Saved, grad: Tensor) -> Results:
-    if saved.kept_grad_of and not torch.is_grad_enabled():  # a second derivative must see how that gradient came about
-        return _from_kept_grad(saved, grad)
-    wants = ("x" in saved.needs, "weight" in saved.needs)
+    wants = [name in saved.needs for name in ("x", "weight", "bias")]
     left, count, smoothing, smooths, *rest = _known(saved)
     options = (smoothing, saved.scale, saved.softcap, smooths, saved.caps, *rest)
-    return linear_cross_entropy_backward(grad, saved.x, saved.weight, saved.target, left, count, *options, *wants)
+    exist = _kept(saved.keeps, saved.bias is not None)  # an operator returns empty tensors for the others
+    kept = [getattr(saved, name) if exists else None for name, exists in zip(KEPT, exist, strict=True)]
+    tensors = (grad, saved.x, saved.weight, saved.target, saved.bias, left, count, *kept)
+    x_grad, weight_grad, bias_grad = linear_cross_entropy_backward(*tensors, *options, *wants)
+    return x_grad, weight_grad, None, bias_grad
 
 
 @op(
     kernels={"portable": ".chunked:Chunked"},
     allocate=_allocate_wanted,
-    outputs=("out", "weight_grad"),
-    untuned=("caps",),
+    outputs=("out", "weight_grad", "bias_grad"),
+    untuned=("caps", "bias", "wants_bias", *KEPT),
     refusal=_refusal,
-    flops=lambda target, weight, wants_x, wants_weight, **_: (
-        2 * (wants_x + wants_weight) * target.numel() * weight.numel()
-    ),
+    flops=_backward_flops,
 )
-@gradients_of("x", "weight")
+@gradients_of("x", "weight", "bias")
 def linear_cross_entropy_backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
     target: Tensor,
+    bias: Tensor | None,
     saved: Tensor,
     count: Tensor | None,
+    row_factors: Tensor | None,
+    kept_logits: Tensor | None,
+    kept_x: Tensor | None,
+    kept_weight: Tensor | None,
+    kept_bias: Tensor | None,
     smoothing: float,
     scale: float,
     softcap: float,
@@ -246,6 +266,7 @@ def linear_cross_entropy_backward(
     reduction: str,
     wants_x: bool,
     wants_weight: bool,
+    wants_bias: bool,
 ) -> Tensor:
     options = (smoothing, scale, softcap, smooths, caps, ignore_index, reduction)
-    return linear_cross_entropy.in_pytorch(x, weight, target, *options, None, None)
+    return linear_cross_entropy.in_pytorch(x, weight, target, bias, *options, None, None)

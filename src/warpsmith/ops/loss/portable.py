@@ -10,7 +10,7 @@ from warpsmith.ops._layout.reducing import RowJob, add_rows
 from warpsmith.ops._layout.tiled import TileConfig, TiledKernel, add_launch
 from warpsmith.ops._layout.walk import ABSENT, Walk, constant, positions, scratch
 from warpsmith.ops.loss import formulas
-from warpsmith.ops.loss.operators import SAVED, class_dim, kept_grad_scale
+from warpsmith.ops.loss.operators import SAVED, class_dim, dlogits_unit
 from warpsmith.runtime.arguments import Const, Int
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
@@ -41,12 +41,13 @@ class Logits(NamedTuple):
             weight = weight.unsqueeze(1)
         return weight
 
-    def options(self, problem: Problem) -> formulas.Options:
-        smoothing = problem.smoothing if problem.smooths else ABSENT
-        is_linear = "scale" in problem.scalars
-        scale = problem.scale if is_linear else ABSENT
-        softcap = problem.softcap if is_linear and problem.caps else ABSENT
-        return formulas.Options(smoothing, Int(problem.ignore_index, wide=True), self.classes, scale, softcap)
+
+def options_of(problem: Problem, classes: int) -> formulas.Options:
+    smoothing = problem.smoothing if problem.smooths else ABSENT
+    is_linear = "scale" in problem.scalars
+    scale = problem.scale if is_linear else ABSENT
+    softcap = problem.softcap if is_linear and problem.caps else ABSENT
+    return formulas.Options(smoothing, Int(problem.ignore_index, wide=True), classes, scale, softcap)
 
 
 class Portable(TiledKernel):
@@ -69,7 +70,7 @@ class Backward(TiledKernel):
 def add_losses(
     plan: Plan, problem: Problem, logits: Logits, losses: Operand | None, settings: Settings = NO_SETTINGS
 ) -> TileConfig:
-    x, along, options = logits.x, [class_dim(logits.x)], logits.options(problem)
+    x, along, options = logits.x, [class_dim(logits.x)], options_of(problem, logits.classes)
     inputs = [x, logits.weights()]
     outputs = [losses and logits.by_row(losses), *logits.statistics()]
     if logits.target.dtype.is_floating_point:
@@ -95,7 +96,7 @@ def add_total(plan: Plan, problem: Problem) -> None:
 def add_dlogits(
     plan: Plan, problem: Problem, logits: Logits, grad: Operand | None, out: Operand, settings: Settings = NO_SETTINGS
 ) -> TileConfig:
-    """With no `grad`, the gradient of each row's own loss, times `kept_grad_scale` and without the logits' scale."""
+    """With no `grad`, the gradient of each row's own loss, times `dlogits_unit` and without the logits' scale."""
     x, dim = logits.x, class_dim(logits.x)
     _, largest, pull, own = logits.statistics()
     if logits.target.dtype.is_floating_point:
@@ -106,8 +107,8 @@ def add_dlogits(
     if grad:
         inputs += [logits.by_row(grad), problem.operand("count") or constant(1)]
     else:
-        inputs += [constant(kept_grad_scale(out.dtype)), constant(1)]
-    scalars = [logits.options(problem)] + [Const(grad is not None)] * (function is formulas.logits_grad)
+        inputs += [constant(dlogits_unit(out.dtype)), constant(1)]
+    scalars = [options_of(problem, logits.classes)] + [Const(grad is not None)] * (function is formulas.logits_grad)
     return add_map(plan, function, inputs, [out], scalars, settings, dim)
 
 

@@ -28,10 +28,10 @@ def _is_linear(request: Request) -> bool:
     return request.op.name.startswith("linear")
 
 
-def _product_error(a: Tensor, b: Tensor, value: Tensor) -> Tensor:
+def _product_error(a: Tensor, b_squares: Tensor, value: Tensor) -> Tensor:
     """A GEMM's, on tensor cores."""
     depth = a.shape[-1]
-    return dot_error(depth) * ((a.square() @ b.square()).sqrt() + value.abs())
+    return dot_error(depth) * ((a.square() @ b_squares).sqrt() + value.abs())
 
 
 def by_row(logits: Tensor) -> Tensor:
@@ -46,12 +46,15 @@ def _logits(request: Request) -> Iterator[tuple[slice, Tensor, Any]]:
     columns = wide(weight).T if _is_linear(request) else None
     x = by_row(x) if columns is None else x.reshape(request.tensors["target"].numel(), x.shape[-1])
     step = max(1, CHUNK_ELEMENTS // max(1, (x if columns is None else columns).shape[1]))
+    squares = None if columns is None else columns.square()
     for where in (slice(start, start + step) for start in range(0, len(x), step)):
-        if columns is None:
+        if columns is None or squares is None:
             yield where, x[where].double(), 0.0
         else:
             logits = x[where].double() @ columns
-            yield where, logits, _product_error(x[where].double(), columns, logits).amax(1, keepdim=True)
+            if (bias := request.tensors["bias"]) is not None:
+                logits += wide(bias)
+            yield where, logits, _product_error(x[where].double(), squares, logits).amax(1, keepdim=True)
 
 
 def _capped(request: Request, logits: Tensor, off: Any) -> tuple[Tensor, Any, Any]:
@@ -134,20 +137,25 @@ def gradient(request: Request) -> Iterator[Expected]:
 
 def linear_gradients(request: Request) -> Iterator[Expected]:
     """That of x with its tokens flattened. `dlogits` is rounded to the dtype of x, to be an operand of a GEMM."""
-    (x_grad, weight_grad), weight, dtype = request.blanks, wide(request.tensors["weight"]), request.tensors["x"].dtype
+    x_grad, weight_grad, bias_grad = request.blanks
+    weight, dtype = wide(request.tensors["weight"]), request.tensors["x"].dtype
     x = wide(request.tensors["x"]).reshape(request.tensors["target"].numel(), weight.shape[1])
-    total, squares, drift = (torch.zeros_like(weight) for _ in range(3))
+    x = torch.cat([x, x.new_ones((len(x), 1))], 1)  # the bias is the weight of this last channel
+    total, squares, drift = (x.new_zeros((len(weight), x.shape[1])) for _ in range(3))
+    weight_squares, weight_sizes = weight.square(), weight.abs()
 
     for where, dlogits, error in _scaled_dlogits(request):
         noise = rounded((), dlogits, torch.zeros_like(dlogits), dtype).bound  # of either sign, so it adds as a walk
         if x_grad is not None:
             value = dlogits @ weight
-            bound = 4 * (noise.square() @ weight.square()).sqrt() + error @ weight.abs()
-            yield rounded((where,), value, bound + _product_error(dlogits, weight, value), dtype)
-        total += dlogits.T @ x[where]
+            bound = 4 * (noise.square() @ weight_squares).sqrt() + error @ weight_sizes
+            yield rounded((where,), value, bound + _product_error(dlogits, weight_squares, value), dtype)
+        total.addmm_(dlogits.T, x[where])
         share = dot_error(len(x))
-        squares += (4 * noise + share * dlogits.abs()).square().T @ x[where].square()
-        drift += error.T @ x[where].abs()
+        squares.addmm_((4 * noise + share * dlogits.abs()).square().T, x[where].square())
+        drift.addmm_(error.T, x[where].abs())
+    bound = squares.sqrt() + drift + dot_error(len(x)) * total.abs()
     if weight_grad is not None:
-        bound = squares.sqrt() + drift + dot_error(len(x)) * total.abs()
-        yield rounded((...,), total, bound, dtype, output=1)
+        yield rounded((...,), total[:, :-1], bound[:, :-1], dtype, output=1)
+    if bias_grad is not None:
+        yield rounded((...,), total[:, -1], bound[:, -1], bias_grad.dtype, output=2)

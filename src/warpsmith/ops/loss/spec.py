@@ -38,7 +38,7 @@ def _with_options(call: Call) -> Stresses:
     yield "smoothing", "with label smoothing", call.but(label_smoothing=0.1)
 
 
-def _after_forward(spec: Spec[Any], case: Any, normal: Normal) -> tuple[Any, ...]:
+def _after_forward(spec: Spec[Any], case: Any, normal: Normal, kept: int = 0) -> tuple[Any, ...]:
     """The arguments of the backward pass of a mean."""
     forward = spec.request(spec.inputs(case, normal))
     x, target = forward.first, forward.tensors["target"]
@@ -46,7 +46,7 @@ def _after_forward(spec: Spec[Any], case: Any, normal: Normal) -> tuple[Any, ...
     saved = saved.float().contiguous()
     switches = [forward.modes[name] for name in ("smooths", "caps") if name in forward.modes]
     options = (*forward.scalars.values(), *switches, _IGNORED, "mean")
-    return x.new_full((), 3), *forward.tensors.values(), saved, saved[:, 3].sum(), *options
+    return x.new_full((), 3), *forward.tensors.values(), saved, saved[:, 3].sum(), *[None] * kept, *options
 
 
 def _inputs(case: MatrixCase, normal: Normal) -> Call:
@@ -99,19 +99,28 @@ def _linear_stresses(call: Call) -> Stresses:
     yield from _with_options(call)
     yield None, "with logits in the hundreds, where exp overflows", call.but(64 * call.args[0])
     yield "softcap", "with a scale and a soft cap", call.but(scale=1.5, softcap=3.0)
+    yield "bias", "with a bias", call.but(bias=8 * call.args[1][:, 0])
 
 
 def _by_token(call: Call, request: Request, result: Any) -> Any:
-    x_grad, weight_grad = result
+    x_grad, *others = result
     if x_grad is not None:
         x_grad = x_grad.reshape(request.tensors["target"].numel(), x_grad.shape[-1])
-    return x_grad, weight_grad
+    return x_grad, *others
 
 
 def _linear_flops(request: Request) -> int:
     return 2 * request.tensors["target"].numel() * request.tensors["weight"].numel()
 
 
+def _unfused(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(x @ weight.T, target)
+
+
+_LINEAR_LOSS = {"linear-loss": Suite([LinearCase(8192, 128256, 2048)], "torch", beside=("compiled",))}
+_LOSS_STEP = {
+    "loss-step": Suite([LinearCase(12288, 151936, 1024), LinearCase(32768, 128256, 2048)], "compiled", timing="step")
+}
 _linear_spec = functools.partial(
     Spec,
     sizes="TOKENSxCLASSESxHIDDEN",
@@ -122,7 +131,6 @@ _linear_spec = functools.partial(
     small_shapes=[(64, 128, 64), (35, 79, 19), (1, 1, 1), (67, 1031, 72)],
     large_shapes=[(3001, 50257, 768)],
     shrink=capped(tokens=64, classes=300, hidden=64),
-    suites={"linear-loss": Suite([LinearCase(8192, 128256, 2048)], "torch", beside=("compiled",))},
 )
 LINEAR_CROSS_ENTROPY = _linear_spec(
     op=operators.linear_cross_entropy,
@@ -132,13 +140,21 @@ LINEAR_CROSS_ENTROPY = _linear_spec(
     stresses=_linear_stresses,
     reference=reference.loss,
     flops=_linear_flops,
+    as_layer=lambda call: (call, _unfused),
+    suites=_LINEAR_LOSS | _LOSS_STEP,
 )
 LINEAR_CROSS_ENTROPY_BACKWARD = _linear_spec(
     **gradients(
         operators.linear_cross_entropy_backward,
-        lambda case, normal: (*_after_forward(LINEAR_CROSS_ENTROPY, case, normal), True, True),
+        lambda case, normal: (
+            *_after_forward(LINEAR_CROSS_ENTROPY, case, normal, len(operators.KEPT)),
+            True,
+            True,
+            False,
+        ),
     ),
     reference=reference.linear_gradients,
     compared=_by_token,
+    suites=_LINEAR_LOSS,
     flops=lambda request: 2 * _linear_flops(request),  # the logits that we compute again do not count
 )

@@ -1,5 +1,6 @@
 """The host's side of `epilogue.cuh`: an epilogue's C++ type, and the members of its struct."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from warpsmith.ops.gemm.hopper.config import HopperConfig
@@ -16,7 +17,7 @@ class Epilogue(NamedTuple):
     type: str
     members: tuple[Any, ...]
     width: int
-    header: str = "epilogue.cuh"  # which defines the type
+    header: str | Path = "epilogue.cuh"  # which defines the type: one in this folder, or the Path of another op's
     partner: int = 0  # for a paired epilogue, how many columns of the tile lie between the two of a pair
 
 

@@ -1,11 +1,13 @@
 """Writes the few lines that `kernel.cuh` is compiled with: its constants, and the wgmma for its tile."""
 
 import functools
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from warpsmith.runtime.cuda.headers import digest
 from warpsmith.runtime.cuda.program import CudaProgram
 
 C_TYPES = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
@@ -27,7 +29,7 @@ class Constants(NamedTuple):
     consumers: str
     join: str  # or "none"
     epilogue: str  # a C++ type: see epilogue.cuh
-    header: str  # which defines it
+    header: str | Path  # which defines it
     scaling: str  # a type of promoted.cuh
     mma_m: int
     mma_n: int
@@ -65,10 +67,17 @@ def program(constants: Constants) -> CudaProgram:
         f"#define EPILOGUE {constants.epilogue}",
         f"#define SCALING {constants.scaling}",
         wgmma_source(constants.m_dtype, constants.n_dtype, constants.wgmma_n, constants.m_along_k, constants.n_along_k),
-        f'#include "{constants.header}"',
+        _include(constants.header),
         '#include "kernel.cuh"',
     ]
     return CudaProgram("\n".join(lines), Path(__file__).with_name("gemm.cu"), "gemm_hopper", ())
+
+
+def _include(header: str | Path) -> str:
+    """The cache sees changes only to this folder's headers, so the line names another's by its digest too."""
+    if isinstance(header, str):
+        return f'#include "{header}"'
+    return f'#include "{os.path.relpath(header, Path(__file__).parent)}"  // {digest(header)}'
 
 
 def wgmma_source(m_dtype: torch.dtype, n_dtype: torch.dtype, n: int, m_along_k: bool, n_along_k: bool) -> str:
