@@ -8,7 +8,7 @@ from warpsmith.runtime.op import Preference
 from warpsmith.runtime.problem import Problem
 
 _FEW_QUERIES = 16
-_TILE = 128  # queries, in the Hopper kernels
+_TILE = 128  # queries or keys, in the Hopper kernels
 _NARROW = 64  # channels: with no more, the softmax takes as long as the matmuls, and wgmma gains least
 
 
@@ -49,8 +49,7 @@ def has_window(problem: Problem) -> bool:
 
 
 def is_short(problem: Problem) -> bool:
-    """Whether the heads are narrow, and a fifth or more of the Hopper kernels' tiles of queries would be padding."""
+    """Whether the heads are narrow, and a fifth or more of the Hopper kernels' tiles of tokens would be padding."""
     if len(problem.q.shape) != 4 or max(problem.q.shape[3], problem.v.shape[3]) > _NARROW:
         return False
-    queries = problem.q.shape[2]
-    return 5 * queries <= 4 * (queries + -queries % _TILE)
+    return any(5 * tokens <= 4 * (tokens + -tokens % _TILE) for tokens in (problem.q.shape[2], problem.k.shape[2]))

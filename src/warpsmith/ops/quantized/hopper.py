@@ -24,7 +24,7 @@ from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.problem import Operand, Problem
 
 _TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (32, 64), (16, 128), (16, 64))
-_IN_FLIGHT = 96 * KIB  # for each SM. With more, a product that is bound by memory measures slower
+_IN_FLIGHT = (128 * KIB, 96 * KIB)  # for each SM, and when weights are widened. With more, a thin product is slower
 
 
 class Hopper(Kernel[Problem, VariantConfig]):
@@ -39,7 +39,9 @@ class Hopper(Kernel[Problem, VariantConfig]):
         quantized = QuantizedGemm.of(problem)
         config = _first_choice(quantized, device)._replace(**settings)
         arrangement = _arrangement(quantized, config)
-        stages = min(max(4, _IN_FLIGHT // arrangement.stage_bytes), arrangement.most_stages(device))
+        stages = min(
+            max(4, _IN_FLIGHT[quantized.is_weight_only] // arrangement.stage_bytes), arrangement.most_stages(device)
+        )
         config = config._replace(stages=settings.get("stages", stages))
         if reason := arrangement.refusal(config.stages, _widest(quantized, arrangement.swapped), device):
             raise ValueError(f"kernel 'hopper' cannot use {dict(settings)}: {reason}")

@@ -55,7 +55,8 @@ class Forward(TiledKernel):
         width = _width(work)
         kept = 128 if width <= 128 and work.queries > 64 and not is_short(problem) else 64
         streamed = 128 if width == kept == 128 and plan.device.arch == 90 and problem.folds else 64
-        if width <= 32 and is_short(problem):
+        saves_an_eighth = 8 * (-work.keys % 64 - -work.keys % 32) >= work.keys  # of padded keys, with blocks of 32
+        if is_short(problem) and (width <= 32 or saves_an_eighth):
             streamed = 32
         has_extras = bool(work.given.keys() & {"mask", "seed"})  # which take registers for each score
         start = TileConfig(kept, min(64, streamed) if has_extras else streamed, kept // 16 if width <= 256 else 8, 3)

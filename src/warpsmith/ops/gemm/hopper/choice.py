@@ -9,7 +9,7 @@ import numpy as np
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS, HopperConfig
 from warpsmith.ops.gemm.hopper.cost import Features, Table, estimate
-from warpsmith.ops.gemm.hopper.epilogue import suits_direct
+from warpsmith.ops.gemm.hopper.epilogue import suits_direct, width_of
 from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.ops.gemm.shared.config import count_tiles, raster
 from warpsmith.runtime.device import Device
@@ -35,7 +35,7 @@ _SPLITS = (
     *(("kernel", slices) for slices in (3, 5, 8, 11, 16, 22, 32)),  # beyond 32, the sum takes another trip to memory
 )
 _MOST_STAGES = 12
-_HEAVY_ACCUMULATORS = 192  # with more, a heavy epilogue would spill
+_ACCUMULATORS = (224, 192, 160)  # with more, each weight of epilogue would spill
 _STREAM_REGISTERS = 16  # and stream-K needs these besides
 _ONE_WAVE_BAND = 4  # one wave has nothing to keep in L2 for the next, and measures faster in narrow bands
 _WORTH_TUNING = 24
@@ -68,7 +68,7 @@ def features_of(problem: GemmProblem) -> Features:
             return math.gcd(matrix.row * itemsize, 128)
         return -math.gcd(matrix.col * itemsize, 128)
 
-    is_heavy = bool(problem.c or problem.activation) or not problem.out.tma_writes()
+    is_heavy = bool(problem.c or problem.activation) or (problem.bias is not None and not suits_direct(problem))
     m, n = (8 if size <= 8 else ceil_div(size, 16) * 16 for size in (problem.m, problem.n))
     return Features(
         problem.batch or 1,
@@ -79,7 +79,7 @@ def features_of(problem: GemmProblem) -> Features:
         problem.out.dtype.itemsize,
         pitch(problem.a),
         pitch(problem.b.transposed()),
-        is_heavy or (problem.bias is not None and not suits_direct(problem)),
+        int(is_heavy) if width_of(problem.out) > 1 else 2,
     )
 
 
@@ -114,7 +114,7 @@ def tabulate(configs: Sequence[HopperConfig], itemsize: int) -> Table:
 
 @functools.lru_cache(maxsize=256)
 def candidates(
-    itemsize: int, transposed: tuple[bool, bool], is_heavy: bool, device: Device, fixed: Fixed
+    itemsize: int, transposed: tuple[bool, bool], heavy_epilogue: int, device: Device, fixed: Fixed
 ) -> tuple[list[HopperConfig], Table]:
     """Every valid config, with the `fixed` settings forced on it. `transposed` says if A and B run across K."""
     settings = dict(fixed)
@@ -134,7 +134,7 @@ def candidates(
     def is_efficient(config: HopperConfig) -> bool:
         """A transposed operand comes in boxes as wide as the largest power of two in its side. Narrow ones are slow."""
         is_narrow = transposed[not config.swapped] and config.mma_n % 32
-        spills = is_heavy and config.accumulators + _STREAM_REGISTERS * (config.join == "stream") > _HEAVY_ACCUMULATORS
+        spills = config.accumulators + _STREAM_REGISTERS * (config.join == "stream") > _ACCUMULATORS[heavy_epilogue]
         return config.stages > 2 and not is_narrow and not spills
 
     spreads = (deepened(one) for tile in tiles for one in _spreads(tile, settings))

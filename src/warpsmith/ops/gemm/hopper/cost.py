@@ -21,7 +21,7 @@ class Features(NamedTuple):
     out_itemsize: int
     a_pitch: int  # the alignment of rows in bytes, negative if they run along M or N rather than K
     b_pitch: int
-    heavy_epilogue: bool  # it does more than store whole vectors
+    heavy_epilogue: int  # 0 if it only stores, 1 if it computes too, and 2 if it takes the elements one by one
 
 
 class Table(NamedTuple):
@@ -108,9 +108,7 @@ def estimate(features: Features, table: Table, device: Device, rates: Rates = RA
 
     # The epilogues, all but the last of which pingpong hides.
     tile = table.tile_m * table.tile_n / 1e6
-    store = (
-        rates.store * tile * np.where(table.slices > 1, 4, out_itemsize * (rates.heavy_store if heavy_epilogue else 1))
-    )
+    store = rates.store * tile * np.where(table.slices > 1, 4, out_itemsize * rates.heavy_store**heavy_epilogue)
     store *= np.where(table.pingpong, 2, 2 / table.warpgroups)
     stores = (waves - 1) * store
     in_turn = products + stores + (waves - 1) * rates.next_tile

@@ -14,21 +14,18 @@ struct Scales {
   int rows;
 
   template <bool OF_STEP>
-  static constexpr bool DIFFER = !SHARED && OF_STEP == STEPPED;  // from row to row
+  static constexpr bool APPLY = OF_STEP == STEPPED;  // to each step, or else to the sum over all
+  static constexpr bool DIFFER = !SHARED;            // from row to row
 
-  __device__ __forceinline__ const float* address(int row, int step) const {
-    return base + unsigned(at_most(row, rows - 1)) / (SHARED ? 128 : 1) * row_stride + step * step_stride;
-  }
-
-  // For the row `within` a piece that begins at `first` and crosses no multiple of 128. A 1 compiles to nothing.
-  template <bool OF_STEP>
-  __device__ __forceinline__ float at(int first, int within, int step) const {
-    return OF_STEP == STEPPED ? __ldg(address(SHARED ? first : first + within, step)) : 1;
+  // For the row `within` a piece that begins at `first` and crosses no multiple of 128.
+  __device__ __forceinline__ const float* address(int first, int within, int step) const {
+    const unsigned row = at_most(SHARED ? first : first + within, rows - 1);
+    return base + row / (SHARED ? 128 : 1) * row_stride + step * step_stride;
   }
 
   __device__ __forceinline__ void prefetch(int first, int count) const {
     const int row = threadIdx.x % WARPGROUP * 32;
-    if (!STEPPED && row < count) asm volatile("prefetch.global.L1 [%0];" ::"l"(address(first + row, 0)));
+    if (!STEPPED && row < count) asm volatile("prefetch.global.L1 [%0];" ::"l"(address(first + row, 0, 0)));
   }
 };
 
@@ -37,46 +34,69 @@ struct Ones {
   int unused;
 
   template <bool>
+  static constexpr bool APPLY = false;
   static constexpr bool DIFFER = false;
-  template <bool>
-  __device__ __forceinline__ float at(int, int, int) const { return 1; }
+  static constexpr int step_stride = 0;
+  __device__ __forceinline__ const float* address(int, int, int) const { return nullptr; }
   __device__ __forceinline__ void prefetch(int, int) const {}
+};
+
+// A thread's scales of one operand, for PIECES of a tile in each of which it has ROWS rows. Those that do not apply are
+// a constant 1, which compiles to nothing.
+template <typename Scales, bool OF_STEP, int PIECES, int ROWS>
+struct Factors {
+  static constexpr bool APPLY = Scales::template APPLY<OF_STEP>;
+  static constexpr int COUNT = APPLY && Scales::DIFFER ? ROWS : 1;
+  const float* addresses[PIECES][COUNT];
+  float values[PIECES][COUNT];
+
+  // `within(i)` is the thread's i-th row in a piece.
+  __device__ __forceinline__ Factors(const Scales& scales, int first, int piece_rows, int step, auto within) {
+#pragma unroll
+    for (int piece = 0; piece < PIECES; ++piece)
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) addresses[piece][i] = scales.address(first + piece * piece_rows, within(i), step);
+  }
+
+  // Loads them, and moves on. An `__ldg` would be put in between the wgmmas, and hold them up. Scales usually lie in
+  // order of step, so the next sector is asked for: a miss takes longer than the wgmmas do.
+  __device__ __forceinline__ void load(int64_t step_stride) {
+#pragma unroll
+    for (int piece = 0; piece < PIECES && APPLY; ++piece)
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        const float*& address = addresses[piece][i];
+        asm volatile("ld.global.f32 %0, [%1];" : "=f"(values[piece][i]) : "l"(address) : "memory");
+        if (OF_STEP) asm volatile("prefetch.global.L1 [%0 + 32];" ::"l"(address));
+        address += step_stride;
+      }
+  }
+
+  __device__ __forceinline__ float at(int piece, int i) const { return APPLY ? values[piece][i % COUNT] : 1; }
 };
 
 // A kernel argument.
 template <typename OfM, typename OfN>
 struct Promoted {
-  static constexpr int PIECES = MMA_N / WGMMA_N;
   OfM of_m;
   OfN of_n;
 
-  // A thread's scales, of one step or of the sum over all.
+  // Those of a thread's sums, at one step or over all.
   template <bool OF_STEP>
-  struct Factors {
-    static constexpr int ROWS = OfM::template DIFFER<OF_STEP> ? 2 : 1;
-    static constexpr int COLS = OfN::template DIFFER<OF_STEP> ? WGMMA_N / 4 : 1;
-    float rows[PARTS][ROWS], cols[PIECES][COLS];
+  struct Both {
+    Factors<OfM, OF_STEP, PARTS, 2> rows;
+    Factors<OfN, OF_STEP, MMA_N / WGMMA_N, WGMMA_N / 4> cols;
 
     __device__ __forceinline__ float at(int part, int piece, int i) const {
-      return rows[part][i / 2 % ROWS] * cols[piece][(i / 4 * 2 + i % 2) % COLS];
+      return rows.at(part, i / 2) * cols.at(piece, i / 4 * 2 + i % 2);
     }
   };
 
   template <bool OF_STEP>
-  __device__ __forceinline__ Factors<OF_STEP> load(int top, int left, int step) const {
+  __device__ __forceinline__ Both<OF_STEP> find(int top, int left, int step) const {
     const int y = threadIdx.x / WARP % 4 * 16 + threadIdx.x % WARP / 4, x = threadIdx.x % 4 * 2;
-    Factors<OF_STEP> factors;
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part)
-#pragma unroll
-      for (int i = 0; i < factors.ROWS; ++i)
-        factors.rows[part][i] = of_m.template at<OF_STEP>(top + part * 64, y + i * 8, step);
-#pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece)
-#pragma unroll
-      for (int i = 0; i < factors.COLS; ++i)
-        factors.cols[piece][i] = of_n.template at<OF_STEP>(left + piece * WGMMA_N, i / 2 * 8 + x + i % 2, step);
-    return factors;
+    return {{of_m, top, 64, step, [=](int i) { return y + i * 8; }},
+            {of_n, left, WGMMA_N, step, [=](int i) { return i / 2 * 8 + x + i % 2; }}};
   }
 };
 
@@ -89,12 +109,12 @@ __device__ __forceinline__ void multiply(const Promoted<OfM, OfN>& scales, Accum
   scales.of_m.prefetch(top, 64 * PARTS);
   scales.of_n.prefetch(left, MMA_N);
   Product product[WGMMA_N / 2] = {};
-  auto next = scales.template load<true>(top, left, work.first_step);
+  auto factors = scales.template find<true>(top, left, work.first_step);
   int step = work.first_step;
 #pragma unroll 1
   do {
-    const auto factors = next;  // loaded a step ahead, to hide the latency
-    next = scales.template load<true>(top, left, at_most(step + 1, last));
+    factors.rows.load(scales.of_m.step_stride);  // they arrive while the first wgmmas run
+    factors.cols.load(scales.of_n.step_stride);
     const auto& stage = shared.stages[cursor.slot];
     shared.full[cursor.slot].wait(cursor.lap);
     cursor.next();
@@ -115,11 +135,13 @@ __device__ __forceinline__ void multiply(const Promoted<OfM, OfN>& scales, Accum
   } while (++step <= last);
   on_issued();
 
-  const auto factors = scales.template load<false>(top, left, 0);
+  auto overall = scales.template find<false>(top, left, 0);
+  overall.rows.load(0);
+  overall.cols.load(0);
 #pragma unroll
   for (int i = 0; i < PARTS * MMA_N / 2; ++i) {
     const int part = i / (MMA_N / 2), own = i % (MMA_N / 2);
-    sums[part][own] *= factors.at(part, own / (WGMMA_N / 2), own % (WGMMA_N / 2));
+    sums[part][own] *= overall.at(part, own / (WGMMA_N / 2), own % (WGMMA_N / 2));
   }
 }
 
