@@ -67,6 +67,9 @@ class Int(NamedTuple):
     wide: bool = False  # 64 bits whatever its value, so that products with it cannot overflow
 
 
+NULL = Int(0, wide=True)  # a pointer that CUDA C++ is not given
+
+
 class Const(NamedTuple):
     """A value that is compiled into the kernel. None needs no wrapping."""
 

@@ -1,17 +1,23 @@
 """Facts about the device that a plan is made for: a GPU in this machine, one that is not, or the CPU."""
 
+import contextlib
 import functools
 import importlib.util
+import os
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from warpsmith.runtime.plan_cache import forget_plans
+
 KIB = 1024
 MIB = 1024 * KIB
 OLDEST_ARCH = 75
+TARGETS = {f"sm_{arch}": arch for arch in (75, 80, 86, 89)}  # whose PTX every later GPU runs, and so can pose as
 NOWHERE = torch.device("meta")  # the place of a GPU to compile for, which runs nothing
 
 
@@ -29,6 +35,12 @@ class Device:
     cuda_major: int | None = None  # the newest CUDA that its driver loads
     clock: float = 0.0  # the SMs' highest, in hertz; known only of a GPU that is here
     interpreted: bool = False  # Triton runs in its interpreter here, and is not compiled
+    posed_by: "Device | None" = None  # the later GPU that runs this one's PTX
+
+    @property
+    def real(self) -> "Device":
+        """The GPU that does the work."""
+        return self.posed_by or self
 
     @property
     def emulated(self) -> bool:
@@ -78,9 +90,57 @@ class _Host(threading.local):
 host = _Host()
 
 
+class _Pose:
+    """It holds for the whole process, since autograd has threads of its own."""
+
+    target = os.environ.get("WARPSMITH_TARGET") or None
+    with_all_sms = False
+
+
 def device_at(index: int) -> Device:
     """The device that `Tensor.get_device()` calls `index`: a GPU, or the CPU for -1."""
-    return host.device if index < 0 else _gpu_at(index)
+    return host.device if index < 0 else _posed(index, _Pose.target, _Pose.with_all_sms)
+
+
+def current_target() -> str | None:
+    return _Pose.target
+
+
+@contextlib.contextmanager
+def posing(target: str | None, with_all_sms: bool = False) -> Iterator[None]:
+    """In this block the GPUs pose as `target`, such as "sm_80", as they do under WARPSMITH_TARGET.
+
+    A timing keeps all the SMs, since its peer uses them too.
+    """
+
+    def take(target: str | None, with_all_sms: bool) -> None:
+        if target or _Pose.target:
+            forget_plans()
+        _Pose.target, _Pose.with_all_sms = target, with_all_sms
+
+    before = _Pose.target, _Pose.with_all_sms
+    take(target, with_all_sms)
+    try:
+        yield
+    finally:
+        take(*before)
+
+
+@functools.cache
+def _posed(index: int, target: str | None, with_all_sms: bool) -> Device:
+    """Its name says so, and therefore no result or tuned config is ever taken for that of a real GPU."""
+    real = _gpu_at(index)
+    if target in (None, f"sm_{real.arch}"):
+        return real
+    if target not in TARGETS:
+        raise ValueError(f"WARPSMITH_TARGET must be one of {', '.join(TARGETS)}, not {target!r}")
+    model = KNOWN_GPUS[TARGETS[target]]
+    if model.arch > real.arch or model.shared_bytes > real.shared_bytes:
+        lack = "a later architecture" if model.arch > real.arch else "more shared memory"
+        raise ValueError(f"{real.name} cannot pose as {target}, which has {lack}: see WARPSMITH_TARGET")
+    sms = real.sms if with_all_sms else min(real.sms, model.sms)
+    name = f"{real.name} posing as {target}"
+    return replace(real, name=name, arch=model.arch, sms=sms, shared_bytes=model.shared_bytes, posed_by=real)
 
 
 @functools.cache
@@ -125,7 +185,7 @@ def gpu_refusal(index: int) -> str | None:
         return reason
     if torch.version.hip:
         return "the kernels need an NVIDIA GPU"
-    if (gpu := device_at(index)).arch < OLDEST_ARCH:
+    if (gpu := _gpu_at(index)).arch < OLDEST_ARCH:
         return f"{gpu.name} is sm_{gpu.arch}, and the kernels need sm_{OLDEST_ARCH} or later"
     return None
 

@@ -24,6 +24,7 @@ class Roofs(NamedTuple):
 
 def impossibility(cost: Cost, seconds: float, dtype: str, device: Device) -> str | None:
     """Why no kernel that does the work can be this fast, if that is so. L2 is taken to hold all that it can."""
+    device = device.real
     rate = _TENSOR_RATES.get(device.arch, max(_TENSOR_RATES.values())) * (2 if dtype in _DOUBLED else 1)
     peak, bandwidth = rate * device.sms * device.clock, peak_bandwidth(device)
     if peak and cost.flops > seconds * peak:

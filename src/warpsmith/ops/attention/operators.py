@@ -115,6 +115,7 @@ _backward = functools.partial(
     op,
     kernels={
         "portable": ".portable.layout:Backward",
+        "mma": ".mma.layout:Backward",
         "hopper": ".hopper.backward_layout:Backward",
         "hopper_separate": ".hopper.backward_layout:Separate",
     },
@@ -131,6 +132,7 @@ _FUSED = _TORCH | {"cudnn": ".peers:Cudnn", "flash2": ".peers:Flash2", "flex": "
     kernels={
         "portable": ".portable.layout:Forward",
         "split": ".portable.layout:Split",
+        "mma": ".mma.layout:Forward",
         "hopper": ".hopper.forward_layout:Forward",
     },
     peers=_FUSED,
@@ -200,7 +202,11 @@ def attention_backward(
 
 
 @_forward(
-    kernels={"portable": ".portable.layout:Forward", "hopper": ".hopper.forward_layout:Forward"},
+    kernels={
+        "portable": ".portable.layout:Forward",
+        "mma": ".mma.layout:Forward",
+        "hopper": ".hopper.forward_layout:Forward",
+    },
     peers=_TORCH,
     saves=("q", "k", "v", "sinks", "q_offsets", "k_offsets", "seed", "out", "lse", "peak_and_total"),
 )

@@ -68,6 +68,7 @@ def _saves(request: Request) -> tuple[str, ...]:
     kernels={
         "portable": ".portable.layout:Portable",
         "simt": ".simt.layout:Simt",
+        "mma": ".mma.layout:Mma",
         "hopper": ".hopper.layout:Hopper",
         "split": ".fp32_split.layout:Split",
         "hopper_split": ".fp32_split.layout:HopperSplit",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from warpsmith.runtime import files
-from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Int, Pointer, Scalar, TensorMap
+from warpsmith.runtime.arguments import ALIGNMENT, NULL, WIDE, Int, Pointer, Scalar, TensorMap
 from warpsmith.runtime.cuda import expressions
 from warpsmith.runtime.cuda.expressions import Lookup
 from warpsmith.runtime.cuda.geometry import Geometry
@@ -128,7 +128,7 @@ def argument(parameter: Parameter, form: Form, workspace: int | None, constant: 
     if name not in form.buffers:
         raise SyntaxError(f"this op has no tensor {parameter.name}; it has {', '.join(form.buffers)}")
     if (buffer := form.buffers[name]) is None:
-        return Int(0, wide=True)  # a null pointer
+        return NULL
     if parameter.kind == "map":
         return _tensor_map(name, buffer, tuple(expressions.parse(side).value(constant) for side in parameter.box))
     if math.prod(buffer.shape) >= WIDE:

@@ -63,7 +63,7 @@ def build(text: str, path: Path, flags: Sequence[str], device: Device) -> Built:
         "-shared",
         "-Xcompiler=-fPIC",
         "-Xptxas=-v",
-        f"-gencode=arch=compute_{arch},code=sm_{arch}",
+        f"-gencode=arch=compute_{arch},code=sm_{device.real.arch if device.posed_by else arch}",
     ]
     options += ["-g", "-G"] if headers.is_debugging() else ["-O3", "-lineinfo"]
     _check_flags(flags, path)

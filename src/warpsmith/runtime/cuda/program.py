@@ -1,13 +1,16 @@
 """A CUDA C++ kernel as a Program."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from warpsmith.runtime.arguments import Signature
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.cuda import nvrtc
-from warpsmith.runtime.cuda.source import Parameter
+from warpsmith.runtime.cuda.source import DTYPES, Parameter
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.program import Launch
 
@@ -31,3 +34,16 @@ class CudaProgram(NamedTuple):
 
         roles = [Role(one.name, one.read_only) for one in self.parameters] or [Role("its argument")]
         emulate(launch, values, device.for_cuda, roles)
+
+
+@functools.cache
+def specialised(header: Path, entry: str, **definitions: int | torch.dtype) -> CudaProgram:
+    """The kernel in `header`, which takes a Struct, compiled with these names for its constants and its types."""
+    spellings = {dtype: name for name, dtype in reversed(DTYPES.items())}
+    lines = ["#include <warpsmith/launch.cuh>", "using namespace warpsmith;"]
+    for name, value in definitions.items():
+        if isinstance(value, torch.dtype):
+            lines.append(f"using {name} = {spellings[value]};")
+        else:
+            lines.append(f"constexpr auto {name} = {str(value).lower()};")
+    return CudaProgram("\n".join([*lines, f'#include "{header.name}"']), header.with_suffix(".cu"), entry, ())

@@ -75,9 +75,12 @@ def inside(context: int) -> Iterator[None]:
         checked(cu.cuCtxPopCurrent())
 
 
-def load(binary: Binary) -> Any:
-    """Loads `binary` into the current context for good, since a CUDA graph may come to hold it."""
-    module = checked(cu.cuModuleLoadData(binary.cubin))
+def load(binary: Binary, from_ptx: bool = False) -> Any:
+    """Loads `binary` into the current context for good, since a CUDA graph may come to hold it.
+
+    The driver assembles PTX for the GPU that it has, which may be a later one than the code was compiled for.
+    """
+    module = checked(cu.cuModuleLoadData(binary.ptx.encode() + b"\0" if from_ptx else binary.cubin))
     return checked(cu.cuModuleGetFunction(module, binary.name.encode()))
 
 

@@ -71,7 +71,7 @@ class _Loaded:
 
     def __init__(self, program: Program, signature: Signature, device: Device) -> None:
         self.binary = binary = program.compile(signature, device)
-        self.function = driver.load(binary)
+        self.function = driver.load(binary, from_ptx=device.posed_by is not None)
         self.is_enlarged = False
         self.boxes = [(tuple(box), swizzle) for box, swizzle in binary.boxes]
         cells = [f"{code}{-struct.calcsize('<' + code) % _CELL}x" for code in parameter_codes(signature)]

@@ -9,9 +9,9 @@ namespace warpsmith {
 // Here the chunk's number is XORed with the row's, which spreads them over all 32 and wastes no memory.
 template <Float16 T, int ROWS, int COLS>
 struct alignas(128) SwizzledTile {
-  static constexpr int CHUNKS = COLS / 8;                 // in a row
-  static constexpr int SPREAD = at_most(CHUNKS, 8);       // 8 chunks cover the banks,
-  static constexpr int ROWS_A_LINE = 8 / SPREAD;          // and short rows share them
+  static constexpr int CHUNKS = COLS / 8;                      // in a row
+  static constexpr int SPREAD = at_most(CHUNKS & -CHUNKS, 8);  // 8 chunks cover the banks,
+  static constexpr int ROWS_A_LINE = 8 / SPREAD;               // and short rows share them
   T elements[ROWS * COLS];
 
   // The chunk that begins at (row, col). `col` is a multiple of 8.

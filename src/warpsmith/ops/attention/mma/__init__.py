@@ -1,0 +1,1 @@
+"""Attention on mma.sync, for the GPUs that have no wgmma."""

@@ -1,0 +1,1 @@
+"""The GEMM on mma.sync, for the GPUs that have no wgmma."""
