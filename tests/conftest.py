@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import Target
+from support import FP16, GPU_ARCH, Target
 
 import warpsmith as ws
 from warpsmith.runtime import tuning
+from warpsmith.runtime.device import posing
 from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.triton.program import TritonProgram
 
@@ -84,7 +85,7 @@ def _own_files(tmp_path_factory, monkeypatch):
 
 def _enter(place, kernel):
     torch.manual_seed(0)
-    if kernel == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+    if kernel == "hopper" and GPU_ARCH != 90:
         pytest.skip("needs sm_90")
     if place == "cuda":
         yield Target(place, kernel)
@@ -121,6 +122,26 @@ def gpu(request):
 @pytest.fixture(params=[pytest.param(("cpu", "simt"), id="emulated"), _on_gpu("simt")])
 def simt(request):
     yield from _enter(*request.param)
+
+
+@pytest.fixture(
+    params=[
+        *(pytest.param(("cpu", arch), id=f"emulated-sm_{arch}") for arch in (75, 80)),
+        *(pytest.param(("cuda", arch), id=f"gpu-sm_{arch}", marks=pytest.mark.gpu) for arch in (75, 80, 89)),
+    ]
+)
+def mma(request):
+    """The kernels on mma.sync in float16, with each kind of pipeline and each size of shared memory."""
+    place, arch = request.param
+    torch.manual_seed(0)
+    with contextlib.ExitStack() as held:
+        held.enter_context(ws.emulate(gpu=f"sm_{arch}") if place == "cpu" else posing(f"sm_{arch}"))
+        target = Target(place, "mma", FP16)
+        try:
+            assert target.arch == arch
+        except ValueError as refusal:
+            pytest.skip(str(refusal))
+        yield target
 
 
 @pytest.fixture(params=[_on_gpu("hopper")])

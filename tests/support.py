@@ -16,7 +16,7 @@ from warpsmith.cli import app
 from warpsmith.lab.correctness.checker import check, compare
 from warpsmith.runtime import registry
 from warpsmith.runtime.arguments import parameter_codes, split
-from warpsmith.runtime.device import H100
+from warpsmith.runtime.device import H100, device_at
 from warpsmith.runtime.plan_cache import forget_plans
 from warpsmith.runtime.program import shared_bytes
 from warpsmith.runtime.spec import Call
@@ -30,6 +30,7 @@ MEMORY_BOUND = [
     and "quantize" not in op
 ]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+GPU_ARCH = device_at(0).arch if torch.cuda.is_available() else None  # that of WARPSMITH_TARGET, if it is set
 
 VIEWS = {
     "transposed": lambda t, *shape: t.randn(*shape[::-1]).permute(*reversed(range(len(shape)))),
@@ -48,6 +49,10 @@ class Target(NamedTuple):
     place: str
     kernel: str | None = None
     dtype: torch.dtype = BF16
+
+    @property
+    def arch(self):
+        return device_at(-1 if self.place == "cpu" else 0).arch
 
     def randn(self, *shape, dtype=None, **options):
         return torch.randn(shape, dtype=dtype or self.dtype, device=self.place, **options)

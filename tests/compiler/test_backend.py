@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from compiling import Traced, compare, results
+from support import GPU_ARCH
 from torch._dynamo.utils import counters
 from torch.nn import functional
 
@@ -195,7 +196,7 @@ def test_cuda_graphs_replay_on_new_data(function):
 
 @pytest.mark.gpu
 def test_long_attention_is_replaced_unasked_and_short_attention_is_not():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if GPU_ARCH != 90:
         pytest.skip("needs sm_90")
     compiled = torch.compile(attend, backend="warpsmith", mode="reduce-overhead", dynamic=False)
     for length in (4096, 32):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, Target, command, plan_of, route_of
+from support import BF16, FP16, FP32, GPU_ARCH, Target, command, plan_of, route_of
 
 from warpsmith.lessons import cutlass_kernel
 from warpsmith.runtime.cuda import nvcc
@@ -80,7 +80,7 @@ def test_without_the_headers_they_are_listed_with_how_to_get_them(monkeypatch, t
     ids=str,
 )
 def test_results(kernel, dtype):
-    if "ampere" not in kernel and torch.cuda.get_device_capability() != (9, 0):
+    if "ampere" not in kernel and GPU_ARCH != 90:
         pytest.skip("needs sm_90")
     gpu = Target("cuda", f"cutlass/{kernel}")
     for m, n, k in ((131, 264, 2056), (1, 8, 8), (2304, 2048, 1032)):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, GEMM, Target, assert_product, lessons, route_of
+from support import BF16, FP16, FP32, GEMM, GPU_ARCH, Target, assert_product, lessons, route_of
 
 import warpsmith as ws
 from warpsmith.runtime import registry
@@ -55,7 +55,7 @@ def _prepare(request):
     torch.manual_seed(0)
     lesson = getattr(request.node, "callspec", None) and request.node.callspec.params.get("lesson")
     needs_hopper = lesson and lesson.target.place == "cuda" and lesson.target.kernel in HOPPER
-    if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
+    if needs_hopper and GPU_ARCH != 90:
         pytest.skip("needs sm_90")
 
 

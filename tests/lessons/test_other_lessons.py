@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, assert_right, lessons
+from support import BF16, FP16, FP32, GPU_ARCH, assert_right, lessons
 
 import warpsmith as ws
 
@@ -20,7 +20,7 @@ def width_for(name, cols):
 
 
 def skip_without_clusters(device, name):
-    if name == "lesson/cluster" and device.place == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+    if name == "lesson/cluster" and device.place == "cuda" and GPU_ARCH < 90:
         pytest.skip("needs sm_90")
 
 
@@ -73,7 +73,7 @@ def test_softmax_of_rows_with_infinities(device, name):
 
 @pytest.mark.gpu
 def test_a_row_wider_than_an_sm_holds():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if GPU_ARCH != 90:
         pytest.skip("needs sm_90")
     assert_right(ws.softmax, torch.randn(3, 400_004, device="cuda"), -1, kernel="lesson/cluster")
     with pytest.raises(NotImplementedError, match="must fit in its shared memory"):

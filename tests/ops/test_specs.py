@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import MEMORY_BOUND, assert_right, call_of
+from support import GPU_ARCH, MEMORY_BOUND, assert_right, call_of
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, outputs_of, same_bits, verify
@@ -20,7 +20,7 @@ def call_on(device, op, shape, dtype, kernel=None):
 
 
 def needs_clusters(device):
-    if device.place == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+    if device.place == "cuda" and GPU_ARCH < 90:
         pytest.skip("needs sm_90")
 
 

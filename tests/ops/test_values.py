@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, Target, assert_right
+from support import BF16, FP16, FP32, GPU_ARCH, Target, assert_right
 from torch import inf, nan
 from torch.nn import functional
 
@@ -22,7 +22,7 @@ WAYS = ["portable", "portable:tile_cols=1024", "cluster:cluster=2"]
 @pytest.fixture(params=WAYS)
 def way(request, device):
     """Each way to work on a row: in registers, cut among blocks, and across a cluster."""
-    if request.param.startswith("cluster") and device.place == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+    if request.param.startswith("cluster") and device.place == "cuda" and GPU_ARCH < 90:
         pytest.skip("needs sm_90")
     return device._replace(kernel=request.param, dtype=FP32)
 

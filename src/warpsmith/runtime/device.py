@@ -56,6 +56,11 @@ class Device:
         """Whether a kernel may start while the one before it in the stream is still ending."""
         return self.arch >= 90
 
+    @property
+    def has_only_mma_sync(self) -> bool:
+        """Whether that is its fastest way to the tensor cores: it has neither Hopper's wgmma nor sm_100's tcgen05."""
+        return not 90 <= self.arch < 120
+
 
 # One GPU for each supported architecture, from NVIDIA's data sheets.
 KNOWN_GPUS = {

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, VIEWS, Target, assert_right, call_of, sound_binaries
+from support import BF16, FP16, FP32, GPU_ARCH, VIEWS, Target, assert_right, call_of, sound_binaries
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, same_bits, verify
@@ -24,7 +24,7 @@ def kernel(request, device):
     if request.param == "hopper" and device.place == "cpu":
         with emulating(SMALL_H100):
             yield device._replace(kernel="hopper")
-    elif request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+    elif request.param == "hopper" and GPU_ARCH != 90:
         pytest.skip("needs sm_90")
     else:
         yield device._replace(kernel=request.param)

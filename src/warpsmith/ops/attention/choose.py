@@ -16,6 +16,10 @@ def choose(problem: Problem, device: Device) -> Preference | None:
     """A kernel to run instead of the portable one, and why."""
     if problem.op.name == "attention" and problem.first.shape[2] <= _FEW_QUERIES:
         return "split", "the queries are few, so the keys are cut among blocks"
+    if device.has_only_mma_sync and not device.interpreted:
+        if reason := registry.find_kernel(problem.op.name, "mma").refusal(problem, device):
+            return "portable", f"mma does not take this call: {reason}"
+        return "mma", f"it is the fastest on sm_{device.arch}"
     if device.arch != 90:
         return None
     if is_short(problem):

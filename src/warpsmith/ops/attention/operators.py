@@ -125,7 +125,7 @@ _backward = functools.partial(
     flops=functools.partial(_flops, 3, 2),
 )
 _TORCH = {"torch": ".peers:Torch"}
-_FUSED = _TORCH | {"cudnn": ".peers:Cudnn", "flash2": ".peers:Flash2", "flex": ".peers:Flex"}
+_FUSED = _TORCH | {name: f".peers:{name.title()}" for name in ("cudnn", "flash2", "efficient", "flex")}
 
 
 @_forward(

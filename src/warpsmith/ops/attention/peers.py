@@ -57,11 +57,12 @@ class Torch(peers.Torch):
 
 class _Fused(Torch):
     backend: SDPBackend
+    oldest_arch = 80
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         q = problem.q
-        if device.place.type != "cuda" or device.arch < 80:
-            return "it needs a GPU of sm_80 or later"
+        if device.place.type != "cuda" or device.arch < self.oldest_arch:
+            return f"it needs a GPU of sm_{self.oldest_arch} or later"
         if q.dtype == torch.float32 or q.shape[-1] > 256 or problem.caps or problem.sinks or problem.with_lse:
             return "it takes 16-bit tensors, a head size up to 256, no softcap and no sinks, and returns no log-sum-exp"
         return None
@@ -83,6 +84,17 @@ class Flash2(_Fused):
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         return "it takes no mask" if _has_mask(problem) or has_window(problem) else super().refusal(problem, device)
+
+
+class Efficient(_Fused):
+    name = "efficient"
+    summary = "the memory-efficient attention of xFormers, as PyTorch's backend of that name"
+    backend = SDPBackend.EFFICIENT_ATTENTION
+    oldest_arch = 75
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        is_grouped = problem.q.shape[1] != problem.k.shape[1]
+        return "it takes no grouped heads" if is_grouped else super().refusal(problem, device)
 
 
 class Flex(_Fused):

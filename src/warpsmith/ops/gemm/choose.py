@@ -1,8 +1,10 @@
 """Picks the kernel for a GEMM. Pure: it runs, times and compiles nothing."""
 
+from collections.abc import Callable
+
 import torch
 
-from warpsmith.ops.gemm.problem import GemmProblem
+from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.op import Preference
@@ -19,6 +21,9 @@ def choose(problem: GemmProblem, device: Device) -> Preference:
     elif device.arch == 90:
         name, against = "hopper", _against_hopper(problem)
         reason = f"{device.name} has TMA and wgmma, and this tile has the lowest estimated time"
+    elif device.has_only_mma_sync and problem.a.dtype.itemsize == 2:
+        name, against = "mma", _against_copy(problem, lambda operand: operand.has_whole_vectors, "mma")
+        reason = f"{device.name} has mma.sync, and this tile has the lowest estimated time"
     else:
         return "portable", f"it is the one kernel for this dtype on sm_{device.arch}"
     if refusal := registry.find_kernel("gemm", name).refusal(problem, device):
@@ -48,8 +53,13 @@ def _against_hopper(problem: GemmProblem) -> str:
     batch, m, n, k = problem[:4]
     if k <= 32 or (k <= 128 and (batch * m * n <= 3_000_000 or min(m, n) <= 32)):
         return "K is too short to repay the microsecond that setting up TMA and its ring takes"
-    # A copy of A is used by every column, and one of B by every row.
+    return _against_copy(problem, lambda operand: operand.tma_reads(problem.tf32), "TMA")
+
+
+def _against_copy(problem: GemmProblem, reads: Callable[[Matrix], bool], reader: str) -> str:
+    """A copy of A is used by every column, and one of B by every row."""
+    batch, m, n, k = problem[:4]
     for name, operand, uses in (("a", problem.a, n), ("b", problem.b.transposed(), m)):
-        if not operand.tma_reads(problem.tf32) and (uses <= 32 or batch * m * n * k <= 40_000_000):
-            return f"TMA cannot read {name} as it lies, and it is used too little to repay a copy"
+        if not reads(operand) and (uses <= 32 or batch * m * n * k <= 40_000_000):
+            return f"{reader} cannot read {name} as it lies, and it is used too little to repay a copy"
     return ""

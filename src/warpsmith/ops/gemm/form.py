@@ -24,14 +24,16 @@ def form(problem: GemmProblem, device: Device, wanted: Collection[str]) -> tuple
 
     plan, out = Plan(device, SLOTS), problem.out
     buffers = {"a": _dense(plan, "a", problem.a, A), "c": Buffer(OUT, out.dtype, (out.rows, out.cols))}
-    if "b_transposed" in wanted:
-        buffers["b_transposed"] = _dense(plan, "b.T", problem.b.transposed(), B)
+    by_columns = "b_by_columns" in wanted and not problem.b.is_dense and problem.b.transposed().is_dense
+    if "b_transposed" in wanted or by_columns:
+        buffers["b" if by_columns else "b_transposed"] = _dense(plan, "b.T", problem.b.transposed(), B)
     else:
         buffers["b"] = _dense(plan, "b", problem.b, B)
     if problem.c:
         copy_into(plan, problem.c, C, Pointer(OUT, out.dtype, True), out.cols)
         plan.copies.append("c, to the result, which the kernel updates in place")
-    return plan, Form({"m": problem.m, "n": problem.n, "k": problem.k}, buffers, {"alpha": ALPHA, "beta": BETA})
+    integers = {"m": problem.m, "n": problem.n, "k": problem.k, "b_by_columns": by_columns}
+    return plan, Form(integers, buffers, {"alpha": ALPHA, "beta": BETA})
 
 
 def _dense(plan: Plan, name: str, matrix: Matrix, slot: int) -> Buffer:

@@ -162,7 +162,10 @@ def _forward_bytes(work: Workload, config: ForwardConfig) -> int:
 
 def _backward_bytes(work: Workload, config: BackwardConfig, device: Device) -> int:
     """Each row of its tiles has 16 bytes of padding, and each query 16 bytes of statistics."""
-    queries, ds = config.streamed * (_row_bytes(work.d) + _row_bytes(work.dv) + 48), config.kept * (2 * config.streamed + 16)
+    queries, ds = (
+        config.streamed * (_row_bytes(work.d) + _row_bytes(work.dv) + 48),
+        config.kept * (2 * config.streamed + 16),
+    )
     return config.kept * (_row_bytes(max(work.d, work.dv)) + 16) + (2 if device.arch >= 80 else 1) * (queries + ds)
 
 
