@@ -11,6 +11,7 @@ from warpsmith._version import __version__
 from warpsmith.cli import (
     bench,
     build,
+    calibrate,
     check,
     clean,
     compare,
@@ -29,6 +30,7 @@ from warpsmith.cli import (
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("list")(listing.listing)
 app.command()(doctor.doctor)
+app.command()(calibrate.calibrate)
 app.command()(learn.learn)
 app.command()(new.new)
 app.command(cls=run.RunCommand)(run.run)

@@ -13,7 +13,7 @@ from warpsmith.nn.patches import Mixin, Patch, switch_all
 from warpsmith.nn.report import Entry, Report
 from warpsmith.nn.trial import Step, compare
 from warpsmith.ops.gemm.checks import Precision, check_precision
-from warpsmith.runtime.device import gpu_refusal
+from warpsmith.runtime.device import Device, device_at, gpu_refusal
 
 
 def accelerate(
@@ -55,7 +55,15 @@ def accelerate(
         words = "this model is accelerated already, and skip and example_inputs leave that be: undo() its report first"
         warnings.warn(words, stacklevel=2)
     step = None if example_inputs is None else Step(model, example_inputs)
-    setting = Setting(model, _gpu_name(model), force, WEIGHTS[weights] if weights else None, precision, offload)
+    setting = Setting(
+        model,
+        _gpu_of(model),
+        force,
+        WEIGHTS[weights] if weights else None,
+        precision,
+        offload,
+        is_timed=step is not None,
+    )
     found = list(survey(setting))
     findings = [_overruled(finding, force, skipped) for _, _, finding in found]
     patches = [finding.patch for finding in findings if finding.patch]
@@ -101,14 +109,14 @@ def _check(model: Any, weights: Any, precision: Any, skipped: set[Any]) -> None:
         raise ValueError("weights needs the model's values, and it is on the meta device: load it first")
 
 
-def _gpu_name(model: torch.nn.Module) -> str | None:
-    """Of the model's GPU, or of the one that it would move to."""
+def _gpu_of(model: torch.nn.Module) -> Device | None:
+    """The model's GPU, or the one that it would move to."""
     if not torch.cuda.is_available():
         return None
     index = next((x.device.index for x in model.parameters() if x.is_cuda), torch.cuda.current_device())
     if reason := gpu_refusal(index):
         raise NotImplementedError(f"there is nothing to accelerate with: {reason}")
-    return torch.cuda.get_device_name(index)
+    return device_at(index)
 
 
 def _overruled(finding: Finding, force: bool, skipped: set[Any]) -> Finding:

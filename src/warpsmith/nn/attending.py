@@ -12,12 +12,17 @@ from warpsmith.nn.findings import computes_in_16_bits
 from warpsmith.nn.reads import codes_of
 from warpsmith.ops.attention.api import attention
 from warpsmith.ops.attention.operators import widest_head
+from warpsmith.runtime.preparation import autocast_dtype
 from warpsmith.runtime.torch_state import STOCK_SDPA, checkpoint_state
 
 SDPA: Stock = ((functional, "scaled_dot_product_attention", STOCK_SDPA),)
+_WIDEST_ON_MMA = 128  # channels of a head, in a backward pass
 
 
-def attention_refusal(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> str | None:
+def attention_refusal(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, is_eager: bool = False
+) -> str | None:
+    """`is_eager` says that the original would write all the scores to memory."""
     if reason := tensor_refusal(q, k, v) or subclass_refusal([mask]):
         return reason
     if max(q.shape[-1], v.shape[-1]) > widest_head(q.dtype):
@@ -28,7 +33,16 @@ def attention_refusal(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, d
         return "PyTorch's is as fast in float32"
     if dropout:
         return "with dropout, ours would drop other weights than PyTorch's"
-    return None
+    if module._arch == 90:
+        return None if mask is not None or is_eager else module._unproven
+    # On any GPU it pays to skip a mask's empty blocks, or never to write the scores, if the tensor cores do the rest.
+    saves_work = is_eager or (isinstance(mask, Tensor) and mask.dtype == torch.bool)
+    is_usual = all(x.shape[-1] <= _WIDEST_ON_MMA and x.shape[-1] % 8 == 0 for x in (q, v))
+    if module._arch < 80 and not (is_usual and (autocast_dtype(q) or q.dtype) == torch.float16):
+        return f"on sm_{module._arch} we use the tensor cores only in float16, for heads of up to {_WIDEST_ON_MMA}"
+    if saves_work:
+        return None
+    return module._unproven or (None if is_usual else "we measured heads of this size only on Hopper")
 
 
 def may_attend(module: Any, kind: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import torch
 
 from warpsmith.nn.patches import Patch
+from warpsmith.runtime import calibration
+from warpsmith.runtime.device import Device
 
 Kind = Literal["linear", "conv", "norm", "activation", "attention", "rope", "mlp", "experts", "loss", "lora"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -17,26 +19,38 @@ FASTER = "faster than PyTorch's kernel"
 FUSED = "one kernel for several of PyTorch's"
 TIE = "PyTorch's kernel is as fast"
 
-MEASURED_GPU = "H100"
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+
+# The ops behind each kind, and the share of PyTorch's speed that they must reach. A fusion may repay a small loss.
+_PRODUCTS: dict[Kind, tuple[tuple[str, ...], float]] = {
+    "linear": (("gemm",), 0.9),
+    "lora": (("gemm",), 0.95),
+    "conv": (("conv2d", "conv2d_backward", "conv2d_weight_backward"), 1.0),
+    "attention": (("attention", "attention_backward"), 1.0),
+    "experts": (("moe",), 1.0),
+}
 
 
 @dataclass(frozen=True)
 class Setting:
     model: torch.nn.Module
-    gpu: str | None  # its name; None if there is none
+    gpu: Device | None
     force: bool
     weights: torch.dtype | str | None
     precision: str | None
     offload: bool = False
+    is_timed: bool = False  # the clock will decide, on example inputs
 
-    @property
-    def is_measured(self) -> bool:
-        return self.gpu is not None and MEASURED_GPU in self.gpu.replace("-", " ").split()
+    def unproven(self, kind: Kind) -> str | None:
+        """Why we do not know that the products behind this kind are as fast as the vendor's on this GPU."""
+        if self.gpu and self.gpu.arch < 80 and self._has_bfloat16:
+            return f"the tensor cores of {self.gpu.name} take no bfloat16"
+        ops, least = _PRODUCTS[kind]
+        return calibration.unproven(self.gpu, *ops, least=least)
 
     @functools.cached_property
-    def parents(self) -> dict[Any, Any]:
-        return {child: one for one in self.model.modules() for child in one.children()}
+    def _has_bfloat16(self) -> bool:
+        return any(x.dtype == torch.bfloat16 for x in self.model.parameters())
 
     @functools.cached_property
     def tied(self) -> set[int]:
@@ -66,10 +80,8 @@ class Finding(NamedTuple):
 
 def if_measured(setting: Setting, finding: Finding) -> Finding:
     """Whether a product beats the vendor's depends on the GPU. A saved pass over memory pays on any."""
-    if setting.is_measured:
-        return finding
-    place = "there is no GPU" if setting.gpu is None else f"this is {setting.gpu}"
-    return finding._replace(reason=f"we measured it only on an {MEASURED_GPU}, and {place}", pays=False)
+    reason = finding.kind and finding.pays and setting.unproven(finding.kind)
+    return finding._replace(reason=reason, pays=False) if reason else finding
 
 
 def computes_in_16_bits(x: torch.Tensor) -> bool:

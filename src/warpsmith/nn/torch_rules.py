@@ -10,7 +10,9 @@ from warpsmith.nn import modules
 from warpsmith.nn.eight_bit import EightBitPatch
 from warpsmith.nn.findings import ALREADY, FASTER, TIE, Finding, Kind, Setting, computes_in_16_bits, if_measured
 from warpsmith.nn.patches import ClassPatch
+from warpsmith.runtime import calibration
 
+_CLEAR_GAIN = 1.05
 _VECTOR = 8  # 16-bit elements in the 16 bytes that cuBLAS's fast kernels need each row aligned to
 
 
@@ -33,6 +35,8 @@ def find_linear(layer: Any, setting: Setting, replacement: type = modules.Linear
         reason, pays = "in float32 cuBLAS is as fast; precision='split' is faster", False
     elif any(size % _VECTOR for size in layer.weight.shape) and min(layer.weight.shape) >= 256:
         reason, pays = "cuBLAS is several times slower where a width is no multiple of 8", True
+    elif setting.gpu and (calibration.speedup(setting.gpu, "gemm") or 0) >= _CLEAR_GAIN:
+        reason, pays = "`warpsmith calibrate` found it faster than cuBLAS here", True
     else:
         reason, pays = "cuBLAS is as fast", False
     return if_measured(setting, Finding("linear", reason, plain, pays))

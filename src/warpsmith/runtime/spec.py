@@ -75,6 +75,8 @@ class Suite(Generic[Case]):
     # "step" is the GPU's time for a forward and a backward pass of a loss, beside its `as_layer` under `torch.compile`.
     timing: Literal["device", "call", "new-shape", "training", "step"] = "device"
     beside: tuple[str, ...] = ()  # more peers, each timed in a contest of its own
+    targets: tuple[str | None, ...] = (None,)  # the architectures that the GPU poses as, each for every case
+    peer_settings: tuple[str, ...] = ()  # the peer is timed with the fastest of these that fits the GPU
 
 
 class Normal:

@@ -52,7 +52,7 @@ def read() -> list[Entry]:
 
 def keep(entry: Entry) -> None:
     """Replaces the entry for the same kernel, problem and GPU. All others stay, whoever wrote them."""
-    with _exclusively():
+    with exclusively():
         entries = [one for one in read() if _place(one) != _place(entry) or one["kernel"] != entry["kernel"]]
         for one in entries:
             one["ordinary"] &= not (entry["ordinary"] and _place(one) == _place(entry))
@@ -66,7 +66,7 @@ def check_writable() -> None:
     """Raises ValueError before a search whose winner could not be kept."""
     read()
     try:
-        with _exclusively():
+        with exclusively():
             return
     except OSError as error:
         raise ValueError(f"cannot write {path()} ({error.strerror}): set WARPSMITH_TUNING to another file") from None
@@ -107,7 +107,7 @@ def _place(entry: Mapping[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def _exclusively() -> Iterator[None]:
+def exclusively() -> Iterator[None]:
     """Two tuners that end together must not lose each other's entries. The lock ends with its process."""
     import fcntl  # late, since Windows has none
 

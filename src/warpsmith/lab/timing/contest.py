@@ -1,6 +1,7 @@
 """One problem of a benchmark: check each kernel, time it in turns with its peer, and check it again."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -27,16 +28,33 @@ from warpsmith.runtime.spec import Call, Cost, Spec
 
 def run_job(job: Job, device: Device, method: timer.Method, progress: Progress | None = None) -> list[Record]:
     with strict():
-        return _without_gpu(job, device, progress) if device.emulated else _on_gpu(job, device, method, progress)
+        if device.emulated:
+            return _without_gpu(job, device, progress)
+        with job.posed() as posed:
+            return _on_gpu(job, posed, method, progress)
+
+
+def _with_tuned_peer(job: Job, call: Call, device: Device, method: timer.Method) -> Job:
+    work = {}
+    for peer in job.peer_candidates:
+        with contextlib.suppress(NotImplementedError):
+            call.using(peer).run()
+            work[peer] = call.using(peer).bound()
+    with turns.alone():
+        timings = timer.time_on_gpu(work, device.place, method)
+    return dataclasses.replace(job, peer=min(timings, key=lambda peer: timings[peer].seconds, default=job.peer))
 
 
 def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress | None) -> list[Record]:
     spec = job.spec
     calls = [spec.make(case, device.place) for case in job.cases]
     cost = spec.cost(calls[0])
+    if job.peer_settings:
+        compile_together(job, job.peer_candidates, device, progress)
+        job = _with_tuned_peer(job, calls[0], device, method)
     peer_is_kernel = job.timing == "device" and job.peer != COPY
     kernels = list(dict.fromkeys([*job.kernels, job.peer] if peer_is_kernel else job.kernels))
-    _compile_together(job, kernels, device, progress)
+    compile_together(job, kernels, device, progress)
     # A reference and its bounds take up to eight times the problem's bytes, and often longer than the timing.
     is_shared = spec.shares_reference(calls[0]) and len(calls) == 1 and cost.bytes <= torch.cuda.mem_get_info()[0] // 32
     reference = functools.cache(lambda: list(spec.expected(calls[0]))) if is_shared else None
@@ -120,7 +138,7 @@ def _without_gpu(job: Job, device: Device, progress: Progress | None) -> list[Re
     spec, case = job.spec, job.cases[0]
     small, unplaced = spec.shrink(case), spec.make(case, NOWHERE)
     kernels = job.named_kernels()
-    _compile_together(job, kernels, H100, progress)
+    compile_together(job, kernels, H100, progress)
     records = []
     for kernel in dict.fromkeys([*kernels, spec.peer(small, device)]):
         needs_ptx = kernel is not None and kernel.startswith("hopper")  # Gluon has no interpreter
@@ -136,7 +154,7 @@ def _without_gpu(job: Job, device: Device, progress: Progress | None) -> list[Re
     return records
 
 
-def _compile_together(job: Job, kernels: Sequence[str | None], device: Device, progress: Progress | None) -> None:
+def compile_together(job: Job, kernels: Sequence[str | None], device: Device, progress: Progress | None) -> None:
     """Fills the cache with CUDA C++ on every core. What goes wrong here goes wrong again in that kernel's turn."""
 
     def compile_one(kernel: str | None) -> None:

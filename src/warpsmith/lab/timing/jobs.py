@@ -1,8 +1,9 @@
 """What a benchmark runs: problems, each with its kernels and its peer."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from warpsmith.lab.cases import cases_of
 from warpsmith.lab.results.records import Record
 from warpsmith.lab.timing.models.cases import SUITES
 from warpsmith.runtime import files, registry
-from warpsmith.runtime.device import NOWHERE, Device
+from warpsmith.runtime.device import NOWHERE, Device, current_target, default_device, posing
 from warpsmith.runtime.spec import Spec
 
 COPY = "copy"  # a peer that solves nothing: a device copy of as many bytes, the limit of a memory-bound op
@@ -32,6 +33,8 @@ class Job:
     suite: str | None = None
     timing: str = "device"
     autocast: bool = False  # of a job whose `timing` is "training"
+    target: str | None = None  # the architecture that the GPU poses as
+    peer_settings: Sequence[str] = ()
 
     @property
     def label(self) -> str:
@@ -39,7 +42,18 @@ class Job:
             str(self.cases[0])
             + (f" to {self.cases[-1]}" if self.cases[1:] else "")
             + (" under autocast" if self.autocast else "")
+            + (f" as {self.target}" if self.target else "")
         )
+
+    @property
+    def peer_candidates(self) -> list[str]:
+        return [f"{self.peer}:{settings}" for settings in self.peer_settings] or [self.peer]
+
+    @contextlib.contextmanager
+    def posed(self) -> Iterator[Device]:
+        """The device to time it on."""
+        with posing(self.target or current_target(), with_all_sms=True):
+            yield default_device()
 
     def named_kernels(self) -> list[str]:
         """With each library kernel that suits the dtype in place of None."""
@@ -49,7 +63,9 @@ class Job:
     def record(self, kernel: str | None) -> Record:
         name, settings = files.split_selector(kernel or "default")
         problem = dataclasses.asdict(self.cases[0]) | ({"autocast": True} if self.autocast else {})
-        return Record(self.suite, self.spec.name, problem, self.label, name, self.peer, settings=settings or None)
+        problem |= {"target": self.target} if self.target else {}
+        peer = files.split_selector(self.peer)[0]
+        return Record(self.suite, self.spec.name, problem, self.label, name, peer, settings=settings or None)
 
 
 def suited(op: str, names: Sequence[str], dtype: str) -> list[str]:
@@ -91,7 +107,18 @@ def suite_jobs(spec: Spec[Any], name: str, kernels: Sequence[str] = (), others: 
 
     groups = [suite.cases] if suite.timing == "new-shape" else [[case] for case in suite.cases]
     return [
-        Job(spec, cases, kernels or own(cases[0].dtype), peer, name, suite.timing, autocast)
+        Job(
+            spec,
+            cases,
+            kernels or own(cases[0].dtype),
+            peer,
+            name,
+            suite.timing,
+            autocast,
+            target,
+            suite.peer_settings if peer == suite.peer else (),
+        )
+        for target in suite.targets
         for cases in groups
         for autocast in ((False, True) if suite.timing == "training" else (False,))
         for peer in (suite.peer, *suite.beside * others)

@@ -13,7 +13,7 @@ from typing import Any
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.results.records import Record
 from warpsmith.lab.timing import loss_step, timer, turns
-from warpsmith.lab.timing.contest import run_job
+from warpsmith.lab.timing.contest import compile_together, run_job
 from warpsmith.lab.timing.jobs import COPY, Job
 from warpsmith.lab.timing.models.contest import ModelJob, run_model_job
 from warpsmith.lab.worker import OUT_OF_MEMORY, PATIENCE, Worker, WorkerLostError
@@ -31,7 +31,8 @@ def run_here(job: AnyJob) -> list[Record]:
         return run_model_job(job, device, timer.USUAL)
     if device.emulated:
         return run_job(job, device, timer.USUAL)
-    _compile(job, device)
+    with job.posed() as posed:
+        _compile(job, posed)
     with turns.share(1):
         return run_job(job, device, timer.USUAL)
 
@@ -42,7 +43,9 @@ def _compile(job: Job, device: Device) -> None:
     for kernel in job.kernels:
         with contextlib.suppress(RuntimeError, ValueError):
             compile_call(job.spec, case, kernel, device)
-    if job.timing in ("device", "step") and job.peer != COPY:
+    if job.peer_settings:
+        compile_together(job, job.peer_candidates, device, None)
+    elif job.timing in ("device", "step") and job.peer != COPY:
         with contextlib.suppress(RuntimeError, ValueError), turns.share(1 / 4), turns.share_between_compiles(1 / 4):
             call = job.spec.make(case, device.place)
             (loss_step.peer_step(job, call) if job.timing == "step" else call.using(job.peer).run)()

@@ -28,6 +28,8 @@ class Attention(Mixin):
     _rope: Tally | None = None
     _attention: Tally | None = None
     _attends_always = False  # and not only where ours is faster
+    _arch = 90  # of the GPU that it was accelerated for
+    _unproven: str | None = None  # why calls in which we save no work stay PyTorch's
 
     @staticmethod
     def members(base: Any) -> dict[str, Any]:
@@ -107,8 +109,8 @@ class RopePatch(_KindPatch):
 class AttentionPatch(_KindPatch):
     """That of a model's first layer also changes the `backbone`, so that the layers share what they learn of a mask."""
 
-    def __init__(self, module: Any, always: bool, backbone: Any = None) -> None:
-        super().__init__(module, "_attention", _attends_always=always)
+    def __init__(self, module: Any, always: bool, backbone: Any, arch: int, unproven: str | None) -> None:
+        super().__init__(module, "_attention", _attends_always=always, _arch=arch, _unproven=unproven)
         self.others = [] if backbone is None else [ClassPatch(backbone, masks.Backbone)]
 
     def apply(self) -> None:

@@ -91,7 +91,7 @@ def recognise(function: Callable[..., Any], module: Any, args: Arguments, kwargs
     if isinstance(found, str):
         return found
     masks = [argument(name, module, args, kwargs) for name in found.masks]
-    return subclass_refusal(masks) or attention_refusal(module, *args[:3], None, found.dropout) or found
+    return subclass_refusal(masks) or attention_refusal(module, *args[:3], None, found.dropout, True) or found
 
 
 def attend(found: Eager, function: Any, module: Any, args: Arguments, kwargs: dict[str, Any]) -> tuple[Tensor, Any]:

@@ -42,8 +42,13 @@ def _find_attention(module: Any, setting: Setting, refusal: str | None) -> Findi
     if refusal:
         return Finding("attention", refusal)
     reason = FASTER if setting.force else f"{FASTER}, which keeps calls in float32 or with dropout"
-    patch = AttentionPatch(module, setting.force, _backbone_led_by(module, setting))
-    return if_measured(setting, Finding("attention", reason, patch, pays=True))
+    backbone = _backbone_led_by(module, setting)
+    if setting.gpu is None or setting.is_timed or setting.force:
+        patch = AttentionPatch(module, setting.force, backbone, setting.gpu.arch if setting.gpu else 90, None)
+        return if_measured(setting, Finding("attention", reason, patch, pays=True))
+    unproven = setting.unproven("attention")
+    reason = f"only for calls with a mask, whose empty blocks it skips; {unproven}" if unproven else reason
+    return Finding("attention", reason, AttentionPatch(module, False, backbone, setting.gpu.arch, unproven), pays=True)
 
 
 def _backbone_led_by(module: Any, setting: Setting) -> Any:

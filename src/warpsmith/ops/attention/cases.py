@@ -94,7 +94,10 @@ _MODELS = [
     AttentionCase(8, 16, 2048, 64, causal=True, dropout=0.1),
     AttentionCase(16, 16, 768, 64, mask="bias"),
 ]
+_POSED = [AttentionCase(4, 16, 2048, d, causal=True) for d in (64, 128)]
 _BOTH_WAYS = {
+    "posed-attention": Suite(_POSED, "flash2", targets=("sm_80", "sm_89")),
+    "posed-turing-attention": Suite(_POSED, "efficient", targets=("sm_75",)),
     "attention-masks": Suite([AttentionCase(2, 32, 4096, 128, "bf16", kv_heads=8, mask=one) for one in MASKS], "flex"),
     "attention-models": Suite([case.but(dtype="bf16", transposed=True) for case in _MODELS], "cudnn"),
     "attention-wide": Suite([AttentionCase(2, 8, 4096, 512, "bf16", True)], "torch"),

@@ -53,6 +53,12 @@ _MODELS = {
     "tn": "3072x768x328 11008x2048x562 4096x14336x905 1024x3072x2444 1152x6912x3693 1280x3840x11665",
 }
 
+_POSED = [GemmCase(*shape, "fp16") for shape in ((4096, 4096, 4096), (1500, 5120, 1280), (8192, 6144, 4096))]
+_CUTLASS_CONFIGS = tuple(
+    "tile_m={},tile_n={},tile_k={},stages={}".format(*config)
+    for config in ((128, 128, 32, 5), (128, 128, 64, 3), (128, 256, 32, 4), (128, 256, 64, 3))
+)
+
 SUITES: dict[str, Suite[GemmCase]] = {
     "gemm-square": Suite(
         [
@@ -132,6 +138,8 @@ SUITES: dict[str, Suite[GemmCase]] = {
     ),
     "lessons-fp8": Suite(_cubes(4096, 8192, dtype="fp8"), "cublaslt", courses=("gemm_hopper",)),
     "cutlass": Suite(_cubes(4096, 8192, layout="nn"), "cublas", courses=("cutlass",)),
+    "posed-gemm": Suite(_POSED, "cutlass/ampere", targets=("sm_80", "sm_89"), peer_settings=_CUTLASS_CONFIGS),
+    "posed-turing-gemm": Suite(_POSED[:2], "cublas", targets=("sm_75",)),
     "ampere": Suite(
         [GemmCase(4096, 4096, 4096, dtype, "nn") for dtype in ("fp32", "fp16")],
         "cublas",

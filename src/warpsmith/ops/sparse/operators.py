@@ -9,8 +9,10 @@ from warpsmith.ops.choosing import prefer_hopper
 from warpsmith.ops.compressed import call as packed_call
 from warpsmith.ops.sparse.packing import packed_shapes, unpack
 from warpsmith.runtime.autograd import Saved
+from warpsmith.runtime.device import device_at
 from warpsmith.runtime.library import op
 from warpsmith.runtime.op import FLOATS, Request, Results
+from warpsmith.runtime.torch_state import run_while_tracing
 
 
 def product_request(
@@ -25,13 +27,18 @@ def product_request(
     return gemm_sparse.request(a, b, bias, c, tripwire, metadata, *epilogue, a.dtype, n, k)
 
 
+@run_while_tracing
+def _arch_of(index: int) -> int:
+    return device_at(index).arch
+
+
 def _refusal(request: Request) -> str | None:
     a, _, bias, c = list(request.tensors.values())[:4]
     if a.itemsize != 2:
         return f"the sparse kernels take float16 and bfloat16, not {a.dtype}"
     if any(x is not None and x.dtype not in FLOATS for x in (bias, c)):
         return "the kernels add only float32, float16 and bfloat16"
-    if a.is_cuda and torch.cuda.get_device_capability(a.device) < (8, 0):
+    if a.is_cuda and _arch_of(a.device.index) < 80:
         return "sparse tensor cores need sm_80"
     return None
 

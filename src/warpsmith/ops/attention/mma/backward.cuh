@@ -93,7 +93,7 @@ __device__ __forceinline__ void multiply_by_tile(Sums (&sums)[STRIPS][BLOCKS], a
 
 // dQ += dS K. Each register of a warp is added to 128 bytes in a row, and `unpack.py` puts them in order afterwards.
 __device__ __forceinline__ void add_to_dq(float* dq_acc, Stage& stage, Tiles& tiles) {
-  constexpr int WARPS_DOWN = at_most(QUERIES / 16, at_least(1, 2 * WARPS / BLOCKS_D));
+  constexpr int WARPS_DOWN = at_most(QUERIES / 16, at_least(1, WARPS / (DQ_WIDTH > 32 ? DQ_WIDTH / 32 : 1)));
   constexpr int DOWN = ceil_div(QUERIES / 16, WARPS_DOWN), ACROSS = ceil_div(BLOCKS_D, WARPS / WARPS_DOWN);
   static_assert(WARPS % WARPS_DOWN == 0 && DOWN * WARPS_DOWN * 16 == QUERIES);
   const int warp = threadIdx.x / WARP, top = warp % WARPS_DOWN * DOWN, left = warp / WARPS_DOWN * ACROSS;

@@ -1,0 +1,90 @@
+"""`calibrate`: checks every op on the user's own GPU, times it beside PyTorch, and stores what won."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from warpsmith.lab import selection
+from warpsmith.lab.results.records import Record
+from warpsmith.lab.timing.jobs import Job
+from warpsmith.lab.timing.side_by_side import run_side_by_side
+from warpsmith.runtime import calibration, registry, tuning
+from warpsmith.runtime.device import NOWHERE, Device
+from warpsmith.runtime.spec import Spec
+
+SUITE = "calibration"
+
+# The check needs float64, of which most GPUs have a fiftieth of their float32 rate, and eight times the problem's bytes.
+_MOST_FLOPS, _MOST_BYTES = 4e10, 2**27
+_MOST_WORKERS = 3  # each holds a CUDA context, and a small GPU has 6 GB
+
+# The ops that decide what `accelerate` does are timed at sizes that models have.
+_ATTENTION = [((2, 16, 1024, 128), {"causal": True}), ((4, 12, 1024, 64), {})]
+_CONVOLUTION = [((32, 128, 28, 128, 3, 1), {})]
+_TYPICAL: dict[str, Sequence[tuple[tuple[int, ...], dict[str, Any]]]] = {
+    "gemm": [((2048, 4096, 2048), {"layout": "nt"}), ((1500, 1280, 5120), {}), ((2048, 768, 4096), {"layout": "tn"})],
+    "attention": _ATTENTION,
+    "attention_backward": _ATTENTION,
+    "conv2d": _CONVOLUTION,
+    "conv2d_backward": _CONVOLUTION,
+    "conv2d_weight_backward": _CONVOLUTION,
+    "moe": [((2048, 16, 4, 1024, 512), {})],
+}
+
+
+def jobs_for(device: Device) -> list[Job]:
+    """An ordinary call of each op, in the 16-bit dtype that this GPU's tensor cores take."""
+    return [
+        Job(spec, [case], [None], spec.peer(case, device), SUITE)
+        for spec in map(registry.find_spec, registry.op_names())
+        if spec.op.kernels
+        for case in _cases(spec, "bf16" if device.arch >= 80 else "fp16")
+    ]
+
+
+def _cases(spec: Spec[Any], dtype: str) -> list[Any]:
+    dtype = dtype if dtype in spec.dtypes else spec.default_dtypes[-1]
+    if spec.name in _TYPICAL:
+        return [dataclasses.replace(spec.case(shape, dtype), **options) for shape, options in _TYPICAL[spec.name]]
+    shape = list(spec.default_shapes[0])
+    while True:
+        case = spec.case(tuple(shape), dtype)
+        cost = spec.cost(spec.make(case, NOWHERE))
+        if cost.flops <= _MOST_FLOPS and cost.bytes <= _MOST_BYTES:
+            return [case]
+        shape[shape.index(max(shape))] //= 2
+
+
+def calibrate(device: Device, progress: selection.Progress | None = None) -> Iterator[Record]:
+    """Gives the records as they come. Only a run that ends is stored."""
+    if device.emulated:
+        raise ValueError("there is no GPU to calibrate: `warpsmith doctor` says what is missing")
+    tuning.check_writable()
+    calibration.read()
+    jobs, records = jobs_for(device), []
+    workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
+    for done, (index, found) in enumerate(run_side_by_side(jobs, workers), 1):
+        records += found
+        yield from found
+        if progress:
+            progress(done, len(jobs), jobs[index].spec.name)
+    calibration.keep(device, speedups(records))
+
+
+def speedups(records: Sequence[Record]) -> calibration.Speedups:
+    """Of each op whose problems were all timed beside their peer, or that gave a wrong result."""
+    by_op: dict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        if not record.is_peer:
+            by_op[record.op].append(record)
+    found = {}
+    for op, own in by_op.items():
+        ratios = [one.ratio for one in own if one.ratio]
+        if any(one.passed is False or one.suspect for one in own):
+            found[op] = 0.0
+        elif len(ratios) == len(own):
+            found[op] = round(geometric_mean(ratios), 3)
+    return found
