@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
+from support import GPU_ARCH
 
 from warpsmith.lab.profiling import inspection
 from warpsmith.learn import catalogue, grading
@@ -96,7 +96,7 @@ def test_the_starter_fails_and_the_solution_passes(exercise, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_solution_is_right_on_a_gpu(exercise, tmp_path):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if GPU_ARCH != 90:
         pytest.skip("needs sm_90")
     path = tmp_path / exercise.file_name
     path.write_text(exercise.solution)

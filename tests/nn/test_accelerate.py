@@ -1,6 +1,7 @@
 """`warpsmith.nn`, and `accelerate` on plain PyTorch."""
 
 import copy
+import dataclasses
 import gc
 import io
 import itertools
@@ -15,6 +16,8 @@ from torch.nn.utils import prune
 
 import warpsmith as ws
 from warpsmith.nn import accelerating, trial
+from warpsmith.runtime import calibration
+from warpsmith.runtime.device import H100, KNOWN_GPUS
 
 MODULES = [
     ("Linear", (9, 5), {}),
@@ -34,8 +37,8 @@ MODULES = [
 
 
 @pytest.fixture
-def gpu_name(monkeypatch):
-    return lambda name: monkeypatch.setattr(accelerating, "_gpu_name", lambda model: name)
+def on_gpu(monkeypatch):
+    return lambda gpu: monkeypatch.setattr(accelerating, "_gpu_of", lambda model: gpu)
 
 
 def mlp(place="cpu"):
@@ -129,15 +132,15 @@ def test_what_only_looks_like_ours_is_left_alone():
 @pytest.mark.parametrize(
     ("gpu", "dtype", "expected"),
     [
-        ("NVIDIA H100 80GB HBM3", BF16, "norm gelu ragged conv"),
-        ("NVIDIA H100 80GB HBM3", torch.float32, "norm gelu"),
-        ("NVIDIA GH100X", BF16, "norm gelu"),
-        ("NVIDIA A100-SXM4-80GB", BF16, "norm gelu"),
+        (H100, BF16, "norm gelu ragged conv"),
+        (H100, torch.float32, "norm gelu"),
+        (dataclasses.replace(H100, name="NVIDIA H200"), BF16, "norm gelu ragged conv"),
+        (KNOWN_GPUS[80], BF16, "norm gelu"),
         (None, BF16, "norm gelu"),
     ],
 )
-def test_the_default_follows_our_measurements(gpu_name, gpu, dtype, expected):
-    gpu_name(gpu)
+def test_the_default_follows_our_measurements(on_gpu, gpu, dtype, expected):
+    on_gpu(gpu)
     with torch.device("meta"):
         layers = {"norm": nn.RMSNorm(8), "gelu": nn.GELU(), "relu": nn.ReLU()}
         layers |= {"square": nn.Linear(512, 512), "ragged": nn.Linear(768, 50257), "conv": nn.Conv2d(64, 64, 3)}
@@ -145,8 +148,32 @@ def test_the_default_follows_our_measurements(gpu_name, gpu, dtype, expected):
     assert list(replaced(ws.accelerate(nn.ModuleDict(layers).to(dtype)))) == expected.split()
 
 
-def test_with_example_inputs_the_clock_decides_and_a_tie_leaves_the_default(gpu_name, monkeypatch):
-    gpu_name(None)
+@pytest.mark.parametrize(
+    ("arch", "dtype", "speedups", "expected"),
+    [
+        (89, BF16, {"gemm": 0.97, "conv2d": 1.2}, "ragged"),
+        (
+            89,
+            BF16,
+            {"gemm": 1.1, "conv2d": 1.2, "conv2d_backward": 1.1, "conv2d_weight_backward": 1},
+            "square ragged conv",
+        ),
+        (90, BF16, {"gemm": 0.0}, "conv"),
+        (75, torch.float16, {"gemm": 1.1}, "square ragged"),
+        (75, BF16, {"gemm": 1.1}, ""),
+    ],
+)
+def test_the_default_follows_a_calibration(on_gpu, arch, dtype, speedups, expected):
+    on_gpu(KNOWN_GPUS[arch])
+    calibration.keep(KNOWN_GPUS[arch], speedups)
+    calibration.keep(KNOWN_GPUS[86], dict.fromkeys(speedups, 0.5))
+    with torch.device("meta"):
+        layers = {"square": nn.Linear(512, 512), "ragged": nn.Linear(768, 50257), "conv": nn.Conv2d(64, 64, 3)}
+    assert list(replaced(ws.accelerate(nn.ModuleDict(layers).to(dtype)))) == expected.split()
+
+
+def test_with_example_inputs_the_clock_decides_and_a_tie_leaves_the_default(on_gpu, monkeypatch):
+    on_gpu(None)
     model, noise = mlp(), itertools.cycle([0.0, 0.01, 0.0, 0.01])
 
     def seconds(step, calls):

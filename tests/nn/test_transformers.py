@@ -26,10 +26,13 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 import warpsmith as ws
 from warpsmith.nn import accelerating
+from warpsmith.nn.attending import attention_refusal
 from warpsmith.nn.behaviour import UNKNOWN
 from warpsmith.nn.hf import loss
 from warpsmith.nn.hf.logits import Head
+from warpsmith.runtime import calibration
 from warpsmith.runtime.call import solve
+from warpsmith.runtime.device import KNOWN_GPUS
 from warpsmith.runtime.plan_cache import forget_plans
 
 
@@ -64,11 +67,28 @@ def test_what_is_replaced_by_default(h100):
     assert [(one.name, one.kind) for one in ws.accelerate(tiny("llama", dtype=BF16)).replaced] == expected
 
 
-def test_on_a_gpu_that_we_never_measured_only_memory_bound_ops_and_the_loss(monkeypatch):
-    monkeypatch.setattr(accelerating, "_gpu_name", lambda model: "NVIDIA L4")
-    report = ws.accelerate(tiny("mixtral", dtype=BF16))
-    assert set(replaced(report).values()) == {"norm", "rope", "loss"}
-    assert "this is NVIDIA L4" in reason(report, "model.layers.0.self_attn")
+@pytest.mark.parametrize(
+    ("arch", "dtype", "speedup", "without_mask", "with_mask"),
+    [
+        (89, BF16, None, "run `warpsmith calibrate`", None),
+        (89, BF16, 1.1, None, None),
+        (89, BF16, 0.8, "found it 0.80 times as fast", None),
+        (75, torch.float16, None, "run `warpsmith calibrate`", None),
+        (75, BF16, 1.1, "only in float16", "only in float16"),
+    ],
+)
+def test_on_a_gpu_that_we_never_measured_only_what_saves_work(
+    monkeypatch, arch, dtype, speedup, without_mask, with_mask
+):
+    monkeypatch.setattr(accelerating, "_gpu_of", lambda model: KNOWN_GPUS[arch])
+    if speedup:
+        calibration.keep(KNOWN_GPUS[arch], {"attention": 2.0, "attention_backward": speedup})
+    model = tiny("mixtral", dtype=dtype)
+    assert set(replaced(ws.accelerate(model)).values()) == {"norm", "rope", "loss", "attention"}
+    q = torch.zeros(1, 1, 4, 64, dtype=dtype)
+    for mask, wanted in ((None, without_mask), (torch.ones(4, 4, dtype=torch.bool), with_mask)):
+        found = attention_refusal(model.model.layers[0].self_attn, q, q, q, mask, 0.0)
+        assert found is None if wanted is None else wanted in found
 
 
 def test_a_module_that_was_changed_before_is_taken_for_what_it_now_is(monkeypatch):

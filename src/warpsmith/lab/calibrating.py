@@ -17,7 +17,7 @@ from warpsmith.runtime.spec import Spec
 
 SUITE = "calibration"
 
-# The check needs float64, of which most GPUs have a fiftieth of their float32 rate, and eight times the problem's bytes.
+# The check needs float64, which most GPUs run 32 or 64 times slower than float32, and eight times the bytes.
 _MOST_FLOPS, _MOST_BYTES = 4e10, 2**27
 _MOST_WORKERS = 3  # each holds a CUDA context, and a small GPU has 6 GB
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from warpsmith.lab import selection
-from warpsmith.runtime import files, tuning
+from warpsmith.runtime import calibration, files, tuning
 
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".hpp")
 _RESULTS, _STORE, _SOURCE, _TABLE = "a results file", "a tuning store", "source code", "a table that we did not write"
@@ -31,7 +31,7 @@ def check(
     No output may replace a file that the command reads, another output, or a different kind of file that the lab
     reads. That is what `report --html *.json` would do, by a slip.
     """
-    taken = [path for path in (*reads, tuning.path()) if path]
+    taken = [path for path in (*reads, tuning.path(), calibration.path()) if path]
     for path, own_kind in ((records, _RESULTS), (json, None), (csv, None), (html, None)):
         if path is None:
             continue

@@ -53,6 +53,10 @@ class Setting:
         return any(x.dtype == torch.bfloat16 for x in self.model.parameters())
 
     @functools.cached_property
+    def parents(self) -> dict[Any, Any]:
+        return {child: one for one in self.model.modules() for child in one.children()}
+
+    @functools.cached_property
     def tied(self) -> set[int]:
         """The ids of the parameters that several modules hold."""
         holders = Counter(id(x) for one in self.model.modules() for x in one.parameters(recurse=False))

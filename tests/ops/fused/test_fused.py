@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import BF16, FP32, assert_near, pattern, sound_binaries
+from support import BF16, FP32, GPU_ARCH, assert_near, pattern, sound_binaries
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -29,7 +29,7 @@ def on_hopper(request):
     if request.param == "cpu":
         with emulating(TEN_SMS):
             yield torch.device("cpu")
-    elif torch.cuda.get_device_capability() == (9, 0):
+    elif GPU_ARCH == 90:
         yield torch.device("cuda")
     else:
         pytest.skip("needs sm_90")

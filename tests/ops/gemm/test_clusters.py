@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, Target, assert_product, plan_of
+from support import BF16, FP16, FP32, GPU_ARCH, Target, assert_product, plan_of
 
 from warpsmith.ops.gemm.hopper.choice import TILES
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS
@@ -34,7 +34,7 @@ def anywhere(request):
     if request.param == "cpu":
         with emulating(TEN_SMS):
             yield Target("cpu", "hopper")
-    elif torch.cuda.get_device_capability() == (9, 0):
+    elif GPU_ARCH == 90:
         yield Target("cuda", "hopper")
     else:
         pytest.skip("needs sm_90")

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops._layout.specialised import add_specialised
 from warpsmith.ops._layout.tiled import add_launch
-from warpsmith.ops._layout.walk import scratch
-from warpsmith.ops.attention.hopper import backward, separate, shares
+from warpsmith.ops.attention.hopper import backward, separate
 from warpsmith.ops.attention.hopper.arguments import (
     BARRIER_BYTES,
     HopperKernel,
@@ -20,9 +19,9 @@ from warpsmith.ops.attention.hopper.boxes import describe, tma_takes
 from warpsmith.ops.attention.hopper.parts import WIDEST_PART, widths_of
 from warpsmith.ops.attention.hopper.recompute import SIDE
 from warpsmith.ops.attention.order import Order, make_order
-from warpsmith.ops.attention.portable.layout import add_mask_grad
 from warpsmith.ops.attention.problem import Workload
 from warpsmith.ops.attention.scoring import Scoring
+from warpsmith.ops.attention.shares_layout import add_last_launches, allocate_shares, share_count
 from warpsmith.ops.attention.statistics import Statistics
 from warpsmith.ops.attention.summary_layout import Tiling
 from warpsmith.primitives.division import divisor
@@ -91,7 +90,7 @@ class Backward(_Gradients):
 
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> BackwardConfig:
         work, device = self.workload(plan, problem), plan.device
-        config = BackwardConfig(settings.get("stages", 2), _share_count(work, device, settings))
+        config = BackwardConfig(settings.get("stages", 2), share_count(work, device, settings))
         if config.stages not in (2, 3) or _fused_bytes(work, config.stages) > device.shared_bytes:
             raise ValueError(f"stages must be 2, or 3 if shared memory has the room, got {config.stages}")
         width, members = _fused_width(work), work.group // config.shares
@@ -100,7 +99,7 @@ class Backward(_Gradients):
         (masks,) = add_masks(plan, work, [Tiling(_SIDE, rows, 2, True, members)])
         statistics, dq_acc = work.add_statistics(plan, True, width, problem.deterministic)
 
-        k_grad, v_grad = _allocate_shares(plan, work, config.shares)
+        k_grad, v_grad = allocate_shares(plan, work, config.shares)
         boxes = {"q": rows, "k": _SIDE, "v": _SIDE, "grad": rows, k_grad: _SIDE, v_grad: _SIDE}
         q, k, v, do, dk, dv = (describe(work.given[name], work.is_packed, n, width) for name, n in boxes.items())
         tensors = backward.Tensors(q, k, v, do, _described(work, _numbers(statistics, scoring), rows), dk, dv)
@@ -113,7 +112,7 @@ class Backward(_Gradients):
         q_grad = work.heads_of(plan, "q_grad")._replace(PADDED=Const(width))
         unpacking = (dq_acc, q_grad, statistics, work.batch(), order, scoring.scale)
         add_launch(plan, backward.attention_unpack, 8, (order.count, 1, 1), unpacking)
-        _add_last_launches(plan, work, statistics, scoring, config.shares)
+        add_last_launches(plan, work, statistics, scoring, config.shares)
         return config
 
 
@@ -131,7 +130,7 @@ class Separate(_Gradients):
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> SeparateConfig:
         work, device = self.workload(plan, problem), plan.device
         streamed = settings.get("streamed", 64 if _stages(work, device, 64) else 32)
-        config = SeparateConfig(streamed, _share_count(work, device, settings))
+        config = SeparateConfig(streamed, share_count(work, device, settings))
         stages = _stages(work, device, streamed)
         if streamed not in (32, 64, 128) or stages is None:
             raise ValueError(f"streamed must be 32, 64 or 128, and leave room in an SM for heads of {work.d}: {config}")
@@ -151,7 +150,7 @@ class Separate(_Gradients):
             arguments = (tensors, statistics, work.batch(), order, divisor(members), scoring, masks, *constants)
             add_specialised(plan, separate.attention_hopper_separate, 2, (order.count, 1, 1), arguments)
 
-        grads = pair(*_allocate_shares(plan, work, config.shares), _SIDE)
+        grads = pair(*allocate_shares(plan, work, config.shares), _SIDE)
         described = _described(work, numbers, streamed)
         both = separate.Tensors(*pair("k", "v", _SIDE), *pair("q", "grad", streamed), *grads, described)
         passes = [both]
@@ -163,7 +162,7 @@ class Separate(_Gradients):
         q_grad = parts_of(work, "q_grad", _SIDE, d)
         tensors = separate.Tensors(*pair("q", "grad", _SIDE), *pair("k", "v", streamed), q_grad, (), numbers)
         add(tensors, work.query_order(device, sides * _SIDE), 1, by_queries, False)
-        _add_last_launches(plan, work, statistics, scoring, config.shares)
+        add_last_launches(plan, work, statistics, scoring, config.shares)
         return config
 
 
@@ -200,28 +199,6 @@ def _fused_bytes(work: Workload, stages: int) -> int:
     return 4 * _TILE * (width + rows) + stages * a_stage + BARRIER_BYTES // 4
 
 
-def _share_count(work: Workload, device: Device, settings: Settings) -> int:
-    """The fewest that give each SM several blocks. A mask is likely to make them short, so it needs fewer."""
-    if "shares" in settings:
-        if work.group % settings["shares"]:
-            raise ValueError(f"shares must divide the {work.group} heads of a group, got {settings['shares']}")
-        return settings["shares"]
-    wanted = device.sms * (6 if "mask" in work.given else 12 if work.is_uneven else 3)
-    blocks = work.sequences * work.kv_heads * ceil_div(work.keys, _TILE)
-    enough = (n for n in range(1, work.group) if work.group % n == 0 and n * blocks >= wanted)
-    return next(enough, work.group)
-
-
-def _allocate_shares(plan: Plan, work: Workload, count: int) -> tuple[str, str]:
-    """The names of what the main kernel writes dK and dV to."""
-    if count == 1:
-        return "k_grad", "v_grad"
-    for name in "kv":
-        batch, heads, tokens, width = work.given[name].shape
-        work.given[f"{name}_shares"] = scratch(plan, work.dtype, (batch, heads * count, tokens, width))
-    return "k_shares", "v_shares"
-
-
 def _numbers(statistics: Statistics, scoring: Scoring) -> tuple[Pointer, ...]:
     words = () if isinstance(scoring.dropout, Const) else (scoring.dropout.words,)
     return statistics.offsets, statistics.delta, *words
@@ -229,12 +206,3 @@ def _numbers(statistics: Statistics, scoring: Scoring) -> tuple[Pointer, ...]:
 
 def _described(work: Workload, numbers: tuple[Pointer, ...], queries: int) -> tuple[Tiled, ...]:
     return tuple(Tiled(one.slot, one.dtype, (work.heads * work.lines()[0],), (1,), (queries,)) for one in numbers)
-
-
-def _add_last_launches(plan: Plan, work: Workload, statistics: Statistics, scoring: Scoring, count: int) -> None:
-    if count > 1:
-        order = make_order(work.sequences, work.kv_heads, 1, ceil_div(work.keys, shares.ROWS.value))
-        sums = [tuple(work.heads_of(plan, f"{name}_{kind}") for name in "kv") for kind in ("shares", "grad")]
-        add_launch(plan, shares.attention_sum_shares, 4, (order.count, 1, 1), (*sums, work.batch(), order, count))
-    add_mask_grad(plan, work, statistics, scoring._replace(mask=work.mask("mask")))
-    work.add_leftovers(plan)

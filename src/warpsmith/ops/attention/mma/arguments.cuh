@@ -34,7 +34,8 @@ __device__ __forceinline__ void start_rows(auto& copy, auto& tile, const Element
 
 // Stores a warp's results, which it turns through its own rows of `tile` so that each lane writes 16 bytes.
 template <int WIDTH, int BLOCKS>
-__device__ __forceinline__ void store_rows(Sums (&sums)[STRIPS][BLOCKS], auto& tile, Element* to, int pitch, int count) {
+__device__ __forceinline__ void store_rows(Sums (&sums)[STRIPS][BLOCKS], auto& tile, Element* to, int pitch,
+                                           int count) {
   const int y = threadIdx.x / WARP * 16 * STRIPS;
   __syncwarp();  // the rows have been read
 #pragma unroll
@@ -65,7 +66,7 @@ struct Order {
   __device__ __forceinline__ Work locate(unsigned index) const {
     const unsigned first = index / (section * tiles) * section, within = index - first * tiles;
     const unsigned size = at_most(section, all_heads - first), number = first + within % size;
-    return {int(number / heads), int(number % heads), int(number % heads / group), int(within / size)};
+    return {uniform(number / heads), uniform(number % heads), uniform(number % heads / group), uniform(within / size)};
   }
 };
 
@@ -88,7 +89,7 @@ struct Pairs {
       return int(min(max(value, int64_t(least)), int64_t(limit)));
     };
     const int first = clamped(index * stride, 0);
-    return {first, clamped(index * stride + gap, first)};
+    return {uniform(first), uniform(clamped(index * stride + gap, first))};
   }
 };
 
@@ -225,11 +226,21 @@ struct Scoring {
 // Calls action(value, row, col) for each of a lane's accumulators. `row` counts the lane's own rows, two in each strip.
 // `col` is a constant, which leaves out the lane's own Sums::col_of(0).
 template <int BLOCKS>
+__device__ __forceinline__ void each_of_row(Sums (&sums)[STRIPS][BLOCKS], int row, auto action) {
+#pragma unroll
+  for (int i = 0; i < 4 * BLOCKS; ++i) action(sums[row / 2][i / 4].at(row % 2, i % 4), row, i / 2 * 8 + i % 2);
+}
+
+template <int BLOCKS>
 __device__ __forceinline__ void each(Sums (&sums)[STRIPS][BLOCKS], auto action) {
 #pragma unroll
-  for (int row = 0; row < 2 * STRIPS; ++row)
-#pragma unroll
-    for (int i = 0; i < 4 * BLOCKS; ++i) action(sums[row / 2][i / 4].at(row % 2, i % 4), row, i / 2 * 8 + i % 2);
+  for (int row = 0; row < 2 * STRIPS; ++row) each_of_row(sums, row, action);
+}
+
+// The accumulator that `each` would give at this row and column.
+template <int BLOCKS>
+__device__ __forceinline__ float& element(Sums (&sums)[STRIPS][BLOCKS], int row, int col) {
+  return sums[row / 2][col / 16].at(row % 2, col % 16 / 4 + col % 2);
 }
 
 // Hides the scores whose bits are clear. `words` has those of the warp's first row, and ROWS more for each 32 columns.
@@ -241,12 +252,14 @@ __device__ __forceinline__ void hide_by_bits(Sums (&scores)[STRIPS][BLOCKS], con
   });
 }
 
-// Hides the scores outside the span that `seen(row)` gives, in columns of the block.
+// Hides the scores outside the columns that `seen(position)` gives for each row. The block begins at (top, left).
 template <int BLOCKS>
-__device__ __forceinline__ void hide_outside(Sums (&scores)[STRIPS][BLOCKS], int start, auto seen) {
-  start += Sums::col_of(0);
+__device__ __forceinline__ void hide_outside(Sums (&scores)[STRIPS][BLOCKS], int top, int left, auto seen) {
+  top += Sums::row_of(0);
+  left += Sums::col_of(0);
+  asm volatile("" : "+r"(top));  // few blocks come here, so the spans must not be kept in registers for all
   each(scores, [&](float& score, int row, int col) {
-    const Span span = seen(row);
-    if (col < span.first - start || col >= span.end - start) score = -INFINITY;
+    const Span span = seen(top + 8 * row);
+    if (col < span.first - left || col >= span.end - left) score = -INFINITY;
   });
 }

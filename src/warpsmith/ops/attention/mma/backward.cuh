@@ -53,7 +53,9 @@ struct QueryCopy {
   TileCopy<decltype(Stage::grad), THREADS> grad;
   ChunkCopy numbers;
 
-  static __device__ __forceinline__ bool copies_numbers() { return threadIdx.x < (DROPS ? NUMBERS : WORD) * QUERIES / 4; }
+  static __device__ __forceinline__ bool copies_numbers() {
+    return threadIdx.x < (DROPS ? NUMBERS : WORD) * QUERIES / 4;
+  }
 
   __device__ __forceinline__ void start(Stage& stage, const Arguments& args, const Sequence& seq, int sample, int head,
                                         int top) {
@@ -61,9 +63,13 @@ struct QueryCopy {
     start_rows<DV>(grad, stage.grad, args.grad.at(sample, head, seq.q_start), args.grad.row, top, 0, seq.queries);
     const int which = threadIdx.x / (QUERIES / 4), query = threadIdx.x % (QUERIES / 4) * 4;
     const float* words = reinterpret_cast<const float*>(args.scoring.words);
-    const float* from = which == SHIFT ? args.shifts : which == OFFSET ? args.offsets : which == DELTA ? args.delta : words;
+    const float* from = which == SHIFT    ? args.shifts
+                        : which == OFFSET ? args.offsets
+                        : which == DELTA  ? args.delta
+                                          : words;
     if (copies_numbers())
-      numbers.start(shared_address(stage.numbers) + 16 * threadIdx.x, from + args.lines.of(sample, head, seq) + top + query, true);
+      numbers.start(shared_address(stage.numbers) + 16 * threadIdx.x,
+                    from + args.lines.of(sample, head, seq) + top + query, true);
     commit_copies();
   }
 
@@ -74,22 +80,6 @@ struct QueryCopy {
     await_copies();
   }
 };
-
-// sums += a @ b, where `a(i, depth, fragment)` gives the warp's operand and b is a part of a tile.
-template <int DEPTHS, bool ALONG_K, int BLOCKS>
-__device__ __forceinline__ void multiply_by_tile(Sums (&sums)[STRIPS][BLOCKS], auto a, auto& tile, int first_row) {
-#pragma unroll
-  for (int depth = 0; depth < DEPTHS; ++depth) {
-    Fragment own[STRIPS];
-    for (int i = 0; i < STRIPS; ++i) a(own[i], i, depth);
-#pragma unroll
-    for (int j = 0; j < BLOCKS; ++j) {
-      Fragment b;
-      read_fragment<Operand::b, ALONG_K>(b, tile, 0, 16 * j + first_row * ALONG_K, 16 * depth + first_row * !ALONG_K);
-      for (int i = 0; i < STRIPS; ++i) multiply<Element>(sums[i][j], own[i], b);
-    }
-  }
-}
 
 // dQ += dS K. Each register of a warp is added to 128 bytes in a row, and `unpack.py` puts them in order afterwards.
 __device__ __forceinline__ void add_to_dq(float* dq_acc, Stage& stage, Tiles& tiles) {
@@ -102,13 +92,13 @@ __device__ __forceinline__ void add_to_dq(float* dq_acc, Stage& stage, Tiles& ti
   Sums dq[DOWN][ACROSS] = {};
 #pragma unroll
   for (int depth = 0; depth < KEYS; depth += 16) {
-    Fragment ds[DOWN], keys;
+    Fragment ds[DOWN], keys[1];
     for (int i = 0; i < DOWN; ++i) read_fragment<Operand::a, false>(ds[i], stage.ds, 16 * top, 16 * i, depth);
 #pragma unroll
     for (int j = 0; j < ACROSS; ++j) {
       if (!exists(j)) break;
-      read_fragment<Operand::b, false>(keys, tiles.k, 16 * left, 16 * j, depth);
-      for (int i = 0; i < DOWN; ++i) multiply<Element>(dq[i][j], ds[i], keys);
+      read_fragment<Operand::b, false>(keys[0], tiles.k, 16 * left, 16 * j, depth);
+      multiply<Element>(dq, ds, keys, j);
     }
   }
   dq_acc += top * 16 * DQ_WIDTH + left * 256 + threadIdx.x % WARP;
@@ -136,12 +126,12 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
   // Prologue. V comes straight to the registers, where it stays.
   TileCopy<decltype(tiles.k), THREADS> k_copy;
   QueryCopy query_copy;
-  start_rows<D>(k_copy, tiles.k, args.k.at(own.batch, own.kv_head, seq.k_start), args.k.row, tile * KEYS, seq.real.first,
-                seq.real.end);
+  start_rows<D>(k_copy, tiles.k, args.k.at(own.batch, own.kv_head, seq.k_start), args.k.row, tile * KEYS,
+                seq.real.first, seq.real.end);
   commit_copies();
   Visit next = visits[0];
   if (visits.count) query_copy.start(tiles.stages[0], args, seq, own.batch, own.head * args.members, next.start);
-  Fragment v[STRIPS][BLOCKS_DV];
+  Fragment v[BLOCKS_DV][STRIPS];
   uint32_t key_words[ROWS];
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
@@ -149,7 +139,7 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
     const Element* values = args.v.at(own.batch, own.kv_head, seq.k_start + key) + Sums::col_of(0);
 #pragma unroll
     for (int i = 0; i < 2 * BLOCKS_DV; ++i)
-      v[row / 2][i / 2][i % 2 * 2 + row % 2] = seq.real.holds(key) && 8 * i < DV ? *as_words(values + 8 * i) : 0;
+      v[i / 2][row / 2][i % 2 * 2 + row % 2] = seq.real.holds(key) && 8 * i < DV ? *as_words(values + 8 * i) : 0;
     if constexpr (DROPS) key_words[row] = scoring.words[scoring.key_words_at + key];
   }
   k_copy.finish(tiles.k);
@@ -169,28 +159,28 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
       next = visits[++block];
     }
     auto start_next = [&] {
-      if (block < visits.count) query_copy.start(next_stage, args, seq, own.batch, own.head * args.members + member, next.start);
+      if (block < visits.count)
+        query_copy.start(next_stage, args, seq, own.batch, own.head * args.members + member, next.start);
     };
     if constexpr (STAGES > 1) start_next();
 
 #pragma unroll
     for (int first = 0; first < QUERIES; first += AT_ONCE) {
       const int top = visit.start + first;
-      Fragment p[STRIPS][AT_ONCE / 16], ds[STRIPS][AT_ONCE / 16] = {};
-      auto from = [](auto& fragments) {
-        return [&](Fragment& to, int i, int depth) {
-          for (int r = 0; r < 4; ++r) to[r] = fragments[i][depth][r];
-        };
-      };
+      Fragment p[AT_ONCE / 16][STRIPS], ds[AT_ONCE / 16][STRIPS] = {};
       if (top < seeing.end && top + AT_ONCE > seeing.first) {
-        // S^T = K Q^T and dP^T = V dO^T
+        // S^T = K Q^T
         Scores s = {}, dp = {}, dcap;
-        auto keys = [&](Fragment& to, int i, int depth) { read_fragment<Operand::a, true>(to, tiles.k, y, 16 * i, 16 * depth); };
-        multiply_by_tile<BLOCKS_D, true>(s, keys, stage.q, first);
-        auto beside = [](Scores& x, int row, int col) -> float& { return x[row / 2][col / 16].at(row % 2, col % 16 / 4 + col % 2); };
+#pragma unroll
+        for (int depth = 0; depth < BLOCKS_D; ++depth) {
+          Fragment k[STRIPS];
+          for (int i = 0; i < STRIPS; ++i) read_fragment<Operand::a, true>(k[i], tiles.k, y, 16 * i, 16 * depth);
+          multiply_by_tile<Element, true>(s, k, stage.q, first, 16 * depth);
+        }
         each(s, [&](float& score, int row, int col) {
-          beside(dcap, row, col) = scoring.score(score);
-          if constexpr (ADDS) score += scoring.bias_at(work, seq, top + Sums::col_of(0) + col, left + Sums::row_of(row));
+          element(dcap, row, col) = scoring.score(score);
+          if constexpr (ADDS)
+            score += scoring.bias_at(work, seq, top + Sums::col_of(0) + col, left + Sums::row_of(row));
         });
         if (HIDES && visit.is_partial) {
           const int64_t index = args.summary.blocks.of(work.batch, work.head, tile, visit.start / QUERIES);
@@ -198,30 +188,38 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
         }
         const Span common = seq.common_keys(top, top + AT_ONCE);
         if (left < common.first || left + 16 * STRIPS > common.end)
-          hide_outside(s, top, [&](int row) { return seq.queries_of(left + Sums::row_of(row), left + Sums::row_of(row) + 1); });
-        multiply_by_tile<BLOCKS_DV, true>(dp, from(v), stage.grad, first);
+          hide_outside(s, left, top, [&](int key) { return seq.queries_of(key, key + 1); });
+
+        // dP^T = V dO^T
+#pragma unroll
+        for (int depth = 0; depth < BLOCKS_DV; ++depth)
+          multiply_by_tile<Element, true>(dp, v[depth], stage.grad, first, 16 * depth);
 
         // P and dS, in the places of S and dP. Past the sequence's end the offset is infinite, and P is zero.
         each(s, [&](float& score, int row, int col) {
-          auto number = [&](Number which) { return load<2>(&stage.numbers[which][first + Sums::col_of(0) + col / 2 * 2]).at[col % 2]; };
+          auto number = [&](Number which) {
+            return load<2>(&stage.numbers[which][first + Sums::col_of(0) + col / 2 * 2]).at[col % 2];
+          };
           const float weight = fast_exp2(fmaf(score - number(SHIFT), scale, -number(OFFSET)));
           const bool is_kept = !DROPS || scoring.keeps(__float_as_uint(number(WORD)), key_words[row]);
-          float& grad = beside(dp, row, col);
-          grad = weight * ((is_kept ? grad * kept_scale : 0) - number(DELTA)) * beside(dcap, row, col);
+          float& grad = element(dp, row, col);
+          grad = weight * ((is_kept ? grad * kept_scale : 0) - number(DELTA)) * element(dcap, row, col);
           score = is_kept ? weight : 0;
         });
-        for (int i = 0; i < STRIPS; ++i)
-          for (int j = 0; j < AT_ONCE / 16; ++j) {
-            round_to_fragment<Element>(p[i][j], s[i][j]);
-            round_to_fragment<Element>(ds[i][j], dp[i][j]);
-          }
 
         // dV += P^T dO and dK += dS^T Q
-        multiply_by_tile<AT_ONCE / 16, false>(dv, from(p), stage.grad, first);
-        multiply_by_tile<AT_ONCE / 16, false>(dk, from(ds), stage.q, first);
+#pragma unroll
+        for (int depth = 0; depth < AT_ONCE / 16; ++depth) {
+          for (int i = 0; i < STRIPS; ++i) {
+            round_to_fragment<Element>(p[depth][i], s[i][depth]);
+            round_to_fragment<Element>(ds[depth][i], dp[i][depth]);
+          }
+          multiply_by_tile<Element, false>(dv, p[depth], stage.grad, 0, first + 16 * depth);
+          multiply_by_tile<Element, false>(dk, ds[depth], stage.q, 0, first + 16 * depth);
+        }
       }
       for (int i = 0; i < STRIPS; ++i)
-        for (int j = 0; j < AT_ONCE / 16; ++j) write_fragment(ds[i][j], stage.ds, y, 16 * i, first + 16 * j);
+        for (int j = 0; j < AT_ONCE / 16; ++j) write_fragment(ds[j][i], stage.ds, y, 16 * i, first + 16 * j);
     }
 
     // dQ += dS K. With one stage, the next queries wait in the registers that S and dP have left.

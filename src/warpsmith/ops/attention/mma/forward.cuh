@@ -14,7 +14,8 @@
 constexpr int QUERIES = WARPS * STRIPS * 16, KEYS = STREAMED, ROWS = 2 * STRIPS;  // ROWS are a lane's
 constexpr bool HOLDS_Q = STRIPS * BLOCKS_D <= 8;                                  // in 32 registers
 constexpr float HEADROOM = 8;                                                     // an element of P may reach 2^8
-constexpr float LARGEST_OFFSET = 256;  // one below this is rounded by less than 2^-16, which P in 16 bits does not notice
+constexpr float LARGEST_OFFSET =
+    256;  // one below this is rounded by less than 2^-16, which P in 16 bits does not notice
 
 struct Arguments {
   Heads<const Element> q, k, v;
@@ -50,33 +51,32 @@ struct Softmax {
     for (float& one : row_max) one = -FLT_MAX;  // not -inf, so that a row with no key makes no NaN
   }
 
+  __device__ __forceinline__ float offset(int row) const { return __fmul_rn(row_max[row], scale); }
+  __device__ __forceinline__ bool is_large(int row) const { return !(fabsf(offset(row)) <= LARGEST_OFFSET); }
+  __device__ __forceinline__ bool is_near(int row, float score) const {
+    return fmaf(score, scale, -offset(row)) <= HEADROOM && !is_large(row);
+  }
+
   // Turns S into P, which lacks its division by row_sum.
   __device__ __forceinline__ void absorb(Scores& s, Outputs& acc) {
-    float found[ROWS], offsets[ROWS];
+    float found[ROWS];
     each(s, [&](float score, int row, int col) { found[row] = col ? fmaxf(found[row], score) : score; });
     bool is_settled = true;
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-      offsets[row] = row_max[row] * scale;
-      is_settled &= fmaf(found[row], scale, -offsets[row]) <= HEADROOM && fabsf(offsets[row]) <= LARGEST_OFFSET;
-    }
+    for (int row = 0; row < ROWS; ++row) is_settled &= is_near(row, found[row]);
     if (!__all_sync(ALL_LANES, is_settled)) {
-      float rescales[ROWS], shifts[ROWS];
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
         const float peak = warp_reduce<4>(found[row], Max());
-        const bool stays = fmaf(peak, scale, -offsets[row]) <= HEADROOM && fabsf(offsets[row]) <= LARGEST_OFFSET;
-        rescales[row] = move_to(row, stays ? row_max[row] : fmaxf(row_max[row], peak));
+        const float rescale = move_to(row, is_near(row, peak) ? row_max[row] : fmaxf(row_max[row], peak));
         // A large maximum is subtracted before the scale is applied, which is exact however large the scores.
-        const bool is_large = !(fabsf(row_max[row] * scale) <= LARGEST_OFFSET);
-        shifts[row] = is_large ? row_max[row] : 0;
-        offsets[row] = is_large ? 0 : row_max[row] * scale;
+        const float shift = is_large(row) ? row_max[row] : 0;
+        each_of_row(acc, row, [&](float& value, int, int) { value *= rescale; });
+        each_of_row(s, row, [&](float& score, int, int) { score -= shift; });
       }
-      each(acc, [&](float& value, int row, int) { value *= rescales[row]; });
-      each(s, [&](float& score, int row, int) { score -= shifts[row]; });
     }
     each(s, [&](float& score, int row, int) {
-      score = fast_exp2(fmaf(score, scale, -offsets[row]));
+      score = fast_exp2(fmaf(score, scale, is_large(row) ? 0 : -offset(row)));
       row_sum[row] += score;
     });
   }
@@ -112,7 +112,8 @@ __device__ __forceinline__ void epilogue(const Arguments& args, const Work& work
     const int query = top + Sums::row_of(row), token = seq.q_start + query;
     if (query >= seq.queries || threadIdx.x % 4) continue;
     if (args.lse.base) *args.lse.at(work.batch, work.head, token) = peak + logf(row_sum);
-    if (args.peak_and_total.base) store<float, 2>(args.peak_and_total.at(work.batch, work.head, token), {row_max, row_sum});
+    if (args.peak_and_total.base)
+      store<float, 2>(args.peak_and_total.at(work.batch, work.head, token), {row_max, row_sum});
   }
   // A query that sees no key gives zeros, even if a value that it does not see is NaN.
   each(acc, [&](float& value, int row, int) { value = softmax.row_sum[row] == 0 ? 0 : value * factors[row]; });
@@ -126,7 +127,8 @@ __global__ __launch_bounds__(THREADS) void attention_mma(const __grid_constant__
   const Sequence seq = args.batch.at(work.batch);
   const int tile = args.order.tiles - 1 - work.rank;  // the last queries see the most keys, so they are scheduled first
   if (tile * QUERIES >= seq.queries) return;
-  const Visits<KEYS> visits(args.summary, work.batch, work.head, tile, seq.keys_of(tile * QUERIES, (tile + 1) * QUERIES));
+  const Visits<KEYS> visits(args.summary, work.batch, work.head, tile,
+                            seq.keys_of(tile * QUERIES, (tile + 1) * QUERIES));
   const int y = warp_index() * 16 * STRIPS, top = tile * QUERIES + y;  // the warp's first query
   const Span seen = seq.keys_of(top, top + 16 * STRIPS), common = seq.common_keys(top, top + 16 * STRIPS);
 
@@ -144,15 +146,17 @@ __global__ __launch_bounds__(THREADS) void attention_mma(const __grid_constant__
   // Prologue.
   Visit next = visits[0];
   TileCopy<decltype(tiles.q), THREADS> q_copy;
-  start_rows<D>(q_copy, tiles.q, args.q.at(work.batch, work.head, seq.q_start), args.q.row, tile * QUERIES, 0, seq.queries);
+  start_rows<D>(q_copy, tiles.q, args.q.at(work.batch, work.head, seq.q_start), args.q.row, tile * QUERIES, 0,
+                seq.queries);
   start_rows<D>(k_copy, tiles.k, k, args.k.row, next.start, seq.real.first, seq.real.end);
   q_copy.finish(tiles.q);
   await(k_copy, tiles.k);
-  Fragment q[STRIPS][HOLDS_Q ? BLOCKS_D : 1];
-  if constexpr (HOLDS_Q)
-    for (int i = 0; i < STRIPS; ++i)
-      for (int depth = 0; depth < BLOCKS_D; ++depth)
-        read_fragment<Operand::a, true>(q[i][depth], tiles.q, y, 16 * i, 16 * depth);
+  Fragment q[BLOCKS_D][STRIPS];
+  auto read_q = [&](int depth) {
+    for (int i = 0; i < STRIPS; ++i) read_fragment<Operand::a, true>(q[depth][i], tiles.q, y, 16 * i, 16 * depth);
+  };
+#pragma unroll
+  for (int depth = 0; depth < HOLDS_Q * BLOCKS_D; ++depth) read_q(depth);
   uint32_t query_words[ROWS];
   if constexpr (DROPS)
     for (int row = 0; row < ROWS; ++row)
@@ -174,18 +178,13 @@ __global__ __launch_bounds__(THREADS) void attention_mma(const __grid_constant__
     if (sees_some) {
 #pragma unroll
       for (int depth = 0; depth < BLOCKS_D; ++depth) {
-        if constexpr (!HOLDS_Q)
-          for (int i = 0; i < STRIPS; ++i) read_fragment<Operand::a, true>(q[i][0], tiles.q, y, 16 * i, 16 * depth);
-#pragma unroll
-        for (int j = 0; j < KEYS / 16; ++j) {
-          Fragment keys;
-          read_fragment<Operand::b, true>(keys, tiles.k, 0, 16 * j, 16 * depth);
-          for (int i = 0; i < STRIPS; ++i) multiply<Element>(s[i][j], q[i][HOLDS_Q * depth], keys);
-        }
+        if constexpr (!HOLDS_Q) read_q(depth);
+        multiply_by_tile<Element, true>(s, q[depth], tiles.k, 0, 16 * depth);
       }
     }
     await(v_copy, tiles.v);
-    start_rows<D>(k_copy, tiles.k, k, args.k.row, next.start, seq.real.first, step + 1 < visits.count ? seq.real.end : 0);
+    start_rows<D>(k_copy, tiles.k, k, args.k.row, next.start, seq.real.first,
+                  step + 1 < visits.count ? seq.real.end : 0);
 
     if (sees_some) {
       // P = softmax(S)
@@ -198,11 +197,12 @@ __global__ __launch_bounds__(THREADS) void attention_mma(const __grid_constant__
         hide_by_bits<QUERIES>(s, args.summary.bits + block * (QUERIES * KEYS / 32) + y, 0);
       }
       if (left < common.first || left + KEYS > common.end)
-        hide_outside(s, left, [&](int row) { return seq.common_keys(top + Sums::row_of(row), top + Sums::row_of(row) + 1); });
+        hide_outside(s, top, left, [&](int query) { return seq.common_keys(query, query + 1); });
       softmax.absorb(s, acc);
       if constexpr (DROPS) {
         const uint32_t* key_words = scoring.words + scoring.key_words_at + left + Sums::col_of(0);
-        each(s, [&](float& p, int row, int col) { p = scoring.keeps(query_words[row], __ldg(key_words + col)) ? p : 0; });
+        each(s,
+             [&](float& p, int row, int col) { p = scoring.keeps(query_words[row], __ldg(key_words + col)) ? p : 0; });
       }
 
       // O += P V
@@ -210,12 +210,7 @@ __global__ __launch_bounds__(THREADS) void attention_mma(const __grid_constant__
       for (int depth = 0; depth < KEYS / 16; ++depth) {
         Fragment p[STRIPS];
         for (int i = 0; i < STRIPS; ++i) round_to_fragment<Element>(p[i], s[i][depth]);
-#pragma unroll
-        for (int j = 0; j < BLOCKS_DV; ++j) {
-          Fragment values;
-          read_fragment<Operand::b, false>(values, tiles.v, 0, 16 * j, 16 * depth);
-          for (int i = 0; i < STRIPS; ++i) multiply<Element>(acc[i][j], p[i], values);
-        }
+        multiply_by_tile<Element, false>(acc, p, tiles.v, 0, 16 * depth);
       }
     }
     await(k_copy, tiles.k);

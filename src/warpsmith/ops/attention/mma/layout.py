@@ -9,12 +9,12 @@ from warpsmith.ops._layout.mma import mma_refusal, resident_blocks
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops._layout.tiled import TiledKernel, add_launch
 from warpsmith.ops._layout.walk import ABSENT
-from warpsmith.ops.attention.hopper.backward_layout import _add_last_launches, _allocate_shares, _share_count
 from warpsmith.ops.attention.lines import PADDING
 from warpsmith.ops.attention.mma import unpack
 from warpsmith.ops.attention.order import Order, make_order
 from warpsmith.ops.attention.problem import Workload
 from warpsmith.ops.attention.scoring import Scoring
+from warpsmith.ops.attention.shares_layout import add_last_launches, allocate_shares, share_count
 from warpsmith.ops.attention.summary_layout import Tiling, add_summary
 from warpsmith.runtime.arguments import NULL, WIDE, Int, Scalar, Struct
 from warpsmith.runtime.cuda.program import specialised
@@ -100,7 +100,7 @@ class Backward(_Mma):
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> BackwardConfig:
         work, device = _workload(plan, problem), plan.device
         config = _backward_config(work, device)._replace(**settings)
-        config = config._replace(shares=_share_count(work, device, settings))
+        config = config._replace(shares=share_count(work, device, settings))
         shared_bytes = _backward_bytes(work, config, device)
         _check(config, shared_bytes, device)
         if config.at_once not in (16, 32, 64) or config.at_once > config.streamed:
@@ -110,7 +110,7 @@ class Backward(_Mma):
         summary = add_summary(plan, work, Tiling(config.kept, config.streamed, 1, True, members), with_bits=True)
         statistics, dq_acc = work.add_statistics(plan, dq_width=width)
 
-        names = ("q", "k", "v", "grad", *_allocate_shares(plan, work, config.shares))
+        names = ("q", "k", "v", "grad", *allocate_shares(plan, work, config.shares))
         tensors = (*(_heads(work.given[name]) for name in names), *statistics[:3], dq_acc)
         order = work.key_order(device, config.kept, config.shares)
         arguments = (*tensors, _batch(work), _order(order), members, *_scoring(work, scoring), _summary(summary))
@@ -120,7 +120,7 @@ class Backward(_Mma):
         order = make_order(work.sequences, work.heads, work.group, ceil_div(work.queries, unpack.ROWS.value))
         unpacking = (dq_acc, work.heads_of(plan, "q_grad"), statistics, work.batch(), order, scoring.scale)
         add_launch(plan, unpack.attention_mma_unpack, 4, (order.count, 1, 1), unpacking)
-        _add_last_launches(plan, work, statistics, scoring, config.shares)
+        add_last_launches(plan, work, statistics, scoring, config.shares)
         return config
 
 
@@ -162,10 +162,8 @@ def _forward_bytes(work: Workload, config: ForwardConfig) -> int:
 
 def _backward_bytes(work: Workload, config: BackwardConfig, device: Device) -> int:
     """Each row of its tiles has 16 bytes of padding, and each query 16 bytes of statistics."""
-    queries, ds = (
-        config.streamed * (_row_bytes(work.d) + _row_bytes(work.dv) + 48),
-        config.kept * (2 * config.streamed + 16),
-    )
+    queries = config.streamed * (_row_bytes(work.d) + _row_bytes(work.dv) + 48)
+    ds = config.kept * (2 * config.streamed + 16)
     return config.kept * (_row_bytes(max(work.d, work.dv)) + 16) + (2 if device.arch >= 80 else 1) * (queries + ds)
 
 

@@ -135,7 +135,7 @@ __global__ __launch_bounds__(THREADS) void gemm_mma(const __grid_constant__ Argu
   const int slab = blockIdx.x / (rows * cols), by_rows = args.bands_of_rows;
   const int2 tile = tile_in_bands(blockIdx.x % (rows * cols), by_rows ? rows : cols, by_rows ? cols : rows, args.band);
   const int top = (by_rows ? tile.x : tile.y) * TILE_M, left = (by_rows ? tile.y : tile.x) * TILE_N;
-  const int warp = threadIdx.x / WARP, y = warp / WARPS_N * WARP_M, x = warp % WARPS_N * WARP_N;
+  const int warp = warp_index(), y = warp / WARPS_N * WARP_M, x = warp % WARPS_N * WARP_N;
   const int first_depth = slab % args.slices * args.slice_depth;
   const int depth = at_most(args.slice_depth, args.k - first_depth);
 
@@ -184,13 +184,7 @@ __global__ __launch_bounds__(THREADS) void gemm_mma(const __grid_constant__ Argu
       }
       read(stages[stage], (step + 1) % STEPS);
       if (SM_80 && step < STEPS - 1) fetch(stages[spent], step, STEPS - 1);
-#pragma unroll
-      for (int j = 0; j < WARP_N / 16; ++j)
-#pragma unroll
-        for (int turn = 0; turn < WARP_M / 16; ++turn) {
-          const int i = j % 2 ? WARP_M / 16 - 1 - turn : turn;  // back and forth, so each shares an operand with the last
-          multiply<Element>(acc[i][j], from_a[step % 2][i], from_b[step % 2][j]);
-        }
+      multiply<Element>(acc, from_a[step % 2], from_b[step % 2]);
     }
   }
 

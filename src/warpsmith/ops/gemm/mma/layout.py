@@ -1,4 +1,4 @@
-"""Chooses the tile of the GEMM on mma.sync, and lays out its launches: any copies, the matmul, and any sum of slices."""
+"""Chooses the tile of the GEMM on mma.sync, and lays out any copies, the matmul, and any sum of slices."""
 
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -17,8 +17,9 @@ struct alignas(16) PaddedTile {
   __device__ __forceinline__ T* at(unsigned row, unsigned col) { return &elements[row][col]; }
 };
 
-// By a shuffle, from which the compiler learns that all lanes agree: what follows from it may use uniform registers.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
+// For a value that all lanes have. The shuffle tells the compiler so, and it may then use the warp's uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / WARP); }
 
 // Hides how a value was made. The compiler would otherwise keep a register for each constant that is later added to it,
 // where the instruction could have held that constant.
@@ -56,10 +57,11 @@ struct ChunkCopy {
   // Zeros arrive if it is not `inside`.
   __device__ __forceinline__ void start(uint32_t to, const void* from, bool inside) {
     if constexpr (SM_80) {
-      asm volatile("{ .reg .pred skip; setp.eq.b32 skip, %2, 0;"
-                   "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(to),
-                   "l"(from), "r"(int(inside))
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;"
+          "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(to),
+          "l"(from), "r"(int(inside))
+          : "memory");
     } else {
       held = {};
       if (inside) held = __ldg(static_cast<const uint4*>(from));
@@ -161,8 +163,8 @@ __device__ __forceinline__ void read_fragment(Fragment& to, auto& tile, int firs
 __device__ __forceinline__ void write_fragment(const Fragment& from, auto& tile, int first, int side, int depth) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    *in_shared<uint32_t>(address_in(tile, first + Sums::row_of(0), Sums::col_of(0), side + i % 2 * 8,
-                                    depth + i / 2 * 8)) = from[i];
+    *in_shared<uint32_t>(
+        address_in(tile, first + Sums::row_of(0), Sums::col_of(0), side + i % 2 * 8, depth + i / 2 * 8)) = from[i];
 }
 
 // Accumulators lie in the lanes as an A operand must, so a result can be multiplied again with no shuffle.
@@ -176,22 +178,49 @@ __device__ __forceinline__ void round_to_fragment(Fragment& to, Sums& sums) {
   }
 }
 
-// sums += a @ b
+// Turing's mma is half as deep, so a block takes two passes.
+constexpr int MMA_PASSES = SM_80 ? 1 : 2;
+
 template <Float16 T>
-__device__ __forceinline__ void multiply(Sums& sums, const Fragment& a, const Fragment& b) {
+__device__ __forceinline__ void multiply(Sums& sums, const Fragment& a, const Fragment& b, int pass) {
   static_assert(SM_80 || same<T, half>, "Turing's tensor cores take no bfloat16");
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
-    float(&own)[4] = sums.halves[j];
-    if constexpr (SM_80) {
-      mma<T>(own, a, b[2 * j], b[2 * j + 1]);
-    } else {
+    float (&own)[4] = sums.halves[j];
+    if constexpr (SM_80) mma<T>(own, a, b[2 * j], b[2 * j + 1]);
+    else
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])
+          : "r"(a[2 * pass]), "r"(a[2 * pass + 1]), "r"(b[2 * j + pass]));
+  }
+}
+
+// sums[i][first + j] += a[i] @ b[j]
+template <Float16 T, int DOWN, int WIDTH, int ACROSS>
+__device__ __forceinline__ void multiply(Sums (&sums)[DOWN][WIDTH], const Fragment (&a)[DOWN],
+                                         const Fragment (&b)[ACROSS], int first = 0) {
 #pragma unroll
-      for (int k = 0; k < 2; ++k)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])
-            : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[2 * j + k]));
-    }
+  for (int pass = 0; pass < MMA_PASSES; ++pass)
+#pragma unroll
+    for (int j = 0; j < ACROSS; ++j)
+#pragma unroll
+      for (int turn = 0; turn < DOWN; ++turn) {
+        const int i =
+            (first + j) % 2 ? DOWN - 1 - turn : turn;  // back and forth, so each shares an operand with the last
+        multiply<T>(sums[i][first + j], a[i], b[j], pass);
+      }
+}
+
+// sums += a @ b, for one step of K, where b is the tile from `first_side` and at `depth`. It holds one block of b at a
+// time.
+template <Float16 T, bool ALONG_K, int DOWN, int ACROSS>
+__device__ __forceinline__ void multiply_by_tile(Sums (&sums)[DOWN][ACROSS], const Fragment (&a)[DOWN], auto& tile,
+                                                 int first_side, int depth) {
+#pragma unroll
+  for (int j = 0; j < ACROSS; ++j) {
+    Fragment b[1];
+    read_fragment<Operand::b, ALONG_K>(b[0], tile, 0, first_side + 16 * j, depth);
+    multiply<T>(sums, a, b, j);
   }
 }
 
