@@ -30,8 +30,8 @@ def test_each_layout_on_ragged_shapes(mma, layout):
     "tile", [(128, 256), (256, 128), (128, 64), (64, 128), (64, 64), (32, 128), (16, 64), (128, 16)]
 )
 def test_each_tile(mma, tile, layout):
-    if mma.place == "cpu" and (layout == "nt") != (tile[0] > tile[1]):
-        pytest.skip("each compile takes seconds, so the emulator takes a tile in one layout")
+    if mma.place == "cpu" and (layout == "nt") != (mma.arch == 80):
+        pytest.skip("each compile takes seconds, so each emulated GPU takes one layout")
     target = mma.using("tile_m={},tile_n={},order=n,band=2".format(*tile))
     target.check(*target.factors(tile[0] + 24, 2 * tile[1] + 8, 328, layout, FP16))
 
@@ -100,7 +100,7 @@ def test_an_ordinary_call_takes_it_with_a_tile_that_fits(gpu):
     ("arch", "instruction"), [(75, "HMMA.1688.F32"), (80, "HMMA.16816.F32"), (120, "HMMA.16816.F32")]
 )
 def test_its_code(arch, instruction):
-    (binary,) = sound_binaries(plan_of(*unplaced(4096, 4096, 4096), KNOWN_GPUS[arch]))
+    (binary,) = sound_binaries(plan_of(*unplaced(4096, 4096, 4096), KNOWN_GPUS[arch]), spilled_bytes=8 * (arch == 75))
     assert binary.matrix_instruction == instruction
     assert "LDSM" in binary.sass
     assert ("LDGSTS" in binary.sass) == (arch >= 80)

@@ -128,7 +128,7 @@ def _forward_config(work: Workload, device: Device) -> ForwardConfig:
     """Two strips halve what a warp reads of K and V, if its registers hold their O. Two blocks should share an SM."""
     strips = 2 if work.dv <= 128 and work.queries > 64 else 1
     ladder = [ForwardConfig(4, strips, 64), ForwardConfig(4, strips, 32), ForwardConfig(8, 1, 32)]
-    if strips * work.dv > 128 and (device.arch < 80 or _has_extras(work)):  # copies or options take the registers
+    if strips * work.dv > 128:  # O leaves too few registers for the scores of 64 keys
         del ladder[0]
     for blocks in (2, 1):
         for config in ladder:
@@ -146,10 +146,6 @@ def _backward_config(work: Workload, device: Device) -> BackwardConfig:
     shared_bytes = _backward_bytes(work, config, device)
     is_full = shared_bytes <= device.shared_bytes and resident_blocks(config.warps, shared_bytes, device) == strips
     return config if is_full and device.arch >= 80 else config._replace(streamed=32)
-
-
-def _has_extras(work: Workload) -> bool:
-    return bool(work.given.keys() & {"mask", "seed"}) or work.problem.caps
 
 
 def _row_bytes(width: int) -> int:
