@@ -58,6 +58,7 @@ nav:
   - Guides:
       - models.md
       - compile.md
+      - gpus.md
       - distributed.md
       - guide.md
       - own-kernels.md

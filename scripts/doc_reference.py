@@ -9,7 +9,7 @@ from doc_tables import RESULTS, table
 from warpsmith.cli import app
 from warpsmith.runtime.device import KNOWN_GPUS
 
-_STATUSES = ("no", "compiled", "run")  # from the least to the most
+_STATUSES = ("no", "compiled", "run as PTX", "run")  # from the least to the most
 
 
 def support() -> str:

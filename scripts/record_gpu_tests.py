@@ -75,6 +75,12 @@ def _under_triton(requirements: str) -> Part:
     return Part([*_PYTEST, *_ALL_WORKERS, *tests], requirements)
 
 
+def _posed(target: str) -> Part:
+    """The code for an older GPU, run as PTX."""
+    tests = ["-m", "gpu and not heavy", "tests/ops", "-k", "not gpu-sm_"]  # those pose by themselves, in `tests`
+    return Part(["env", f"WARPSMITH_TARGET={target}", *_PYTEST, *_ALL_WORKERS, *tests])
+
+
 # They run one after another, and memcheck in four parts with fresh workers: together they outgrow the GPU's memory.
 PARTS = {
     "tests": Part([*_PYTEST, *_ALL_WORKERS, "-m", "gpu"]),
@@ -86,6 +92,7 @@ PARTS = {
     "memcheck-others": _memcheck(*(f"--ignore=tests/ops/{name}" for name in ("attention", "precision", "conv", "moe"))),
     "racecheck": Part([*_RACECHECK, *_STRICT, *_PYTEST, *_SIX_WORKERS, "-m", "gpu and races", "-k", f"not ({_GLUON})"]),
     "racecheck-gluon": Part([*_RACECHECK, *_PYTEST, "-m", "gpu and races", "-k", _GLUON], has_known_races=True),
+    **{f"posed-sm_{arch}": _posed(f"sm_{arch}") for arch in (75, 80, 86, 89)},
 }
 
 

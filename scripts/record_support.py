@@ -2,6 +2,8 @@
 
 python scripts/record_support.py compile   an ordinary call of each, for every architecture; it needs no GPU
 python scripts/record_support.py run       checks each on this machine's GPU, and marks those that pass as run
+
+Under WARPSMITH_TARGET it marks that architecture's cells as "run as PTX".
 """
 
 import json
@@ -54,7 +56,7 @@ def checked(cell: dict) -> dict[str, object]:
         call = spec.make(spec.case(spec.hard_shapes(False)[0], cell["dtype"]), device.place)
         if fault := check(spec, call.using(cell["kernel"])).fault:
             raise RuntimeError(f"{cell['op']} in {cell['dtype']} {fault}")
-    return cell | {"status": "run"}
+    return cell | {"status": "run as PTX" if device.posed_by and cell["status"] != "run" else "run"}
 
 
 def main() -> int:

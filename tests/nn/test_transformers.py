@@ -84,7 +84,7 @@ def test_on_a_gpu_that_we_never_measured_only_what_saves_work(
     if speedup:
         calibration.keep(KNOWN_GPUS[arch], {"attention": 2.0, "attention_backward": speedup})
     model = tiny("mixtral", dtype=dtype)
-    assert set(replaced(ws.accelerate(model)).values()) == {"norm", "rope", "loss", "attention"}
+    assert {one.kind for one in ws.accelerate(model).replaced} == {"norm", "rope", "loss", "attention"}
     q = torch.zeros(1, 1, 4, 64, dtype=dtype)
     for mask, wanted in ((None, without_mask), (torch.ones(4, 4, dtype=torch.bool), with_mask)):
         found = attention_refusal(model.model.layers[0].self_attn, q, q, q, mask, 0.0)

@@ -18,8 +18,10 @@ META = Target("meta")
         ((4096, 4096, 4096), BF16, 90, "hopper", "TMA and wgmma"),
         ((8192, 50257, 768), BF16, 90, "hopper", "TMA and wgmma"),
         ((4095, 4097, 4093), BF16, 90, "hopper", "TMA and wgmma"),
-        ((4096, 4096, 4096), BF16, 80, "portable", "sm_80"),
-        ((4096, 4096, 4096), BF16, 120, "portable", "sm_120"),
+        ((4096, 4096, 4096), BF16, 80, "mma", "has mma.sync"),
+        ((4096, 4096, 4096), BF16, 75, "portable", "no bfloat16"),
+        ((1, 4096, 4095), BF16, 80, "portable", "repay a copy"),
+        ((4096, 4096, 4096), BF16, 100, "portable", "sm_100"),
         ((1, 4096, 4095), BF16, 90, "portable", "repay a copy"),
         ((128, 128, 128), BF16, 90, "portable", "K is too short"),
         ((64, 64, 0), FP32, 90, "portable", "too small"),
@@ -125,7 +127,7 @@ def test_every_choice_is_valid_and_fits_its_gpu(m, n, k, layout, dtype, arch, tf
     a, b = META.factors(m, n, k, layout, dtype)
     kernel, config, _ = route_of(a, b, gpu, precision=precision).choice
     if kernel.name != "simt":
-        assert (config.refusal(dtype.itemsize, gpu) if kernel.name == "hopper" else config.refusal()) is None
+        assert config.refusal(*{"hopper": (dtype.itemsize, gpu), "mma": (gpu,), "portable": ()}[kernel.name]) is None
         assert config.stages * (config.tile_m + config.tile_n) * config.tile_k * dtype.itemsize <= gpu.shared_bytes
     assert all(0 < launch.grid[0] < 2**31 for launch in plan_of(a, b, gpu, precision=precision).launches)
 
