@@ -86,13 +86,13 @@ PARTS = {
     "tests": Part([*_PYTEST, *_ALL_WORKERS, "-m", "gpu"]),
     "triton-pinned": _under_triton("requirements-dev.txt"),
     "triton-newest": _under_triton(".ci/triton-newest.txt"),
+    **{f"posed-sm_{arch}": _posed(f"sm_{arch}") for arch in (75, 80, 86, 89)},
     "memcheck-attention": _memcheck("tests/ops/attention"),
     "memcheck-precision": _memcheck("tests/ops/precision"),
     "memcheck-conv-moe": _memcheck("tests/ops/conv", "tests/ops/moe"),
     "memcheck-others": _memcheck(*(f"--ignore=tests/ops/{name}" for name in ("attention", "precision", "conv", "moe"))),
     "racecheck": Part([*_RACECHECK, *_STRICT, *_PYTEST, *_SIX_WORKERS, "-m", "gpu and races", "-k", f"not ({_GLUON})"]),
     "racecheck-gluon": Part([*_RACECHECK, *_PYTEST, "-m", "gpu and races", "-k", _GLUON], has_known_races=True),
-    **{f"posed-sm_{arch}": _posed(f"sm_{arch}") for arch in (75, 80, 86, 89)},
 }
 
 
