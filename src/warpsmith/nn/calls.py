@@ -21,6 +21,8 @@ T = TypeVar("T")
 # Code that ours stands in for: a class or a module, a name in it, and what we expect to find there.
 Stock = tuple[tuple[Any, str, Any], ...]
 
+UNEXPECTED = object()  # in a Stock, for what differs already
+
 COMPILING = "it is being compiled, and the compiler fuses it with its neighbours"
 
 
@@ -114,13 +116,13 @@ def tensor_refusal(*tensors: Any) -> str | None:
 
 
 def stock_of(owner: Any, *names: str) -> Stock:
-    """These functions of a class or a module, as its library defines them. One that is replaced already is None."""
-    return tuple((owner, name, getattr(owner, name) if _is_own(owner, name) else None) for name in names)
+    """These functions of a class or a module, as its library defines them."""
+    return tuple((owner, name, getattr(owner, name) if _is_own(owner, name) else UNEXPECTED) for name in names)
 
 
 def code_refusal(stock: Stock) -> str | None:
     for owner, name, expected in stock:
-        if getattr(owner, name, None) is not expected or expected is None:
+        if getattr(owner, name, None) is not expected:
             return f"something else has replaced its {name}"
     return None
 

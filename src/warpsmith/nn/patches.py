@@ -130,10 +130,15 @@ def blend(mixin: type[Mixin], base: type) -> type:
     """
     members = {"_stock": stock_of(base, "forward")} | mixin.members(base)
     known = _blends.get((mixin, base))
-    if known is None or any(getattr(known, name) != members[name] for name in members if name.endswith("_stock")):
+    stocks = [name for name in members if name.endswith("_stock")]
+    if known is None or any(_identities(getattr(known, name)) != _identities(members[name]) for name in stocks):
         names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
         _blends[mixin, base] = type(base.__name__, (mixin, base), names | members | {"_blended": (mixin, base)})
     return _blends[mixin, base]
+
+
+def _identities(stock: Stock) -> list[int]:
+    return [id(expected) for _, _, expected in stock]
 
 
 def _blank(mixin: Any, base: Any) -> Any:

@@ -5,11 +5,12 @@ a global name or two lead to our kernels. So the mask, the causality and the sca
 and neither its config nor a registry is changed. One that does not use Transformers' registry is intercepted.
 """
 
+import dis
 import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +19,10 @@ from torch.nn import functional
 
 from warpsmith.nn import rotating
 from warpsmith.nn.attending import SDPA, Interception, attention_refusal
-from warpsmith.nn.calls import COMPILING, Stock, Tally, code_refusal, declines, settle, stock_of, takes
+from warpsmith.nn.calls import COMPILING, UNEXPECTED, Stock, Tally, code_refusal, declines, settle, stock_of, takes
 from warpsmith.nn.hf import eager, flash, masks
 from warpsmith.nn.patches import ClassPatch, Mixin, Patch, blend, change_obstacle, own_class, set_class, switch_all
+from warpsmith.nn.reads import codes_of
 
 
 class Attention(Mixin):
@@ -227,13 +229,15 @@ def _rebound(function: Any, **names: Any) -> Any:
 
 
 def _globals_of(function: Any) -> Stock:
-    """The functions and registries that a rebound copy keeps as they are now, so that it would miss a change."""
+    """The globals that a rebound copy keeps as they are now. It would miss a change, and lose its own writes."""
     inner = inspect.unwrap(function)
     home = sys.modules.get(getattr(inner, "__globals__", {}).get("__name__", ""))
     if home is None or vars(home) is not inner.__globals__:
         return ()
-    read = {name: vars(home).get(name) for name in inner.__code__.co_names}
-    return tuple((home, name, x) for name, x in read.items() if callable(x) or isinstance(x, Mapping))
+    uses = [one for code in codes_of(inner.__code__) for one in dis.get_instructions(code) if "GLOBAL" in one.opname]
+    found = {one.argval: vars(home).get(one.argval) for one in uses}
+    found |= {one.argval: UNEXPECTED for one in uses if one.opname != "LOAD_GLOBAL"}
+    return tuple((home, name, x) for name, x in found.items())
 
 
 def __getattr__(name: str) -> Any:
