@@ -84,6 +84,7 @@ nav:
       - benchmarks.md
       - accuracy.md
       - support.md
+      - coverage.md
   - Project:
       - architecture.md
       - contributing.md

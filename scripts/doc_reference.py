@@ -27,6 +27,43 @@ def support() -> str:
     return table("|".join(["op", "dtype", *(f"{gpu.name} (sm_{arch})" for arch, gpu in KNOWN_GPUS.items())]), rows)
 
 
+_KINDS = ("attention", "rope", "norm", "mlp", "experts", "activation", "loss")
+_WITHOUT_SOFTMAX = {"falcon_mamba", "mamba", "mamba2", "rwkv", "xlstm"}
+
+
+def _covered(group: str) -> list[dict]:
+    return [one for one in json.loads((RESULTS.parent / "coverage.json").read_text()) if one["group"] == group]
+
+
+def coverage(group: str) -> str:
+    """Models that ran the same kinds share a row."""
+    rows: dict[tuple[bool, ...], list[str]] = {}
+    for one in _covered(group):
+        if one["ran"] is not None:
+            rows.setdefault(tuple(kind in one["ran"] for kind in _KINDS), []).append(f"`{one['model']}`")
+    cells = ([", ".join(rows[key]), *("yes" if x else "" for x in key)] for key in sorted(rows, reverse=True))
+    failed = ", ".join(f"`{one['model']}`" for one in _covered(group) if one["ran"] is None)
+    note = f"\n\nNot tested, since the stock model fails at our tiny size: {failed}." if failed else ""
+    return table("|".join(["models", *_KINDS]), cells) + note
+
+
+def coverage_share() -> str:
+    def share(models: list[dict]) -> str:
+        ran = [set(one["ran"]) for one in models]
+        count = sum(
+            {"attention", "norm", "loss"} <= one and bool(one & {"mlp", "experts", "activation"}) for one in ran
+        )
+        return f"{count} of {len(ran)} ({count / len(ran):.0%})"
+
+    causal = [one for one in _covered("causal") if one["ran"] is not None and one["model"] not in _WITHOUT_SOFTMAX]
+    encoders = {one["model"] for one in _covered("masked")}
+    decoders = [one for one in causal if one["model"] not in encoders]
+    return (
+        f"Of the decoders with softmax attention, {share(decoders)} get our attention, norms, MLP and loss.\n"
+        f"With the encoders that Transformers also lists as causal models, such as BERT, it is {share(causal)}."
+    )
+
+
 def commands() -> str:
     group = typer.main.get_command(app)
     named = {"warpsmith": group} | {f"warpsmith {name}": command for name, command in group.commands.items()}

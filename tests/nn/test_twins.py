@@ -392,7 +392,7 @@ def tokenizer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["SFT", "SFT with adapters", "DPO", "GRPO"])
+@pytest.mark.parametrize("method", ["SFT", "SFT packed", "SFT with adapters", "DPO", "GRPO"])
 def test_trl(tmp_path, method):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     texts = ["".join(f" w{3 + (7 * i + 5 * j) % 60}" for j in range(3 + i % 4)) for i in range(8)]
@@ -401,6 +401,8 @@ def test_trl(tmp_path, method):
         model, columns, settings, extras = prepare(tiny("llama")), {"text": texts}, {}, {}
         if method == "SFT with adapters":
             extras = {"peft_config": peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)}
+        elif method == "SFT packed":
+            settings = {"packing": True, "max_length": 12}
         elif method == "DPO":
             columns = {"prompt": texts, "chosen": texts[::-1], "rejected": texts[1:] + texts[:1]}
             extras = {"ref_model": tiny("llama")}
