@@ -77,7 +77,7 @@ def _under_triton(requirements: str) -> Part:
 
 def _posed(target: str) -> Part:
     """The code for an older GPU, run as PTX."""
-    tests = ["-m", "gpu and not heavy", "tests/ops", "-k", "not gpu-sm_"]  # those pose by themselves, in `tests`
+    tests = ["-m", "gpu and not heavy", "tests/ops"]
     return Part(["env", f"WARPSMITH_TARGET={target}", *_PYTEST, *_ALL_WORKERS, *tests])
 
 

@@ -14,7 +14,7 @@ from support import FP16, GPU_ARCH, Target
 
 import warpsmith as ws
 from warpsmith.runtime import tuning
-from warpsmith.runtime.device import posing
+from warpsmith.runtime.device import device_at
 from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.triton.program import TritonProgram
 
@@ -124,24 +124,17 @@ def simt(request):
     yield from _enter(*request.param)
 
 
-@pytest.fixture(
-    params=[
-        *(pytest.param(("cpu", arch), id=f"emulated-sm_{arch}") for arch in (75, 80)),
-        *(pytest.param(("cuda", arch), id=f"gpu-sm_{arch}", marks=pytest.mark.gpu) for arch in (75, 80, 89)),
-    ]
-)
+@pytest.fixture(params=["sm_75", "sm_80", pytest.param("gpu", marks=pytest.mark.gpu)])
 def mma(request):
-    """The kernels on mma.sync in float16, with each kind of pipeline and each size of shared memory."""
-    place, arch = request.param
+    """The kernels on mma.sync in float16: emulated with each kind of pipeline, and on a GPU that is given them."""
     torch.manual_seed(0)
-    with contextlib.ExitStack() as held:
-        held.enter_context(ws.emulate(gpu=f"sm_{arch}") if place == "cpu" else posing(f"sm_{arch}"))
-        target = Target(place, "mma", FP16)
-        try:
-            assert target.arch == arch
-        except ValueError as refusal:
-            pytest.skip(str(refusal))
-        yield target
+    if request.param != "gpu":
+        with ws.emulate(gpu=request.param):
+            yield Target("cpu", "mma", FP16)
+    elif device_at(0).has_only_mma_sync:
+        yield Target("cuda", "mma", FP16)
+    else:
+        pytest.skip("set WARPSMITH_TARGET to run it on this GPU")
 
 
 @pytest.fixture(params=[_on_gpu("hopper")])

@@ -1,4 +1,4 @@
-"""The GEMM on mma.sync: as emulated PTX, and on a GPU that poses as each of its architectures."""
+"""The GEMM on mma.sync: as emulated PTX, and on a GPU that has no wgmma or poses as one."""
 
 import pytest
 import torch

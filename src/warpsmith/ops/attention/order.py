@@ -1,6 +1,6 @@
 """The order in which blocks take the tiles of all the heads.
 
-A causal head's tiles differ in cost, and the GPU ends evenly only if the dearest start first. Taken over all heads,
+A causal head's tiles differ in cost, and the GPU ends evenly only if the longest start first. Taken over all heads,
 that order would fetch each head's keys from memory again for every tile. So it holds within a section of heads whose
 keys fit in L2 together.
 """
