@@ -63,6 +63,12 @@ def narrow_values(target):
     assert_both_ways(target, ws.attention, *qkv(target, 200, 260, 192, 128, heads=1), is_causal=True)
 
 
+def heads_in_two_parts(target):
+    tensors, mask = qkv(target, 200, 260, 72, heads=2, kv_heads=1), documents(target, (1, 2, 200, 260))
+    assert_both_ways(target, ws.attention, *tensors, mask, enable_gqa=True)
+    assert_both_ways(target, ws.attention, *qkv(target, 200, 200, 96, 80, heads=1), is_causal=True, dropout_p=0.1)
+
+
 def heads_of_512(target):
     assert_both_ways(target, ws.attention, *qkv(target, 130, 100, 512, heads=1), is_causal=True)
 
@@ -82,6 +88,7 @@ CASES = [
     packed_with_dropout,
     in_turns,
     narrow_values,
+    heads_in_two_parts,
     heads_of_512,
     dropout_in_tiles_that_see_no_key,
     bias_of_each_key_with_dropout,

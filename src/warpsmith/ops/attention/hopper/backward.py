@@ -25,8 +25,18 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from warpsmith.ops.attention.dropout import kept_scale
 from warpsmith.ops.attention.heads import Heads, store_rows
-from warpsmith.ops.attention.hopper.boxes import Tokens, allocate, load_box, matrix, store_box
+from warpsmith.ops.attention.hopper.boxes import Tokens, allocate, store_box
 from warpsmith.ops.attention.hopper.masks import Corner, Masks, allocate_bias, bias_bytes, drop, load_bias
+from warpsmith.ops.attention.hopper.parts import (
+    accumulators,
+    allocate_parts,
+    bytes_of,
+    finish,
+    issue_over_channels,
+    issue_over_tokens,
+    load_parts,
+    matrices,
+)
 from warpsmith.ops.attention.hopper.recompute import (
     DELTA,
     OFFSETS,
@@ -54,13 +64,13 @@ from warpsmith.primitives.wgmma import as_operand, round_pairs, zeros
 
 
 class Tensors(NamedTuple):
-    """A kernel argument. All are TMA descriptors."""
+    """A kernel argument. All are tuples of `parts.Part` but `numbers`."""
 
     q: Any
     k: Any
     v: Any
     do: Any
-    numbers: Any  # a tuple: those of each query
+    numbers: Any  # a tuple of TMA descriptors: those of each query
     k_grad: Any
     v_grad: Any
 
@@ -105,25 +115,23 @@ def pass_turn(tile: Tile, statistics: Statistics, masks: Masks, step: gl.tensor,
 @gluon.jit
 def load(tensors: Tensors, pipeline: Pipeline, tile: Tile, statistics: Statistics, masks: Masks) -> None:
     """The producer. It loads K and V once, and then streams Q, dO and their statistics through the ring."""
-    ROWS: gl.constexpr = pipeline.q_tiles.shape[-2]
-    STAGES: gl.constexpr = pipeline.q_tiles.shape[0]
+    ROWS: gl.constexpr = pipeline.q_tiles[0].shape[-2]
+    STAGES: gl.constexpr = pipeline.q_tiles[0].shape[0]
     work, seq, ring = tile.work, tile.seq, pipeline.ring
     kv_tokens = Tokens(work.batch, work.kv_head, seq.k_start, seq.keys)
     kv_full = pipeline.kv_full.index(0)
-    mbarrier.expect(kv_full, 4 * tensors.k.block_type.nbytes)
+    mbarrier.expect(kv_full, 4 * bytes_of(tensors.k))
     for i in gl.static_range(2):
-        load_box(tensors.k, kv_tokens, tile.start + i * SIDE, 0, kv_full, pipeline.k_tiles.index(i))
-        load_box(tensors.v, kv_tokens, tile.start + i * SIDE, 0, kv_full, pipeline.v_tiles.index(i))
+        load_parts(tensors.k, kv_tokens, tile.start + i * SIDE, kv_full, pipeline.k_tiles, i)
+        load_parts(tensors.v, kv_tokens, tile.start + i * SIDE, kv_full, pipeline.v_tiles, i)
     for step in range(tile.steps):
         at = step_at(tile, masks, statistics, step, 0, ROWS, True)
         batch, head, top, left = at.corner
-        slot = claim(
-            ring, step, 2 * (tensors.q.block_type.nbytes + bias_bytes(masks.bias)) + len(tensors.numbers) * ROWS * 4
-        )
+        slot = claim(ring, step, 2 * (bytes_of(tensors.q) + bias_bytes(masks.bias)) + len(tensors.numbers) * ROWS * 4)
         q_tokens = Tokens(batch, head, seq.q_start, seq.queries)
         full = ring.full.index(slot)
-        load_box(tensors.q, q_tokens, top, 0, full, pipeline.q_tiles.index(slot))
-        load_box(tensors.do, q_tokens, top, 0, full, pipeline.do_tiles.index(slot))
+        load_parts(tensors.q, q_tokens, top, full, pipeline.q_tiles, slot)
+        load_parts(tensors.do, q_tokens, top, full, pipeline.do_tiles, slot)
         load_numbers(tensors.numbers, at.line, full, pipeline.numbers, slot)
         for i in gl.static_range(2):
             load_bias(masks, Corner(batch, head, top, left + i * SIDE), full, pipeline.bias, 2 * slot + i)
@@ -145,14 +153,15 @@ def sync_consumers(pipeline: Pipeline, step: gl.tensor) -> None:
 
 @gluon.jit
 def issue_dq(pipeline: Pipeline, step: gl.tensor, RANK: gl.constexpr) -> gl.base_value:
-    """Starts this warpgroup's half of dS K: half of the channels, or if there are only 64, half of the queries."""
-    dq = zeros(SIDE, SIDE)
+    """Starts this warpgroup's share of dS K: its part or half of the channels, or of only 64, half of the queries."""
+    PARTS: gl.constexpr = len(pipeline.k_tiles)
+    dq = zeros(SIDE, pipeline.k_tiles[RANK].shape[-1] if PARTS == 2 else SIDE)
     for i in gl.static_range(2):
         ds = pipeline.ds_tiles.index(2 * (step & 1) + i).permute((1, 0))
-        k = matrix(pipeline.k_tiles.index(unhoisted(i, step)))
+        k = matrices(pipeline.k_tiles, unhoisted(i, step))[RANK % PARTS]
         if k.shape[1] > SIDE:
             k = k.slice(RANK * SIDE, SIDE, dim=1)
-        else:
+        elif PARTS == 1:
             ds = ds.slice(RANK * SIDE, SIDE)
         dq = hopper.warpgroup_mma(ds, k, dq, use_acc=i > 0, is_async=True)
     return dq
@@ -162,9 +171,24 @@ def issue_dq(pipeline: Pipeline, step: gl.tensor, RANK: gl.constexpr) -> gl.base
 def atomic_add_dq(dq_acc: gl.tensor, dq: gl.tensor) -> None:
     """Adds in register order, so that a warp's atomic covers whole cache lines. `attention_unpack` undoes that."""
     LINES: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-    flat = gl.reshape(gl.permute(gl.reshape(dq, [4, 2, 8, 8, 4, 2]), (3, 0, 2, 4, 1, 5)), [SIDE * SIDE])
+    COLS: gl.constexpr = dq.shape[1]
+    flat = gl.reshape(gl.permute(gl.reshape(dq, [4, 2, 8, COLS // 8, 4, 2]), (3, 0, 2, 4, 1, 5)), [SIDE * COLS])
     flat = gl.convert_layout(flat, LINES, assert_trivial=True)
-    gl.atomic_add(dq_acc + gl.arange(0, SIDE * SIDE, LINES), flat, sem="relaxed")
+    gl.atomic_add(dq_acc + gl.arange(0, SIDE * COLS, LINES), flat, sem="relaxed")
+
+
+@gluon.jit
+def store_parts(
+    parts: gl.tuple,
+    tokens: Tokens,
+    row: gl.tensor,
+    accs: gl.tuple,
+    factor: gl.tensor,
+    buffers: gl.tuple,
+    RANK: gl.constexpr,
+) -> None:
+    for i in gl.static_range(len(parts)):
+        store_box(parts[i].descriptor, tokens, row, parts[i].channel, accs[i] * factor, buffers[i].index(RANK))
 
 
 @gluon.jit
@@ -180,11 +204,12 @@ def compute_grads(
 ) -> None:
     """A consumer. S, P, dP and dS have a row for each key. A name in `_async` is a wgmma that is still in flight."""
     # Prologue.
-    ROWS: gl.constexpr = pipeline.q_tiles.shape[-2]
-    WIDTH: gl.constexpr = pipeline.q_tiles.shape[-1]
-    dk = zeros(SIDE, WIDTH)
-    dv = zeros(SIDE, WIDTH)
-    like_scores = zeros(SIDE, ROWS)  # gives only the shape and the layout
+    ROWS: gl.constexpr = pipeline.q_tiles[0].shape[-2]
+    DTYPE: gl.constexpr = pipeline.q_tiles[0].dtype
+    PARTS: gl.constexpr = len(pipeline.q_tiles)
+    DQ_WIDTH: gl.constexpr = 2 * SIDE * SIDE // ROWS  # of `dq_acc`
+    dk = accumulators(pipeline.k_tiles, SIDE)
+    dv = accumulators(pipeline.v_tiles, SIDE)
     is_shifted = any_shift(tile, statistics, True)
     mbarrier.wait(pipeline.kv_full.index(0), 0)
 
@@ -195,15 +220,15 @@ def compute_grads(
 
         # S^T = K Q^T and dP^T = V dO^T.
         slot = receive(pipeline.ring, step)
-        k = matrix(pipeline.k_tiles.index(unhoisted(RANK, step)))
-        v = matrix(pipeline.v_tiles.index(unhoisted(RANK, step)))
-        q = matrix(pipeline.q_tiles.index(slot))
-        do = matrix(pipeline.do_tiles.index(slot))
-        qk_async = hopper.warpgroup_mma(k, q.permute((1, 0)), like_scores, use_acc=False, is_async=True)
-        dp_async = hopper.warpgroup_mma(v, do.permute((1, 0)), like_scores, use_acc=False, is_async=True)
+        k = matrices(pipeline.k_tiles, unhoisted(RANK, step))
+        v = matrices(pipeline.v_tiles, unhoisted(RANK, step))
+        q = matrices(pipeline.q_tiles, slot)
+        do = matrices(pipeline.do_tiles, slot)
+        qk_async = issue_over_channels(k, q)
+        dp_async = issue_over_channels(v, do)
 
         # P = exp(S - LSE) while dP is in flight, and then dS = P * (dP - D).
-        qk = hopper.warpgroup_mma_wait(1, deps=[qk_async])
+        qk = hopper.warpgroup_mma_wait(PARTS, deps=[qk_async])
         scores, dcap = shifted_scores(
             qk, tile, at, is_shifted, statistics, scoring, masks, pipeline.bias, 2 * slot + RANK, True
         )
@@ -212,30 +237,31 @@ def compute_grads(
         kept = p
         if scoring.dropout is not False:
             words = as_row(pipeline.numbers, WORDS, slot, qk)
-            kept = round_pairs(drop(p, scoring.dropout, words, at.corner.key, True), q.dtype)
+            kept = round_pairs(drop(p, scoring.dropout, words, at.corner.key, True), DTYPE)
             dp = drop(dp, scoring.dropout, words, at.corner.key, True) * kept_scale(scoring.dropout)
-        ds = (p * (dp - as_row(pipeline.numbers, DELTA, slot, qk)) * dcap).to(q.dtype)
+        ds = (p * (dp - as_row(pipeline.numbers, DELTA, slot, qk)) * dcap).to(DTYPE)
 
         # dV += P^T dO, dQ += dS K and dK += dS^T Q. dK comes last, so that it runs under dQ's atomics.
-        p_operand = as_operand(kept, dv, q.dtype)
-        ds_operand = as_operand(ds, dk, q.dtype)
+        p_operands = [as_operand(kept, acc, DTYPE) for acc in dv]
+        ds_operands = [as_operand(ds, acc, DTYPE) for acc in dk]
         pipeline.ds_tiles.index(2 * (step & 1) + RANK).store(ds)
-        dv_async = hopper.warpgroup_mma(p_operand, do, dv, is_async=True)
+        dv_async = issue_over_tokens(p_operands, do, dv)
         hopper.fence_async_shared()  # wgmma reads dS, and TMA refills the statistics, through the async proxy
         sync_consumers(pipeline, step)  # which also says that the other is done with the previous step's dS
         dq_async = issue_dq(pipeline, step, RANK)
-        dk_async = hopper.warpgroup_mma(ds_operand, q, dk, is_async=True)
-        dq, dv, p_operand = hopper.warpgroup_mma_wait(1, deps=[dq_async, dv_async, p_operand])
-        atomic_add_dq(dq_acc + at.line.to(gl.int64) * WIDTH + RANK * SIDE * SIDE, dq)
-        dk, ds_operand = hopper.warpgroup_mma_wait(0, deps=[dk_async, ds_operand])
+        dk_async = issue_over_tokens(ds_operands, q, dk)
+        done = hopper.warpgroup_mma_wait(PARTS, deps=dv_async + (dq_async, p_operands[0]))
+        dv = done[:PARTS]
+        atomic_add_dq(dq_acc + at.line.to(gl.int64) * DQ_WIDTH + RANK * SIDE * SIDE, done[PARTS])
+        dk = finish(dk_async, ds_operands)
         release(pipeline.ring, step)
 
     # Epilogue: dV and dK go out through the buffers that held V and K.
     kv_tokens = Tokens(tile.work.batch, tile.work.head, tile.seq.k_start, tile.seq.keys)
     left = tile.start + RANK * SIDE
-    store_box(tensors.v_grad, kv_tokens, left, 0, dv * kept_scale(scoring.dropout), pipeline.v_tiles.index(RANK))
+    store_parts(tensors.v_grad, kv_tokens, left, dv, kept_scale(scoring.dropout), pipeline.v_tiles, RANK)
     sync_consumers(pipeline, tile.steps)  # the other has stopped reading our keys
-    store_box(tensors.k_grad, kv_tokens, left, 0, dk * scoring.scale, pipeline.k_tiles.index(RANK))
+    store_parts(tensors.k_grad, kv_tokens, left, dk, scoring.scale, pipeline.k_tiles, RANK)
     tma.store_wait(0)  # shared memory must outlive the stores that read it
 
 
@@ -252,18 +278,19 @@ def attention_hopper_backward(
     STAGES: gl.constexpr,
 ) -> None:
     """`order` is over the heads of dK and dV, each of which sums over `members` heads of the queries."""
-    ROWS: gl.constexpr = tensors.q.block_shape[-2]
-    DS_LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SIDE, ROWS], tensors.q.dtype)
+    ROWS: gl.constexpr = tensors.q[0].descriptor.block_shape[-2]
+    DTYPE: gl.constexpr = tensors.q[0].descriptor.dtype
+    DS_LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SIDE, ROWS], DTYPE)
     pipeline = Pipeline(
-        allocate(tensors.k, 2),
-        allocate(tensors.v, 2),
+        allocate_parts(tensors.k, 2),
+        allocate_parts(tensors.v, 2),
         barriers(1, 1),
-        allocate(tensors.q, STAGES),
-        allocate(tensors.do, STAGES),
+        allocate_parts(tensors.q, STAGES),
+        allocate_parts(tensors.do, STAGES),
         [allocate(one, STAGES) for one in tensors.numbers],
         allocate_bias(masks, 2 * STAGES),
         Ring(barriers(STAGES, 1 if statistics.turns is False else 2), barriers(STAGES, 2)),
-        gl.allocate_shared_memory(tensors.q.dtype, [4, SIDE, ROWS], DS_LAYOUT),
+        gl.allocate_shared_memory(DTYPE, [4, SIDE, ROWS], DS_LAYOUT),
         barriers(1, 2),
     )
     wait_for_previous_kernel(True)

@@ -15,7 +15,7 @@ from warpsmith.ops.attention.hopper.arguments import (
     bias_itemsize,
     parts_of,
 )
-from warpsmith.ops.attention.hopper.boxes import describe, tma_takes
+from warpsmith.ops.attention.hopper.boxes import tma_takes
 from warpsmith.ops.attention.hopper.parts import WIDEST_PART, widths_of
 from warpsmith.ops.attention.hopper.recompute import SIDE
 from warpsmith.ops.attention.order import Order, make_order
@@ -101,7 +101,8 @@ class Backward(_Gradients):
 
         k_grad, v_grad = allocate_shares(plan, work, config.shares)
         boxes = {"q": rows, "k": _SIDE, "v": _SIDE, "grad": rows, k_grad: _SIDE, v_grad: _SIDE}
-        q, k, v, do, dk, dv = (describe(work.given[name], work.is_packed, n, width) for name, n in boxes.items())
+        widths = widths_of(max(work.d, work.dv, _SIDE))
+        q, k, v, do, dk, dv = (parts_of(work, name, n, widths) for name, n in boxes.items())
         tensors = backward.Tensors(q, k, v, do, _described(work, _numbers(statistics, scoring), rows), dk, dv)
         order = work.key_order(device, _TILE, config.shares, _HEADS_IN_TURN if problem.deterministic else 1)
         arguments = (tensors, statistics, dq_acc, work.batch(), order, divisor(members), scoring, masks)
