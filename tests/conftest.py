@@ -14,7 +14,7 @@ from support import FP16, GPU_ARCH, Target
 
 import warpsmith as ws
 from warpsmith.runtime import tuning
-from warpsmith.runtime.device import device_at
+from warpsmith.runtime.device import current_target, device_at
 from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.triton.program import TritonProgram
 
@@ -90,7 +90,7 @@ def _enter(place, kernel):
     if place == "cuda":
         yield Target(place, kernel)
     else:
-        with ws.emulate():
+        with ws.emulate(gpu=None if GPU_ARCH else current_target()):
             yield Target(place, kernel)
 
 
@@ -101,9 +101,9 @@ def _on_gpu(kernel):
 _EMULATED = pytest.param(("cpu", None), id="emulated")
 
 
-@pytest.fixture(params=[_EMULATED, _on_gpu("portable"), _on_gpu("hopper")])
+@pytest.fixture(params=[_EMULATED, _on_gpu("portable"), _on_gpu("hopper" if GPU_ARCH in (90, None) else None)])
 def target(request):
-    """Each kernel, on each device that can run it."""
+    """Each kernel, on each device that can run it. On a GPU with no kernel named hopper, an ordinary call."""
     yield from _enter(*request.param)
 
 

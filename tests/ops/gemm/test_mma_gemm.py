@@ -38,10 +38,10 @@ def test_each_tile(mma, tile, layout):
 
 def test_any_sizes_and_slices(mma):
     @settings(max_examples=12)
-    @given(st.integers(1, 150), st.integers(1, 20), st.integers(0, 60), st.integers(1, 5))
+    @given(st.integers(1, 150), st.integers(2, 150), st.integers(0, 60), st.integers(1, 5))
     def agrees(m, n, k, slices):
         target = mma.using(f"tile_m=64,tile_n=64,split_k={slices}")
-        target.check(*target.factors(m, 8 * n, 8 * k, "nt", FP16))
+        target.check(*target.factors(m, n, 8 * k, "nt", FP16))
 
     agrees()
 

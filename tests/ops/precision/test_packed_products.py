@@ -186,3 +186,14 @@ def test_offsets_beyond_31_bits(gpu, kind):
     whole, last = (one if kind in KINDS[2:] else ws.quantize(one, kind) for one in (x, x[-200:]))
     results = [ws.linear(one, weight, kernel=f"{gpu.kernel}:split_k=1")[-200:].clone() for one in (whole, last)]
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("name", "granularity", "k"), [("int8", "row", 1032), ("e4m3", "tensor", 77), ("e5m2", "row", 72)]
+)
+def test_turing_widens_a_weight_for_its_tensor_cores(name, granularity, k):
+    target = Target("cpu", None, FP16)
+    x, weight, bias = target.randn(40, k), quantized(target, 70, k, name, granularity), target.randn(70)
+    with ws.emulate(gpu="sm_75"):
+        assert [ws.explain(ws.linear, rows, weight).kernel for rows in (x, x[:16])] == ["widened", "portable"]
+        assert_linear(target, x, weight, bias, activation="relu")

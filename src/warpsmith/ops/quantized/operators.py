@@ -1,5 +1,6 @@
 """`quantize`, `dequantize` and the product by a quantized weight."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,11 +9,15 @@ from torch import Tensor
 from warpsmith.ops.choosing import prefer_hopper
 from warpsmith.ops.compressed import call as packed_call
 from warpsmith.ops.quantized.formats import LEAST_SCALE, NAMES, largest_sizes, limits, scale_shape, spread
+from warpsmith.runtime import registry
 from warpsmith.runtime.autograd import Saved
+from warpsmith.runtime.device import Device
 from warpsmith.runtime.library import op
-from warpsmith.runtime.op import FLOATS, Request, Results
+from warpsmith.runtime.op import FLOATS, Preference, Request, Results
 from warpsmith.runtime.preparation import derive
+from warpsmith.runtime.problem import Problem
 
+_FEW_ROWS = 16  # one tile of the portable kernel, which reads the weight once
 LONGEST_EXACT = 2**17 - 128  # a K at which no sum of int8 products can overflow int32, in whole steps
 
 
@@ -121,10 +126,21 @@ def _(saved: Saved, grad: Tensor) -> Results:
     return None, None, grad.to(saved.dtypes["source"])
 
 
+def _choose(problem: Problem, device: Device) -> Preference | None:
+    has_many_rows = math.prod(problem.a.shape[:-1]) > _FEW_ROWS
+    if (
+        device.arch < 80
+        and has_many_rows
+        and not registry.find_kernel(problem.op.name, "widened").refusal(problem, device)
+    ):
+        return "widened", f"so many rows repay writing the weight out for the tensor cores of {device.name}"
+    return prefer_hopper(problem, device)
+
+
 @op(
-    kernels={"portable": ".portable:Portable", "hopper": ".hopper:Hopper"},
+    kernels={"portable": ".portable:Portable", "widened": ".widened:Widened", "hopper": ".hopper:Hopper"},
     peers={"torch": ".peers:Torch", "cublas": ".peers:Cublas"},
-    choose=prefer_hopper,
+    choose=_choose,
     allocate=lambda a, b, dtype, **_: a.new_empty((*a.shape[:-1], b.shape[0]), dtype=dtype),
     refusal=_product_refusal,
     saves=("b", "b_scale"),

@@ -70,14 +70,14 @@ struct QueryCopy {
     if (copies_numbers())
       numbers.start(shared_address(stage.numbers) + 16 * threadIdx.x,
                     from + args.lines.of(sample, head, seq) + top + query, true);
-    commit_copies();
+    cp_async_commit();
   }
 
   __device__ __forceinline__ void finish(Stage& stage) const {
     q.finish(stage.q);
     grad.finish(stage.grad);
     if (copies_numbers()) numbers.finish(shared_address(stage.numbers) + 16 * threadIdx.x);
-    await_copies();
+    cp_async_wait<0>();
   }
 };
 
@@ -128,7 +128,7 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
   QueryCopy query_copy;
   start_rows<D>(k_copy, tiles.k, args.k.at(own.batch, own.kv_head, seq.k_start), args.k.row, tile * KEYS,
                 seq.real.first, seq.real.end);
-  commit_copies();
+  cp_async_commit();
   Visit next = visits[0];
   if (visits.count) query_copy.start(tiles.stages[0], args, seq, own.batch, own.head * args.members, next.start);
   Fragment v[BLOCKS_DV][STRIPS];
@@ -144,7 +144,7 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
   }
   k_copy.finish(tiles.k);
   if (visits.count) query_copy.finish(tiles.stages[0]);
-  await_copies();
+  cp_async_wait<0>();
   __syncthreads();
   Sums dk[STRIPS][BLOCKS_D] = {}, dv[STRIPS][BLOCKS_DV] = {};
 
@@ -223,7 +223,7 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
     }
 
     // dQ += dS K. With one stage, the next queries wait in the registers that S and dP have left.
-    if constexpr (STAGES > 1) await_copies();
+    if constexpr (STAGES > 1) cp_async_wait<0>();
     else start_next();
     __syncthreads();  // dS is whole, these queries have been read, and with two stages the next are there
     add_to_dq(args.dq_acc + (args.lines.of(work.batch, work.head, seq) + visit.start) * DQ_WIDTH, stage, tiles);

@@ -138,8 +138,8 @@ __global__ __launch_bounds__(THREADS) void attention_mma(const __grid_constant__
   TileCopy<decltype(tiles.v), THREADS> v_copy;
   auto await = [](auto& copy, auto& to) {
     copy.finish(to);
-    commit_copies();
-    await_copies();
+    cp_async_commit();
+    cp_async_wait<0>();
     __syncthreads();  // the tile in flight is whole, and the other one has been read
   };
 

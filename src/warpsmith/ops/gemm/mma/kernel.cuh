@@ -30,12 +30,22 @@ struct Matrices {
   }
 };
 
+// Those of a weight that was quantized: one for each column, or with a stride of 0, one for all.
+struct ColumnScales {
+  const float* base;
+  int64_t stride;
+  int count;
+
+  __device__ __forceinline__ float at(int col) const { return base[at_most(col, count - 1) * stride]; }
+};
+
 struct Arguments {
   Matrices<const Element> a, b;  // both with K along their columns
   Matrices<const Bias> bias;
   Matrices<const Addend> c;
   Matrices<Result> out;  // one for each slice of each matmul
   Result* saved;         // laid out as `out` is
+  ColumnScales scales;
   float alpha, beta;
   int m, n, k;
   int slices, slice_depth;
@@ -115,6 +125,8 @@ __device__ __forceinline__ void epilogue(const Arguments& args, Accumulators& ac
       float values[WIDTH];
       for (float& one : values) one = -0.0f;  // which leaves the sign of a zero that is added to it
       add(values, &strip[index / WARP_N][index % WARP_N], args.alpha);
+      if constexpr (HAS_SCALES)
+        for (int e = 0; e < WIDTH; ++e) values[e] *= args.scales.at(col + e);
       if constexpr (HAS_BIAS) add(values, args.bias.base + place(args.bias), 1);
       if constexpr (HAS_C) add(values, c + place(args.c), args.beta);
       Vector<Result, WIDTH> results;
@@ -147,11 +159,11 @@ __global__ __launch_bounds__(THREADS) void gemm_mma(const __grid_constant__ Argu
     of_a.start(stage.a, unfetched, part, parts);
     of_b.start(stage.b, unfetched, part, parts);
     if (part < parts - 1) return;
-    commit_copies();
+    cp_async_commit();
     unfetched -= TILE_K;
   };
   auto await = [&](Stage& stage) {
-    await_copies<STAGES - 2>();
+    cp_async_wait<STAGES - 2>();
     of_a.copy.finish(stage.a);
     of_b.copy.finish(stage.b);
     if constexpr (!SM_80) fetch(stage);  // into the registers that have just been emptied
@@ -189,7 +201,7 @@ __global__ __launch_bounds__(THREADS) void gemm_mma(const __grid_constant__ Argu
   }
 
   // Epilogue.
-  await_copies();
+  cp_async_wait<0>();
   __syncthreads();  // the stages are free, to hold the strips
   epilogue(args, acc, slab, top + y, left + x);
 }

@@ -15,6 +15,7 @@ from warpsmith.runtime.cuda.program import specialised
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.problem import Operand
 from warpsmith.runtime.program import Launch
 
 _HEADER = Path(__file__).with_name("kernel.cuh")
@@ -103,47 +104,56 @@ class Mma(Kernel[GemmProblem, MmaConfig]):
 
     def plan(self, problem: GemmProblem, config: MmaConfig, device: Device) -> Plan:
         plan = Plan(device, SLOTS)
-        a = with_whole_vectors(plan, problem.a, A, _LONGEST_PITCH)
-        b = with_whole_vectors(plan, problem.b.transposed(), B, _LONGEST_PITCH)
-        depth = _slice_depth(problem, config)
-        slices = ceil_div(problem.k or 1, depth)
-        product, slot = (problem, OUT) if slices == 1 else split_k.partial_sums(plan, problem, slices)
-
-        bias, c, out = product.bias, product.c, product.out
-        has_vectors = all(x.row_major and x.has_whole_vectors for x in (bias, c, out) if x)
-        axes = max(len(x.axes) for x in (a[0], b[0], c, out) if x)
-        program = specialised(
-            _HEADER,
-            "gemm_mma",
-            Element=problem.a.dtype,
-            Bias=(bias or out).dtype,
-            Addend=(c or out).dtype,
-            Result=out.dtype,
-            TILE_M=config.tile_m,
-            TILE_N=config.tile_n,
-            TILE_K=config.tile_k,
-            STAGES=config.stages,
-            WARP_M=config.warp_tile[0],
-            WARP_N=config.warp_tile[1],
-            SHARED_BYTES=config.shared_bytes,
-            A_ALONG_K=a[0].row_major,
-            B_ALONG_K=b[0].row_major,
-            AXES=axes,
-            WIDTH=ALIGNMENT // out.dtype.itemsize if has_vectors else 1,
-            HAS_BIAS=bias is not None,
-            HAS_C=c is not None,
-            SAVES=product.saves,
-            ACTIVATION=ACTIVATIONS.index(product.activation),
-        )
-        matrices = [_matrices(*one, axes) for one in (a, b, (bias, BIAS), (c, C), (out, slot))]
-        saved = Pointer(SAVED, out.dtype) if product.saves else NULL
-        sizes = (problem.m, product.n, problem.k, slices, depth, min(config.band, 64), int(config.order == "m"))
-        arguments = Struct((*matrices, saved, Scalar(ALPHA), Scalar(BETA if c else None), *sizes))
-        grid, block = (count_tiles(product, config) * slices, 1, 1), (32 * config.warps, 1, 1)
-        plan.launches.append(Launch(program, grid, arguments, block=block, shared_bytes=config.shared_bytes))
-        if slices > 1:
-            split_k.sum_slices(plan, problem, slices, slot, out.row)
+        add_mma(plan, problem, config)
         return plan
+
+
+def add_mma(
+    plan: Plan, problem: GemmProblem, config: MmaConfig, b_slot: int = B, scales: Operand | None = None
+) -> None:
+    """`scales` is a column of float32 that multiplies the product: one for each column of B, or one for all."""
+    a = with_whole_vectors(plan, problem.a, A, "a", _LONGEST_PITCH)
+    b = with_whole_vectors(plan, problem.b.transposed(), b_slot, "b", _LONGEST_PITCH)
+    depth = _slice_depth(problem, config)
+    slices = ceil_div(problem.k or 1, depth)
+    product, slot = (problem, OUT) if slices == 1 else split_k.partial_sums(plan, problem, slices)
+
+    bias, c, out = product.bias, product.c, product.out
+    has_vectors = all(x.row_major and x.has_whole_vectors for x in (bias, c, out) if x)
+    axes = max(len(x.axes) for x in (a[0], b[0], c, out) if x)
+    program = specialised(
+        _HEADER,
+        "gemm_mma",
+        Element=problem.a.dtype,
+        Bias=(bias or out).dtype,
+        Addend=(c or out).dtype,
+        Result=out.dtype,
+        TILE_M=config.tile_m,
+        TILE_N=config.tile_n,
+        TILE_K=config.tile_k,
+        STAGES=config.stages,
+        WARP_M=config.warp_tile[0],
+        WARP_N=config.warp_tile[1],
+        SHARED_BYTES=config.shared_bytes,
+        A_ALONG_K=a[0].row_major,
+        B_ALONG_K=b[0].row_major,
+        AXES=axes,
+        WIDTH=ALIGNMENT // out.dtype.itemsize if has_vectors else 1,
+        HAS_SCALES=scales is not None,
+        HAS_BIAS=bias is not None,
+        HAS_C=c is not None,
+        SAVES=product.saves,
+        ACTIVATION=ACTIVATIONS.index(product.activation),
+    )
+    matrices = [_matrices(*one, axes) for one in (a, b, (bias, BIAS), (c, C), (out, slot))]
+    saved = Pointer(SAVED, out.dtype) if product.saves else NULL
+    sizes = (problem.m, problem.n, problem.k, slices, depth, min(config.band, 64), int(config.order == "m"))
+    scaling = (scales.pointer if scales else NULL, Int(scales.strides[0] if scales else 0, wide=True), problem.n)
+    arguments = Struct((*matrices, saved, scaling, Scalar(ALPHA), Scalar(BETA if c else None), *sizes))
+    grid, block = (count_tiles(problem, config) * slices, 1, 1), (32 * config.warps, 1, 1)
+    plan.launches.append(Launch(program, grid, arguments, block=block, shared_bytes=config.shared_bytes))
+    if slices > 1:
+        split_k.sum_slices(plan, problem, slices, slot, out.row)
 
 
 def _matrices(matrix: Matrix | None, slot: int, axes: int) -> tuple[Any, ...]:

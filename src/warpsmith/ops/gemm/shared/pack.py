@@ -79,11 +79,11 @@ def copy_into(plan: Plan, matrix: Matrix, slot: int, target: Pointer, pitch: int
     add_launch(plan, gemm_pack, 4, (blocks, 1, 1), arguments)
 
 
-def with_whole_vectors(plan: Plan, matrix: Matrix, slot: int, longest_pitch: int) -> tuple[Matrix, int]:
-    """The operand A or B, with K along its columns, or a copy of it whose rows or columns end in zeros."""
+def with_whole_vectors(plan: Plan, matrix: Matrix, slot: int, name: str, longest_pitch: int) -> tuple[Matrix, int]:
+    """The operand, with K along its columns, or a copy of it whose rows or columns end in zeros."""
     if matrix.has_whole_vectors and max(matrix.row, matrix.col) <= longest_pitch:
         return matrix, slot
-    note = f"{'ab'[slot]}, to align it to 16 bytes"
+    note = f"{name}, to align it to 16 bytes"
     if matrix.row_major or matrix.row != 1:
         return pack(plan, matrix, slot, note)
     copy, slot = pack(plan, matrix.transposed(), slot, note)  # it stays column-major, so that reads coalesce

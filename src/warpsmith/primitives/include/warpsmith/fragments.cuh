@@ -1,5 +1,5 @@
 // What kernels on mma.sync are made of, from sm_75 on: tiles that come from global to shared memory, and 16 x 16 blocks
-// of them in a warp's registers. Turing has no cp.async and a shallower mma, and only this file needs to know.
+// of them in a warp's registers. Turing has no cp.async and a shallower mma, which the kernels need hardly know.
 //
 // https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float
 #pragma once
@@ -49,7 +49,7 @@ __device__ __forceinline__ T* in_shared(uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// 16 bytes on their way from global to shared memory. They are there after `finish`, `await_copies` and a barrier.
+// 16 bytes on their way from global to shared memory. They are there after `finish`, `cp_async_wait` and a barrier.
 // On Turing they wait in registers, and `start` does not touch their place.
 struct ChunkCopy {
   uint4 held;
@@ -72,17 +72,6 @@ struct ChunkCopy {
     if constexpr (!SM_80) *in_shared<uint4>(to) = held;
   }
 };
-
-// Makes a group of the copies that this thread has started.
-__device__ __forceinline__ void commit_copies() {
-  if constexpr (SM_80) cp_async_commit();
-}
-
-// Waits for all but this thread's newest PENDING groups.
-template <int PENDING = 0>
-__device__ __forceinline__ void await_copies() {
-  if constexpr (SM_80) cp_async_wait<PENDING>();
-}
 
 // The part of a tile that lies in its matrix.
 struct Bounds {
@@ -171,11 +160,7 @@ __device__ __forceinline__ void write_fragment(const Fragment& from, auto& tile,
 template <Float16 T>
 __device__ __forceinline__ void round_to_fragment(Fragment& to, Sums& sums) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float low = sums.at(i % 2, i / 2 * 2), high = sums.at(i % 2, i / 2 * 2 + 1);
-    if constexpr (SM_80) to[i] = pack<T>(low, high);
-    else to[i] = __builtin_bit_cast(uint32_t, __half2_raw(__floats2half2_rn(low, high)));
-  }
+  for (int i = 0; i < 4; ++i) to[i] = pack<T>(sums.at(i % 2, i / 2 * 2), sums.at(i % 2, i / 2 * 2 + 1));
 }
 
 // Turing's mma is half as deep, so a block takes two passes.
@@ -188,10 +173,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const Fragment& a, const Fr
   for (int j = 0; j < 2; ++j) {
     float (&own)[4] = sums.halves[j];
     if constexpr (SM_80) mma<T>(own, a, b[2 * j], b[2 * j + 1]);
-    else
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-          : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])
-          : "r"(a[2 * pass]), "r"(a[2 * pass + 1]), "r"(b[2 * j + pass]));
+    else shallow_mma(own, a[2 * pass], a[2 * pass + 1], b[2 * j + pass]);
   }
 }
 

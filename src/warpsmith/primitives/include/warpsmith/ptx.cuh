@@ -17,10 +17,18 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+// Turing has no cp.async. Its copy is done at once, so there is nothing to wait for.
+__device__ __forceinline__ void cp_async(void* to, const void* from, bool inside) {
+  *static_cast<uint4*>(to) = inside ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+}
+__device__ __forceinline__ void cp_async_commit() {}
+template <int PENDING>
+__device__ __forceinline__ void cp_async_wait() {}
+#else
 // --8<-- [start:cp_async]
 // Starts to copy 16 bytes from global to shared memory, or zeros if not `inside`. No register holds them.
 __device__ __forceinline__ void cp_async(void* to, const void* from, bool inside) {
-  only_if(SM_80);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(inside ? 16 : 0)
                : "memory");
@@ -28,7 +36,6 @@ __device__ __forceinline__ void cp_async(void* to, const void* from, bool inside
 
 // Makes one group of this thread's copies since the last commit.
 __device__ __forceinline__ void cp_async_commit() {
-  only_if(SM_80);
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
@@ -38,6 +45,14 @@ __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 // --8<-- [end:cp_async]
+#endif
+
+// Turing's mma, which takes only half, and is 8 deep: see `mma` for the layouts.
+__device__ __forceinline__ void shallow_mma(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
 
 // --8<-- [start:mma]
 // The warp loads four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the addresses of the rows of
@@ -65,7 +80,11 @@ __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], ui
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                             \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (same<T, half>) WARPSMITH_MMA("f16.f16");
+  only_if(SM_80 || same<T, half>);
+  if constexpr (!SM_80) {
+    shallow_mma(sums, a[0], a[1], b0);
+    shallow_mma(sums, a[2], a[3], b1);
+  } else if constexpr (same<T, half>) WARPSMITH_MMA("f16.f16");
   else WARPSMITH_MMA("bf16.bf16");
 #undef WARPSMITH_MMA
 }
@@ -87,11 +106,15 @@ __device__ __forceinline__ void mma_sparse(float* sums, const uint32_t (&a)[4], 
 #undef WARPSMITH_MMA
 }
 
+__device__ __forceinline__ uint32_t bits_of(half value) { return __half_as_ushort(value); }
+__device__ __forceinline__ uint32_t bits_of(bfloat16 value) { return __bfloat16_as_ushort(value); }
+
 // Rounds two floats into one register, as mma and stmatrix take them.
 template <Float16 T>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
   uint32_t pair;
-  if constexpr (same<T, half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (!SM_80) pair = bits_of(T(low)) | bits_of(T(high)) << 16;
+  else if constexpr (same<T, half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
