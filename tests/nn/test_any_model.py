@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import types
 from pathlib import Path
 
 import pytest
@@ -187,3 +188,13 @@ def test_the_record_of_coverage_is_current(name, monkeypatch):
     from record_coverage import PATH, compare
 
     assert compare("causal", name)[0] in json.loads(PATH.read_text())
+
+
+def test_a_rotation_that_kernelize_has_replaced_is_left_alone():
+    pytest.importorskip("kernels")
+    ours, theirs = pair(tiny("llama"))
+    for model in (ours, theirs):
+        (wrapper,) = model.model.layers[0].self_attn._kernel_funcs.values()
+        wrapper.forward = types.MethodType(lambda _, q, k, cos, sin: (q, k), wrapper)
+    assert_same_step(ours, theirs, batch())
+    assert None not in outcomes(ours, "rope")

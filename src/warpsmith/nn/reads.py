@@ -20,7 +20,7 @@ from warpsmith.nn.patches import is_unwatched, own_class
 Module = torch.nn.Module
 
 _VALUES = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
-_PURE_BUILTINS = ("torch", "math", "builtins", "_operator")
+_PURE_BUILTINS = ("torch", "math", "builtins", "_operator", "_warnings")  # the trace itself gives a warning, once
 _TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
 _SPYING = {"register_hook", "retain_grad", "stride", "is_contiguous", "data_ptr", "print"}  # no graph shows these
 

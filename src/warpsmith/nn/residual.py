@@ -23,6 +23,7 @@ from warpsmith.nn.reads import Reads
 from warpsmith.nn.rowwise import Rowwise
 
 _MORE = "it does more than pass values among its children and add them"
+_LAYERS = "transformers.modeling_layers"
 
 _kinds = Kinds(lambda child: ())
 
@@ -53,6 +54,7 @@ def _add_and_normalise(layer: Residual, name: str, a: Any, b: Any) -> tuple[Tens
 
 def program_of(layer: Any, forward: Any, norms: tuple[str, ...], args: Any, kwargs: Any) -> Callable[..., Any] | str:
     """An equal of `forward`, or why there is none. It takes the layer as `self` and again, then each argument."""
+    forward = _without_checkpointing(forward)
     try:
         kind, _ = _kinds.find(forward, layer)
     except UntraceableError as error:
@@ -64,6 +66,13 @@ def program_of(layer: Any, forward: Any, norms: tuple[str, ...], args: Any, kwar
         except UntraceableError as error:
             kind.answers[key] = str(error)
     return kind.answers[key]
+
+
+def _without_checkpointing(forward: Any) -> Any:
+    """Transformers 5.27 wraps the `forward` of each class of layer. Only the outermost acts, which is around ours."""
+    while getattr(forward, "__globals__", {}).get("__name__") == _LAYERS and hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__
+    return forward
 
 
 def _is_switch(x: Any) -> bool:

@@ -4,11 +4,13 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warpsmith.nn.behaviour import Question, argument
 from warpsmith.nn.calls import Tally, settle, tensor_refusal
 from warpsmith.nn.graphs.rotation import Rotation, match_rotation
+from warpsmith.nn.patches import is_unwatched
 from warpsmith.ops.rope.api import rope
 from warpsmith.runtime.torch_state import is_any_autocast_enabled, needs_gradient
 
@@ -44,13 +46,26 @@ def _recognise(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point()]
     if reason := tensor_refusal(*tensors) if tensors else "it was given no tables":
         return reason
-    found = _ROTATION.ask(function, None, args, kwargs)
+    found = _ROTATION.ask(_as_written(function), None, args, kwargs)
     if isinstance(found, str):
         return found
     for one in [found] if isinstance(found, Rotation) else found:
         if needs_gradient([argument(name, None, args, kwargs) for name in (one.cos, one.sin)]):
             return "its tables need a gradient"
     return found
+
+
+def _as_written(function: Any) -> Any:
+    """The package `kernels` wraps a function in a module, which calls it unless `kernelize` has chosen another."""
+    if not isinstance(function, torch.nn.Module):
+        return function
+    forward: Any = type(function).forward
+    active = forward.__globals__.get("_ACTIVE_KERNEL_FUNCS")
+    if active is None or forward.__code__.co_freevars[:1] != ("func",):
+        return function
+    chosen, *_ = (active.get() or {}).get(id(function), (function,))
+    is_plain = type(chosen) is type(function) and is_unwatched(function) and is_unwatched(chosen)
+    return forward.__closure__[0].cell_contents if is_plain else function
 
 
 def _rotate(rotation: Rotation, args: Any, kwargs: Any, tables: dict[Any, list[Tensor]]) -> Tensor:
