@@ -62,6 +62,14 @@ def test_grouped_heads_and_transposed_views(mma, shares):
     assert check(ATTENTION_BACKWARD, backward_after(call).using(f"mma:shares={shares}")).fault is None
 
 
+def test_a_deterministic_backward_pass(mma):
+    tensors = qkv(mma, 100, 700, heads=4, kv_heads=2)  # so each copy of dQ takes two tiles of keys, or one
+    _, call = assert_forward(mma, ws.attention, *tensors, enable_gqa=True, window=(50, 550))
+    call = backward_after(call).but(deterministic=True).using("mma:shares=1")
+    assert check(ATTENTION_BACKWARD, call).fault is None
+    assert torch.equal(call.run()[0], call.run()[0])
+
+
 @pytest.mark.parametrize("view", ["stepped", "rows expanded", "one element in"])
 def test_views(once, view):
     assert_both_ways(once, ws.attention, *(VIEWS[view](once, 2, 1, 70, 64) for _ in "qkv"))
@@ -128,6 +136,12 @@ def test_an_ordinary_call_takes_it_with_tiles_that_fit(gpu):
             _, choice, problem, _, _ = route(op, AttentionCase(2, 8, 1000, d, mask="bias" if d % 16 else None), gpu)
             assert choice.kernel.name == "mma"
             assert all(step.shared_bytes <= gpu.shared_bytes for step in choice.plan(problem, gpu).launches)
+
+
+def test_many_short_sequences_get_no_padded_accumulator():
+    assert (
+        route("attention_backward", AttentionCase(5000, 32, 20, 128), KNOWN_GPUS[80]).choice.kernel.name == "portable"
+    )
 
 
 @pytest.mark.parametrize("op", ["attention", "attention_backward"])

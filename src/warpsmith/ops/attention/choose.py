@@ -17,9 +17,7 @@ def choose(problem: Problem, device: Device) -> Preference | None:
     if problem.op.name == "attention" and problem.first.shape[2] <= _FEW_QUERIES:
         return "split", "the queries are few, so the keys are cut among blocks"
     if device.has_only_mma_sync and not device.interpreted:
-        if reason := registry.find_kernel(problem.op.name, "mma").refusal(problem, device):
-            return "portable", f"mma does not take this call: {reason}"
-        return "mma", f"it is the fastest on sm_{device.arch}"
+        return _choose_mma(problem, device)
     if device.arch != 90:
         return None
     if is_short(problem):
@@ -29,6 +27,15 @@ def choose(problem: Problem, device: Device) -> Preference | None:
     if reason := registry.find_kernel(problem.op.name, "hopper").refusal(problem, device):
         return "portable", f"hopper does not take this call: {reason}"
     return "hopper", "it is the fastest on sm_90"
+
+
+def _choose_mma(problem: Problem, device: Device) -> Preference:
+    kernel: Any = registry.find_kernel(problem.op.name, "mma")
+    if reason := kernel.refusal(problem, device):
+        return "portable", f"mma does not take this call: {reason}"
+    if reason := problem.op.name.endswith("backward") and kernel.drawback(problem, device):
+        return "portable", reason
+    return "mma", f"{device.name} has mma.sync"
 
 
 def _choose_backward(problem: Problem, device: Device) -> Preference:

@@ -1,5 +1,6 @@
 """Any attention problem in one form: tensors as [batch, head, token, channel], and the arguments that kernels share."""
 
+import math
 from typing import Any
 
 import torch
@@ -134,6 +135,11 @@ class Workload:
 
     def lines(self) -> tuple[int, int]:
         return line_strides(self.sequences, self.tokens[0], self.is_packed)
+
+    def is_mostly_padding(self, dq_width: int) -> bool:
+        """Whether a float32 accumulator for dQ of this width would have more elements than the three gradients."""
+        gradients = sum(math.prod(x.shape) for x in self.problem.operands("q k v"))
+        return self.heads * self.lines()[0] * dq_width > gradients
 
     def add_statistics(
         self, plan: Plan, with_flags: bool = False, dq_width: int = 0, with_turns: bool = False

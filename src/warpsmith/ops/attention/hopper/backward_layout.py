@@ -1,6 +1,5 @@
 """Lays out the launches of attention's two backward passes on Hopper."""
 
-import math
 from typing import Any, NamedTuple
 
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
@@ -82,8 +81,7 @@ class Backward(_Gradients):
     def is_mostly_padding(self, problem: Problem) -> bool:
         """Whether its float32 accumulator for dQ has more elements than the three gradients."""
         work = Workload(problem)
-        gradients = sum(math.prod(x.shape) for x in problem.operands("q k v"))
-        return work.heads * work.lines()[0] * _fused_width(work) > gradients
+        return work.is_mostly_padding(_fused_width(work))
 
     def variations(self, config: BackwardConfig) -> list[Settings]:
         return [{"stages": 2}, {"stages": 3}, {"shares": 1}, {"shares": 2 * config.shares}]

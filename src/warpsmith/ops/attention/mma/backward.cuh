@@ -9,7 +9,8 @@
 // A block keeps a tile of keys, and streams past it the queries of every head that shares them. Each warp owns
 // STRIPS x 16 keys. Computed transposed, its P and dS are already the A operands for its own dV and dK, and stay in
 // registers, as its V does. Only dQ sums over the warps' keys, so dS also goes to shared memory, and the warps divide
-// that matmul by channels. Other blocks add to the same dQ, by atomics in float32.
+// that matmul by channels. Other blocks add to the same dQ, by atomics in float32. Where their order must be fixed, a
+// head has only a few blocks, each of which takes several tiles in turn and has a copy of dQ to itself.
 #pragma once
 
 #include "arguments.cuh"
@@ -101,23 +102,20 @@ __device__ __forceinline__ void add_to_dq(float* dq_acc, Stage& stage, Tiles& ti
       multiply<Element>(dq, ds, keys, j);
     }
   }
-  dq_acc += top * 16 * DQ_WIDTH + left * 256 + threadIdx.x % WARP;
+  dq_acc += top * 16 * DQ_PITCH + left * 256 + threadIdx.x % WARP;
 #pragma unroll
   for (int i = 0; i < DOWN; ++i)
 #pragma unroll
     for (int j = 0; j < ACROSS; ++j)
 #pragma unroll
       for (int e = 0; e < 8; ++e)
-        if (exists(j)) atomicAdd(dq_acc + i * 16 * DQ_WIDTH + j * 256 + e * WARP, dq[i][j].halves[e / 4][e % 4]);
+        if (exists(j)) atomicAdd(dq_acc + i * 16 * DQ_PITCH + j * 256 + e * WARP, dq[i][j].halves[e / 4][e % 4]);
 }
 
-__global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_constant__ Arguments args) {
+// All that one tile of keys gives to the gradients.
+__device__ __forceinline__ void differentiate(const Arguments& args, const Work& own, const Sequence& seq, int tile) {
   Tiles& tiles = *dynamic_shared<Tiles>();
   const Scoring& scoring = args.scoring;
-  const Work own = args.order.locate(blockIdx.x);
-  const Sequence seq = args.batch.at(own.batch);
-  const int tile = own.rank;  // the first keys are seen by the most queries, so they are scheduled first
-  if (tile * KEYS >= seq.keys) return;
   const Visits<QUERIES> visits(args.summary, own.batch, own.head, tile, seq.queries_of(tile * KEYS, (tile + 1) * KEYS));
   const int y = warp_index() * 16 * STRIPS, left = tile * KEYS + y;  // the warp's first key
   const Span seeing = seq.queries_of(left, left + 16 * STRIPS);
@@ -226,7 +224,8 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
     if constexpr (STAGES > 1) cp_async_wait<0>();
     else start_next();
     __syncthreads();  // dS is whole, these queries have been read, and with two stages the next are there
-    add_to_dq(args.dq_acc + (args.lines.of(work.batch, work.head, seq) + visit.start) * DQ_WIDTH, stage, tiles);
+    const int64_t line = args.lines.of(work.batch, work.head, seq) + visit.start;
+    add_to_dq(args.dq_acc + line * DQ_PITCH + (DETERMINISTIC ? own.rank : 0) * 16 * DQ_WIDTH, stage, tiles);
     if constexpr (STAGES == 1) {
       if (block < visits.count) query_copy.finish(next_stage);
       __syncthreads();  // the next queries are there, and dS has been read
@@ -240,4 +239,15 @@ __global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_c
   const int token = seq.k_start + left;
   store_rows<D>(dk, tiles.k, args.k_grad.at(own.batch, own.head, token), args.k_grad.row, seq.keys - left);
   store_rows<DV>(dv, tiles.k, args.v_grad.at(own.batch, own.head, token), args.v_grad.row, seq.keys - left);
+}
+
+// The first keys are seen by the most queries, so they are scheduled first.
+__global__ __launch_bounds__(THREADS) void attention_mma_backward(const __grid_constant__ Arguments args) {
+  const Work own = args.order.locate(blockIdx.x);
+  const Sequence seq = args.batch.at(own.batch);
+  for (int tile = own.rank; tile * KEYS < seq.keys; tile += args.order.tiles) {
+    differentiate(args, own, seq, tile);
+    if constexpr (!DETERMINISTIC) break;
+    __syncthreads();  // dV has left the tile of K
+  }
 }

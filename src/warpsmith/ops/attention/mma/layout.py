@@ -16,7 +16,7 @@ from warpsmith.ops.attention.problem import Workload
 from warpsmith.ops.attention.scoring import Scoring
 from warpsmith.ops.attention.shares_layout import add_last_launches, allocate_shares, share_count
 from warpsmith.ops.attention.summary_layout import Tiling, add_summary
-from warpsmith.runtime.arguments import NULL, WIDE, Int, Scalar, Struct
+from warpsmith.runtime.arguments import NULL, WIDE, Const, Int, Scalar, Struct
 from warpsmith.runtime.cuda.program import specialised
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
@@ -25,6 +25,7 @@ from warpsmith.runtime.problem import Operand, Problem
 from warpsmith.runtime.program import Launch
 
 _CHUNK = 8  # channels in 16 bytes
+_MOST_COPIES = 4  # of dQ's accumulator
 _LONGEST_PITCH = WIDE // PADDING  # offsets within a tile are 32 bits wide
 
 
@@ -92,10 +93,14 @@ class Backward(_Mma):
     config_type = BackwardConfig
     widest = 128
 
-    def refusal(self, problem: Problem, device: Device) -> str | None:
-        if problem.deterministic:
-            return "it adds to dQ in no fixed order, and PyTorch was asked for deterministic algorithms"
-        return super().refusal(problem, device)
+    def drawback(self, problem: Problem, device: Device) -> str | None:
+        """Why an ordinary call should not take it, though it could."""
+        work = Workload(problem)
+        if work.is_mostly_padding(power_of_two(work.d)):
+            return "mma's padded float32 dQ would outweigh the gradients"
+        if problem.deterministic and device.arch >= 80 and work.sequences * work.heads * _MOST_COPIES < device.sms:
+            return "it must be deterministic, and with so few heads mma would leave SMs idle"
+        return None
 
     def lay_out(self, plan: Plan, problem: Problem, settings: Settings) -> BackwardConfig:
         work, device = _workload(plan, problem), plan.device
@@ -108,18 +113,23 @@ class Backward(_Mma):
         members, width = work.group // config.shares, max(16, power_of_two(work.d))
         scoring = work.add_scoring(plan)
         summary = add_summary(plan, work, Tiling(config.kept, config.streamed, 1, True, members), with_bits=True)
-        statistics, dq_acc = work.add_statistics(plan, dq_width=width)
+        order, copies = work.key_order(device, config.kept, config.shares), 1
+        if problem.deterministic:
+            heads = work.kv_heads * config.shares
+            copies = min(power_of_two(ceil_div(2 * device.sms, max(1, work.sequences * heads))), _MOST_COPIES)
+            order = make_order(work.sequences, heads, config.shares, min(copies, order.tiles), order.section.value)
+        statistics, dq_acc = work.add_statistics(plan, dq_width=copies * width)
 
         names = ("q", "k", "v", "grad", *allocate_shares(plan, work, config.shares))
         tensors = (*(_heads(work.given[name]) for name in names), *statistics[:3], dq_acc)
-        order = work.key_order(device, config.kept, config.shares)
         arguments = (*tensors, _batch(work), _order(order), members, *_scoring(work, scoring), _summary(summary))
-        constants = {"AT_ONCE": config.at_once, "DQ_WIDTH": width}
+        constants = {"AT_ONCE": config.at_once, "DQ_WIDTH": width, "DQ_PITCH": copies * width}
+        constants["DETERMINISTIC"] = problem.deterministic
         _add(plan, "backward.cuh", "attention_mma_backward", work, config, order, arguments, shared_bytes, **constants)
 
         order = make_order(work.sequences, work.heads, work.group, ceil_div(work.queries, unpack.ROWS.value))
         unpacking = (dq_acc, work.heads_of(plan, "q_grad"), statistics, work.batch(), order, scoring.scale)
-        add_launch(plan, unpack.attention_mma_unpack, 4, (order.count, 1, 1), unpacking)
+        add_launch(plan, unpack.attention_mma_unpack, 4, (order.count, 1, 1), (*unpacking, Const(copies)))
         add_last_launches(plan, work, statistics, scoring, config.shares)
         return config
 
