@@ -43,7 +43,7 @@ class Kind(NamedTuple):
     """The modules that pass one check, and the answers about them."""
 
     check: Callable[[Any], tuple[Tensor, ...] | None]
-    answers: dict[Hashable, Any]  # by what was traced
+    answers: dict[Any, Any]  # by what was traced
     recent: dict[Hashable, Any]  # by exact shapes, which is the quicker key
 
 

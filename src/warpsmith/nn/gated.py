@@ -57,7 +57,7 @@ def _match(result: Any) -> Mlp | None:
         return None
     names: Any = (one and one.target for one in (gating.gate, gating.up, down))
     widths = tuple((one.target, value(one).shape[-1]) for one in first)
-    return Mlp(gating.formula, *names, widths, value(gating.gate).dtype)  # type: ignore[call-arg, arg-type]
+    return Mlp(gating.formula, *names, widths, value(gating.gate).dtype)  # type: ignore[call-arg]
 
 
 MLP = Question(_match)
@@ -74,7 +74,7 @@ class GatedMlp(Mixin):
         made = {name: layers[name](args[0]) for name, _ in mlp.widths}
         if not takes(self._tally, _projections_refusal(mlp, made)):
             return original(StandIn(self, **{name: lambda _, y=y: y for name, y in made.items()}), *args, **kwargs)
-        gate, up = made[mlp.gate], made.get(mlp.up)
+        gate, up = made[mlp.gate], None if mlp.up is None else made[mlp.up]
         if mlp.down is None:
             return apply_gate(mlp.formula, gate, up)
         return _gate_and_project(mlp.formula, gate, up, layers[mlp.down], self._tally)

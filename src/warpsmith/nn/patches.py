@@ -107,7 +107,7 @@ def change_obstacle(module: Module, replacement: type) -> str | None:
 class Mixin:
     """What a patch adds to a class of another library, which we cannot subclass before we have met it."""
 
-    _blended: tuple[type["Mixin"], type]
+    _blended: tuple[type["Mixin"], Any]
     _stock: Stock
     _tally = Tally()  # for a module that was pickled with none of its own
 
@@ -164,7 +164,7 @@ class StandIn:
         return getattr(self._module, name)
 
 
-def is_unwatched(module: Module) -> bool:
+def is_unwatched(module: Any) -> bool:
     """Whether a parent may do this module's work without calling it. Hooks come and go, so ask at each call."""
     if not has_no_hooks(module):
         return False

@@ -110,7 +110,7 @@ class _Token:
         raise UntraceableError(_MORE)
 
     __bool__ = __eq__ = __ne__ = __iadd__ = __imul__ = __getattr__ = _refuse
-    __class__ = property(_refuse)  # type: ignore[assignment]  # which `isinstance` asks for
+    __class__ = property(_refuse)  # which `isinstance` asks for
 
 
 def _nodes(x: Any) -> Any:

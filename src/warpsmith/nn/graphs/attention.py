@@ -123,7 +123,7 @@ def _match_rescaled(node: Node, dtypes: Dtypes) -> Attention | None:
     if source(scores, dtypes) is not source(weights.args[0], dtypes) or not is_last(dim, scores) or keeps_dim:
         return None
     sinks = _vector_of(sinks, (1, value(node).shape[1], 1), dtypes)
-    return sinks and found._replace(sinks=sinks)
+    return None if sinks is None else found._replace(sinks=sinks)
 
 
 def _match_scores(scores: Any, values: Node, dtypes: Dtypes) -> Attention | None:

@@ -13,8 +13,8 @@ aten: Any = torch.ops.aten
 
 _CASTS = (aten.to, aten._to_copy, aten.type_as)
 _COPIES = (aten.clone, aten.contiguous, aten.alias)
-RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.flatten, aten.unflatten, aten.view_as, aten.reshape_as)
-RESHAPES += (aten.unsqueeze, aten.squeeze)
+_VIEWS = (aten.view, aten._unsafe_view, aten.view_as, aten.unflatten, aten.unsqueeze, aten.squeeze)
+RESHAPES = (*_VIEWS, aten.reshape, aten.reshape_as, aten.flatten)
 
 
 def value(node: Any) -> Any:
@@ -104,7 +104,7 @@ def swapped(node: Any, first: int, second: int) -> Any:
         return None
     rank = value(node).dim()
     if is_op(node, aten.permute):
-        order = [dim % rank for dim in node.args[1]]  # type: ignore[union-attr, operator]
+        order = [dim % rank for dim in node.args[1]]  # type: ignore[union-attr]
     elif is_op(node, aten.numpy_T):
         order = list(reversed(range(rank)))
     else:

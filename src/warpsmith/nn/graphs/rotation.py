@@ -20,8 +20,8 @@ from warpsmith.ops.rope.operators import rope
 from warpsmith.runtime.torch_state import example_size
 
 _ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.neg)
-_MOVES = (*RESHAPES, aten.transpose, aten.permute, aten.expand, aten.repeat, aten.repeat_interleave, aten.cat)
-_MOVES += (aten.concat, aten.stack, operator.getitem)
+_JOINS = (aten.cat, aten.concat, aten.stack, aten.repeat, aten.repeat_interleave)
+_MOVES = (*RESHAPES, *_JOINS, aten.transpose, aten.permute, aten.expand, operator.getitem)
 _CUTS = {aten.slice: 1, aten.select: 1, aten.unbind: 1, aten.chunk: 2, aten.split: 2, aten.split_with_sizes: 2}
 _LARGEST = 2**20  # so that float64 holds each sum of products exactly
 
@@ -112,8 +112,8 @@ def _evaluate(node: Any, known: dict[Node, Any], dtypes: set[torch.dtype], gener
     elif is_identity(node, dtypes):
         known[node] = operand(node.args[0])
     elif _is_polynomial(node):
-        args, kwargs = map_aggregate((node.args, node.kwargs), operand)  # type: ignore[misc]
-        known[node] = node.target(*args, **kwargs)  # type: ignore[operator, arg-type]
+        args, kwargs = map_aggregate((node.args, node.kwargs), operand)
+        known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     else:
         raise _UnknownError
     return known[node]

@@ -55,7 +55,7 @@ def _match(result: Any) -> Eager | None:
             return None
         form = (int(value(weights).shape[-1] - value(found.key).shape[2]), value(weights).dtype)
     names: Any = (tuple(one.target for one in masks), found.sinks and found.sinks.target)
-    return Eager(*names, found.scale, found.softcap, found.is_causal, found.dropout, dtypes[1], form)  # type: ignore[call-arg, arg-type]
+    return Eager(*names, found.scale, found.softcap, found.is_causal, found.dropout, dtypes[1], form)  # type: ignore[call-arg]
 
 
 def _fixed(position: int | None, rank: int) -> Collection[int]:
@@ -91,7 +91,8 @@ def recognise(function: Callable[..., Any], module: Any, args: Arguments, kwargs
     if isinstance(found, str):
         return found
     masks = [argument(name, module, args, kwargs) for name in found.masks]
-    return subclass_refusal(masks) or attention_refusal(module, *args[:3], None, found.dropout, True) or found
+    q, k, v = args[:3]
+    return subclass_refusal(masks) or attention_refusal(module, q, k, v, None, found.dropout, True) or found
 
 
 def attend(found: Eager, function: Any, module: Any, args: Arguments, kwargs: dict[str, Any]) -> tuple[Tensor, Any]:

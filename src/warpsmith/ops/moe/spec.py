@@ -134,7 +134,7 @@ def _combine_reference(request: Request) -> Reference:
     values, sizes = (as_results(request._replace(tensors=one).run_pytorch()) for one in (given, magnitudes))
     terms = (request.tensors["places"].shape[1], request.first.shape[1])
     for i, (value, size, blank, count) in enumerate(zip(values, sizes, request.blanks, terms, strict=False)):
-        if blank is not None:
+        if blank is not None and value is not None and size is not None:
             yield rounded((...,), value, sum_error(count) * size, blank.dtype, i)
 
 

@@ -126,7 +126,7 @@ class Cluster(Kernel[Problem, ClusterConfig]):
         buffers = {one.name: operands.get(one.name) for one in self._source.parameters if one.kind == "pointer"}
         integers = {"rows": sizes.rows, "cols": sizes.cols, "groups": config.groups, "backward": sizes.backward}
         integers |= {"parameters": sizes.parameters, "carries": operands.get("carried") is not None}
-        integers["plus_one"] = dict(problem.modes).get("plus_one", False) and operands["weight"] is not None
+        integers["plus_one"] = ("plus_one", True) in problem.modes and operands["weight"] is not None
         form = Form(
             integers | {"op": _OPS.index(problem.op.name.removesuffix("_backward"))},
             {name: one and Buffer(one.slot, one.dtype, ()) for name, one in buffers.items()},
