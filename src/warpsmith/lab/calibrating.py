@@ -22,9 +22,10 @@ _MOST_FLOPS, _MOST_BYTES = 4e10, 2**27
 _MOST_WORKERS = 3  # each holds a CUDA context, and a small GPU has 6 GB
 
 # The ops that decide what `accelerate` does are timed at sizes that models have.
-_ATTENTION = [((2, 16, 1024, 128), {"causal": True}), ((4, 12, 1024, 64), {})]
-_CONVOLUTION = [((32, 128, 28, 128, 3, 1), {})]
-_TYPICAL: dict[str, Sequence[tuple[tuple[int, ...], dict[str, Any]]]] = {
+_Problems = Sequence[tuple[tuple[int, ...], dict[str, Any]]]  # shapes, each with changes to its case
+_ATTENTION: _Problems = [((2, 16, 1024, 128), {"causal": True}), ((4, 12, 1024, 64), {})]
+_CONVOLUTION: _Problems = [((32, 128, 28, 128, 3, 1), {})]
+_TYPICAL: dict[str, _Problems] = {
     "gemm": [((2048, 4096, 2048), {"layout": "nt"}), ((1500, 1280, 5120), {}), ((2048, 768, 4096), {"layout": "tn"})],
     "attention": _ATTENTION,
     "attention_backward": _ATTENTION,

@@ -26,6 +26,8 @@ def kernel(request, device):
             yield device._replace(kernel="hopper")
     elif request.param == "hopper" and GPU_ARCH != 90:
         pytest.skip("needs sm_90")
+    elif request.param == "portable" and device.arch < 80:
+        pytest.skip("these tests are in bfloat16, which needs sm_80")
     else:
         yield device._replace(kernel=request.param)
 
@@ -226,6 +228,14 @@ def test_every_gpu_has_a_plan_that_fits_and_few_rows_never_write_the_weight_out(
             assert is_written_out == (m == 4096 or gpu.arch < 80) or 64 < m < 4096
 
 
+@pytest.mark.parametrize("m", [3, 40])
+def test_turing_decodes_in_registers_too(m):
+    with ws.emulate(gpu="sm_75"):
+        call = GEMM_INT4.make(GEMM_INT4.case((m, 72, 1160), "fp16"), torch.device("cpu"))
+        assert GEMM_INT4.route(call).choice.kernel.name == "portable"
+        assert check(GEMM_INT4, call).fault is None
+
+
 @pytest.mark.compiles
 @pytest.mark.parametrize(("name", "m", "instruction"), [("portable", 1, "HMMA"), ("hopper", 64, "HGMMA.64x64x16")])
 def test_weights_are_read_in_whole_vectors_and_no_integer_is_converted(name, m, instruction):
@@ -241,8 +251,8 @@ def test_weights_are_read_in_whole_vectors_and_no_integer_is_converted(name, m, 
 def test_every_config_compiles(gpu, m, request):
     if not request.config.getoption("--every-config"):
         pytest.skip("needs --every-config")
-    for name in [*(["portable"] if gpu.arch >= 80 else []), *(["hopper"] if gpu.arch == 90 else []), "dequantized"]:
-        route = route_for(m, 4096, 4096, gpu, name)
+    for name in ["portable", *(["hopper"] if gpu.arch == 90 else []), "dequantized"]:
+        route = route_for(m, 4096, 4096, gpu, name, "fp16")
         for config in route.choice.kernel.configs(route.problem, gpu):
             plan = plan_for(m, 4096, 4096, gpu=gpu, kernel=selector(name, config._asdict()), dtype="fp16")
             assert plan.compiled() if name == "dequantized" else sound_binaries(plan)

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from warpsmith.ops.choosing import prefer_hopper
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.op import Preference
@@ -10,8 +12,8 @@ from warpsmith.runtime.problem import Problem
 
 def choose(problem: Problem, device: Device) -> Preference | None:
     rows = math.prod(problem.a.shape[:-1])
-    if device.arch < 80:
-        return "dequantized", "the fused kernels need sm_80"
+    if device.arch < 80 and problem.a.dtype == torch.bfloat16:
+        return "dequantized", f"the tensor cores of {device.name} take no bfloat16"
     if rows > (1024 if device.arch == 90 else 256):
         return "dequantized", "so many rows repay writing the weight out for the dense GEMM"
     return prefer_hopper(problem, device) if rows > 16 else None

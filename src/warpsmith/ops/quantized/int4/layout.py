@@ -5,6 +5,7 @@ import itertools
 from abc import abstractmethod
 from typing import NamedTuple
 
+from warpsmith.ops._layout.mma import mma_refusal
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops.compressed.plan import EXTRA, as_gemm, in_slots_of
 from warpsmith.ops.gemm import operators as dense
@@ -48,8 +49,8 @@ class Fused(Kernel[Problem, Int4Config]):
     def _stages(self, gemm: GemmProblem, config: Int4Config, device: Device) -> int: ...
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if device.arch < 80:
-            return f"it needs sm_80, and {device.name} is sm_{device.arch}"
+        if reason := mma_refusal(problem.a.dtype, device):
+            return reason
         if as_gemm(problem).m >= WIDE:
             return f"M must be below {WIDE}"
         return convert.weight_refusal(problem.n, problem.k, device)
@@ -135,7 +136,7 @@ def _widest_that_fills(gemm: GemmProblem, tile_m: int, widths: list[int], device
 
 class Portable(Fused):
     name = "portable"
-    summary = "CUDA C++ from sm_80, and for the emulator: weights decoded in registers, mma.sync, cp.async"
+    summary = "CUDA C++ from sm_75, and for the emulator: weights decoded in registers, mma.sync, cp.async"
 
     def _tile(self, gemm: GemmProblem, device: Device, settings: Settings) -> Int4Config:
         tile_m = _tile_m(gemm, 64, settings)
@@ -183,7 +184,7 @@ class Hopper(Fused):
 
 class Dequantized(Kernel[Problem, NoConfig]):
     name = "dequantized"
-    summary = "for many rows, and for sm_75: writes the weight to a workspace in 16 bits, and runs the dense GEMM"
+    summary = "for many rows, and bfloat16 on sm_75: writes the weight out in 16 bits, and runs the dense GEMM"
     config_type = NoConfig
 
     def refusal(self, problem: Problem, device: Device) -> str | None:

@@ -1,4 +1,4 @@
-// x @ weight.T for a 4-bit weight and few rows of x, on sm_80 and later: mma.sync behind a pipeline of cp.async.
+// x @ weight.T for a 4-bit weight and few rows of x: mma.sync behind a pipeline of cp.async.
 //
 // Reading the weight is nearly all the cost, so every SM must keep tens of KiB of it in flight. A narrow tile gives
 // each SM a block with no second kernel to add up slices of K. Its warps then form TEAMS, which take turns along K.
