@@ -70,6 +70,7 @@ def test_calibration_takes_every_op_at_a_size_that_a_small_gpu_can_check(arch):
     assert {job.spec.name for job in jobs} == {op for op in registry.op_names() if registry.library_names(op)}
     for job in jobs:
         assert job.spec.cost(job.spec.make(job.cases[0], NOWHERE)).bytes <= 2**27
+        assert registry.is_peer(job.spec.name, job.peer)
         assert (job.cases[0].dtype == "bf16") <= (arch >= 80)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from warpsmith.lab import selection
 from warpsmith.lab.results.records import Record
-from warpsmith.lab.timing.jobs import Job
+from warpsmith.lab.timing.jobs import COPY, Job
 from warpsmith.lab.timing.side_by_side import run_side_by_side
 from warpsmith.runtime import calibration, registry, tuning
 from warpsmith.runtime.device import NOWHERE, Device
@@ -39,11 +39,17 @@ _TYPICAL: dict[str, _Problems] = {
 def jobs_for(device: Device) -> list[Job]:
     """An ordinary call of each op, in the 16-bit dtype that this GPU's tensor cores take."""
     return [
-        Job(spec, [case], [None], spec.peer(case, device), SUITE)
+        Job(spec, [case], [None], _peer(spec, case, device), SUITE)
         for spec in map(registry.find_spec, registry.op_names())
         if spec.op.kernels
         for case in _cases(spec, "bf16" if device.arch >= 80 else "fp16")
     ]
+
+
+def _peer(spec: Spec[Any], case: Any, device: Device) -> str:
+    """What the user would run instead, which a copy of as many bytes is not."""
+    peer = spec.peer(case, device)
+    return "torch" if peer == COPY else peer
 
 
 def _cases(spec: Spec[Any], dtype: str) -> list[Any]:
