@@ -61,7 +61,8 @@ def test_a_default_step_in_bf16_is_as_near_float32_as_the_original(place, family
 
 
 def test_what_is_replaced_by_default(h100):
-    layer = [("", "norm"), (".self_attn", "rope"), (".self_attn", "attention"), (".mlp", "mlp")]
+    layer = [("", "norm"), *((".self_attn", kind) for kind in ("linear", "rope", "attention"))]
+    layer += [(".mlp", "linear"), (".mlp", "mlp")]
     layer += [(".input_layernorm", "norm"), (".post_attention_layernorm", "norm")]
     expected = [("", "loss"), *((f"model.layers.0{name}", kind) for name, kind in layer), ("model.norm", "norm")]
     assert [(one.name, one.kind) for one in ws.accelerate(tiny("llama", dtype=BF16)).replaced] == expected
@@ -272,11 +273,11 @@ def test_our_attention_takes_wide_heads_and_additive_masks(h100, changes, inputs
 
 def test_by_default_our_attention_takes_autocast_and_a_packed_batch(h100):
     report = ws.accelerate(model := tiny("llama"))
-    positions = torch.cat((torch.arange(5), torch.arange(7))).expand(3, 12)
+    positions = torch.cat((torch.arange(10), torch.arange(14))).expand(3, 24)
     with torch.autocast("cpu", BF16):
-        model(**batch(padding=None), position_ids=positions, use_cache=False)
+        model(**batch(padding=None, length=24), position_ids=positions, use_cache=False)
     assert {one.reason for one in report.calls} == {None}
-    assert {one.kind for one in report.calls} == {"attention", "rope", "mlp", "norm", "loss"}
+    assert {one.kind for one in report.calls} == {"attention", "rope", "mlp", "norm", "loss", "linear"}
 
 
 def test_rope_and_attention_are_switched_apart():

@@ -2,28 +2,33 @@
 
 Only the weight's gradient needs the gate's result, and the kernel that finds the gate's own gradients has `gate` and
 `up` in registers. So it writes the result again: one more store, for a fifth of what a Llama layer keeps.
+
+Where its layers are plain and products may be fused, the whole of it is the op `mlp`, which does the same.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpsmith.nn import fusion, projections
 from warpsmith.nn.behaviour import UNKNOWN, Question, first_input
 from warpsmith.nn.calls import COMPILING, Tally, as_at_first, declines, takes, tensor_refusal
 from warpsmith.nn.graphs.formulas import match_gating
 from warpsmith.nn.graphs.nodes import source, value
 from warpsmith.nn.modules import Linear
-from warpsmith.nn.patches import Mixin, StandIn, is_bare_product
+from warpsmith.nn.patches import Mixin, StandIn, is_bare_product, is_plain_linear
+from warpsmith.ops.elementwise.activations import ACTIVATIONS
 from warpsmith.ops.elementwise.api import swiglu
 from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.ops.elementwise.operators import glu, glu_backward, swiglu_again_backward
+from warpsmith.ops.fused import api as fused
 from warpsmith.ops.gemm.api import linear
 from warpsmith.runtime.call import solve
-from warpsmith.runtime.preparation import autocast
+from warpsmith.runtime.preparation import autocast, autocast_dtype
 from warpsmith.runtime.torch_state import is_jit_tracing, needs_gradient
 
 _SWIGLU = Gate("silu")
@@ -63,15 +68,24 @@ def _match(result: Any) -> Mlp | None:
 MLP = Question(_match)
 
 
-class GatedMlp(Mixin):
+class GatedMlp(Mixin, fusion.Fusing):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._forward_and_add(None, args, kwargs)
+
+    def _forward_and_add(self: Any, residual: Tensor | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mlp: Any = as_at_first(self._tally, _recognise(self, self._blended[1].forward, args, kwargs))
+        if not isinstance(mlp, str) and self._fusion and as_at_first(self._fusion, _is_fusable(self, mlp, args[0])):
+            return _fused(self, mlp, args[0], residual)
+        return _plus(residual, self._by_its_layers(mlp, args, kwargs))
+
+    def _by_its_layers(self: Any, mlp: Mlp | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         original = self._blended[1].forward
-        mlp = as_at_first(self._tally, _recognise(self, original, args, kwargs))
         if isinstance(mlp, str):
             declines(self._tally, mlp)
             return original(self, *args, **kwargs)
-        layers = self._modules
-        made = {name: layers[name](args[0]) for name, _ in mlp.widths}
+        layers, names = self._modules, [name for name, _ in mlp.widths]
+        made = projections.project(self, names, args[0]) if self._fusion else {}
+        made = made or {name: layers[name](args[0]) for name in names}
         if not takes(self._tally, _projections_refusal(mlp, made)):
             return original(StandIn(self, **{name: lambda _, y=y: y for name, y in made.items()}), *args, **kwargs)
         gate, up = made[mlp.gate], None if mlp.up is None else made[mlp.up]
@@ -86,6 +100,55 @@ def _recognise(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[st
     if not args or not isinstance(args[0], Tensor):
         return UNKNOWN
     return tensor_refusal(args[0]) or MLP.ask(forward, module, args, kwargs)
+
+
+def _plus(residual: Any, result: Any) -> Any:
+    return result if residual is None else residual + result
+
+
+def _is_fusable(module: Any, mlp: Mlp, x: Tensor) -> bool:
+    """Whether the gate can be the epilogue of its products."""
+    formula, layers = mlp.formula, [module._modules[name] for name, _ in mlp.widths]
+    if formula != Gate(formula.activation, formula.layout) or formula.activation not in ACTIVATIONS:
+        return False
+    if formula.layout == "interleaved" or fusion.input_refusal(module, x):
+        return False
+    if not all(_is_plain(layer, x, (width, x.shape[-1])) for layer, (_, width) in zip(layers, mlp.widths, strict=True)):
+        return False
+    return (layers[0].bias is None) == (layers[-1].bias is None) and mlp.dtype == (autocast_dtype(x) or x.dtype)
+
+
+def _is_plain(layer: Any, x: Tensor, shape: tuple[int, int] | None = None) -> bool:
+    if not is_plain_linear(layer) or shape not in (None, layer.weight.shape):
+        return False
+    return not fusion.parameters_refusal(x, (layer.weight, layer.bias))
+
+
+def _fused(module: Any, mlp: Mlp, x: Tensor, residual: Any) -> Tensor:
+    takes(module._tally, None)
+    takes(module._fusion, None)
+    layers = module._modules
+    first, down = [layers[name] for name in (mlp.gate, mlp.up) if name], layers.get(mlp.down)
+    gate, up = _factors(mlp.formula, [one.weight for one in first])
+    gate_bias, up_bias = (None, None) if first[0].bias is None else _factors(mlp.formula, [one.bias for one in first])
+    activation: Any = mlp.formula.activation
+    if not as_at_first(module._fusion, _is_plain(down, x)):
+        projections.count_calls(first)
+        hidden = fused.mlp(x, gate, up, None, gate_bias, up_bias, activation=activation)
+        return _plus(residual, hidden if down is None else down(hidden))
+    projections.count_calls([*first, down])
+    arguments = (x, gate, up, down.weight, gate_bias, up_bias, down.bias)
+    fits = isinstance(residual, Tensor) and not tensor_refusal(x, residual)
+    if fits and residual.shape == (*x.shape[:-1], len(down.weight)):
+        return fused.mlp(*arguments, residual, activation)
+    return _plus(residual, fused.mlp(*arguments, None, activation))
+
+
+def _factors(formula: Gate, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The gate's and the other's, which may be the halves of one."""
+    if formula.layout == "apart":
+        return parameters
+    return parameters[0].chunk(2)[:: 1 if formula.layout == "gate_first" else -1]
 
 
 def _projections_refusal(mlp: Mlp, made: dict[str, Any]) -> str | None:

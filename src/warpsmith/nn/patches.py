@@ -164,6 +164,11 @@ class StandIn:
         return getattr(self._module, name)
 
 
+def unwrapped(module: Any) -> Any:
+    """The module that a StandIn stands for."""
+    return module._module if type(module) is StandIn else module
+
+
 def is_unwatched(module: Any) -> bool:
     """Whether a parent may do this module's work without calling it. Hooks come and go, so ask at each call."""
     if not has_no_hooks(module):

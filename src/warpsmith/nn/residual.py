@@ -1,4 +1,7 @@
-"""A layer that adds a residual and then takes a norm of the sum, with one kernel for both.
+"""A layer with a residual stream, whose sums take no pass over memory of their own.
+
+A norm of a sum is one kernel. An MLP adds the residual in its last product. And where the stream forks before a norm,
+that norm's backward pass adds the two gradients.
 
 Such a layer only passes values among its children, and adds them. So it is traced with no tensors at all: each
 argument and each child's result is a token that allows nothing else. The graph is then written out as a function.
@@ -17,10 +20,12 @@ from torch.fx import Graph, Node
 
 from warpsmith.nn.behaviour import Kinds
 from warpsmith.nn.calls import COMPILING, as_at_first, declines, settle
+from warpsmith.nn.gated import GatedMlp
 from warpsmith.nn.graphs.tracing import UntraceableError
 from warpsmith.nn.patches import Mixin, is_unwatched
 from warpsmith.nn.reads import Reads
 from warpsmith.nn.rowwise import Rowwise
+from warpsmith.runtime.torch_state import is_jit_tracing, needs_gradient
 
 _MORE = "it does more than pass values among its children and add them"
 _LAYERS = "transformers.modeling_layers"
@@ -50,6 +55,21 @@ def _add_and_normalise(layer: Residual, name: str, a: Any, b: Any) -> tuple[Tens
         return norm.add_and_normalise(found, a, b)
     total = a + b
     return norm(total), total
+
+
+def _call_and_add(layer: Any, name: str, x: Any, residual: Any) -> Any:
+    child = layer._modules[name]
+    is_ours = type(child).forward is GatedMlp.forward and is_unwatched(child) and "forward" not in vars(child)
+    if as_at_first(layer._tally, is_ours and residual is not None):
+        return child._forward_and_add(residual, (x,), {})
+    return residual + child(x)
+
+
+def _normalise_and_fork(layer: Any, name: str, x: Any) -> tuple[Any, Any]:
+    norm = layer._modules[name]
+    is_ours = isinstance(norm, Rowwise) and is_unwatched(norm) and isinstance(x, Tensor)
+    found = as_at_first(layer._tally, norm.recognise_sum(x, x) if is_ours and needs_gradient([x]) else "")
+    return (norm(x), x) if isinstance(found, str) or is_jit_tracing() else norm.normalise_and_fork(found, x)
 
 
 def program_of(layer: Any, forward: Any, norms: tuple[str, ...], args: Any, kwargs: Any) -> Callable[..., Any] | str:
@@ -163,7 +183,33 @@ def _fused(graph: Graph, norms: tuple[str, ...]) -> Callable[..., Any]:
                 node.replace_all_uses_with(graph.call_function(operator.getitem, (both, index)))
         graph.erase_node(norm)
         graph.erase_node(total)
+    for node in list(graph.nodes):
+        if node.op == "call_module" and len(node.args) == 1 and isinstance(node.args[0], Node) and not node.kwargs:
+            (_fuse_fork if node.target in norms else _fuse_sum)(node, layer)
     code = graph.python_code("self")
     scope = dict(code.globals)
     exec(code.src, scope)
     return scope["forward"]
+
+
+def _fuse_fork(norm: Node, layer: Node) -> None:
+    """Where all that later uses the norm's input adds it to something."""
+    graph, x = norm.graph, norm.args[0]
+    later = [one for one in x.users if one > norm]  # type: ignore[union-attr]
+    if not later or any(one.target not in (operator.add, _add_and_normalise) for one in later):
+        return
+    with graph.inserting_before(norm):
+        both = graph.call_function(_normalise_and_fork, (layer, norm.target, x))
+        result, forked = (graph.call_function(operator.getitem, (both, index)) for index in range(2))
+    norm.replace_all_uses_with(result)
+    graph.erase_node(norm)
+    for one in later:
+        one.replace_input_with(x, forked)  # type: ignore[arg-type]
+
+
+def _fuse_sum(call: Node, layer: Node) -> None:
+    """Where a child's result is at once added to something, and has no other use."""
+    total = call.next
+    if total.target is operator.add and list(call.users) == [total] and total.args[0] is not call:
+        total.target, total.args = _call_and_add, (layer, call.target, call.args[0], total.args[0])
+        call.graph.erase_node(call)

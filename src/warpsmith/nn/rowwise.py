@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.nn.behaviour import UNKNOWN, Question, argument, first_input
-from warpsmith.nn.calls import COMPILING, settle, tensor_refusal
+from warpsmith.nn.calls import COMPILING, settle, takes, tensor_refusal
 from warpsmith.nn.gated import apply_gate
 from warpsmith.nn.graphs.formulas import Norm, match_activation, match_norm
 from warpsmith.nn.graphs.nodes import is_identity, is_same_shape, value
@@ -15,6 +15,7 @@ from warpsmith.nn.patches import Mixin
 from warpsmith.ops.elementwise.api import gelu, relu, sigmoid, silu, swiglu
 from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.ops.rows.api import add_rms_norm_request, layer_norm_request, rms_norm_request
+from warpsmith.ops.rows.operators import rms_norm_backward
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.op import Request
 
@@ -83,6 +84,27 @@ class Rowwise(Mixin):
         """The norm of the sum, and the sum."""
         weight = None if norm.weight is None else argument(norm.weight, self, (), {})
         return solve(_sum_request, None, (x, residual, weight), (norm.dtype, norm.offset == 1), (norm.eps,))
+
+    def normalise_and_fork(self, norm: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of x, and x again. The backward pass adds the gradients of the two in the norm's kernel."""
+        takes(self._tally, None)
+        return _Fork.apply(x, None if norm.weight is None else argument(norm.weight, self, (), {}), norm)
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
+        ctx.norm = norm
+        return solve(_request, None, (x, weight), (norm.dtype, norm.offset == 1), (norm.eps,)), x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, carried: Tensor | None) -> tuple[Any, ...]:
+        if grad is None:
+            return carried, None, None
+        modes = (ctx.norm.eps, 1, ctx.needs_input_grad[1], ctx.norm.offset == 1)
+        return *solve(rms_norm_backward.request, None, (grad, carried, *ctx.saved_tensors), modes), None
 
 
 def _normalise(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

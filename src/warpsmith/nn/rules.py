@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from warpsmith.nn import lora, modules, torch_rules
+from warpsmith.nn import fusion, lora, modules, projections, torch_rules
 from warpsmith.nn.behaviour import OPAQUE, UNKNOWN, example, width_of
 from warpsmith.nn.calls import code_refusal, stock_of
 from warpsmith.nn.findings import ALREADY, FASTER, FUSED, TIE, Finding, Setting
@@ -57,10 +57,19 @@ def _examine(module: nn.Module, setting: Setting) -> list[Finding]:
     if not isinstance(module, torch.jit.ScriptModule) and _is_traceable(kind):
         found = hf_rules.find(module, kind, setting) or _find_by_behaviour(module, kind, setting)
         if found:
+            found = [*_find_fusion(module, kind, found[-1], setting), *found]
             reason = _refusal(module)
             return [Finding(one.kind, reason) for one in found] if reason else found
     only_holds = next(module.children(), None) is not None and next(module.parameters(recurse=False), None) is None
     return [] if only_holds else [Finding(None, UNKNOWN)]
+
+
+def _find_fusion(module: nn.Module, kind: Any, finding: Finding, setting: Setting) -> list[Finding]:
+    if finding.kind == "mlp":
+        return fusion.find(module, setting, "the gate and the residual are in its products' epilogues")
+    if finding.kind == "attention" and projections.groups_in(kind.forward, projections.layers_of(module)):
+        return fusion.find(module, setting, "layers that share an input are one product")
+    return []
 
 
 def _is_traceable(kind: Any) -> bool:

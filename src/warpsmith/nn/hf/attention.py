@@ -17,15 +17,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn import rotating
+from warpsmith.nn import fusion, projections, rotating
 from warpsmith.nn.attending import SDPA, Interception, attention_refusal
 from warpsmith.nn.calls import COMPILING, UNEXPECTED, Stock, Tally, code_refusal, declines, settle, stock_of, takes
 from warpsmith.nn.hf import eager, flash, masks
-from warpsmith.nn.patches import ClassPatch, Mixin, Patch, blend, change_obstacle, own_class, set_class, switch_all
+from warpsmith.nn.patches import (
+    ClassPatch,
+    Mixin,
+    Patch,
+    blend,
+    change_obstacle,
+    own_class,
+    set_class,
+    switch_all,
+    unwrapped,
+)
 from warpsmith.nn.reads import codes_of
 
 
-class Attention(Mixin):
+class Attention(Mixin, fusion.Fusing):
     # Each kind is on while the module has a tally for it.
     _rope: Tally | None = None
     _attention: Tally | None = None
@@ -50,15 +60,24 @@ class Attention(Mixin):
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             reason = code_refusal(self._stock)
             attends = self._attention is not None and not declines(self._attention, reason)
+            module = self if self._fusion is None else _sharing(self, original, attends, args, kwargs)
             if self._rope is None or declines(self._rope, COMPILING if torch.compiler.is_compiling() else reason):
-                return (with_attention if attends else base.forward)(self, *args, **kwargs)
+                return (with_attention if attends else base.forward)(module, *args, **kwargs)
             token = rotating.caller.set(self._rope)
             try:
-                return (with_both if attends else with_rope)(self, *args, **kwargs)
+                return (with_both if attends else with_rope)(module, *args, **kwargs)
             finally:
                 rotating.caller.reset(token)
 
         return {"forward": forward, "_stock": stock, "_sdpa_stock": _sdpa_stock() if interfaces else SDPA}
+
+
+def _sharing(module: Any, forward: Any, attends: bool, args: Any, kwargs: Any) -> Any:
+    """What its `forward` is to take for `self`. Only our `_Interface` knows to hand on the module itself."""
+    x = next((one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)), None)
+    if declines(module._fusion, fusion.input_refusal(module, x) if attends else "its attention is not ours"):
+        return module
+    return projections.sharing(module, projections.groups_in(forward, projections.layers_of(module)))
 
 
 def _intercepting(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,6 +196,7 @@ class _Interface:
         return getattr(self.registry, name)
 
     def _attend(self, chosen: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = unwrapped(module)
         if getattr(module, "_attention", None) is None:  # it passed another module than itself
             return chosen(module, *args, **kwargs)
         if chosen is self.sdpa:

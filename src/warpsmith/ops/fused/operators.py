@@ -21,13 +21,13 @@ from warpsmith.runtime.problem import Problem
 from warpsmith.runtime.torch_state import float32_precision
 
 MOST_LAYERS = 3  # of `linears`
-_LEAST_ROWS = 64  # wgmma's M. With fewer, gemm swaps its operands, which a fused launch cannot always do
+LEAST_ROWS = 64  # wgmma's M. With fewer, gemm swaps its operands, which a fused launch cannot always do
 
 
 def _choose(problem: Problem, device: Device) -> Preference:
     if reason := registry.find_kernel(problem.op.name, "hopper").refusal(problem, device):
         return "portable", f"hopper refuses: {reason}"
-    if math.prod(problem.first.shape[:-1]) < _LEAST_ROWS:
+    if math.prod(problem.first.shape[:-1]) < LEAST_ROWS:
         return "portable", "with so few rows, each product is faster alone"
     return "hopper", "its epilogues save passes over memory"
 

@@ -1,0 +1,176 @@
+"""`accelerate` fuses the linear layers of a transformer where it may, and calls them where it must."""
+
+import collections
+import copy
+
+import pytest
+import torch
+import transformers
+from models import assert_near, assert_same_step, batch, loss_and_gradients, outcomes, pair, tiny, with_lora
+from support import BF16
+from torch import nn
+
+import warpsmith as ws
+from warpsmith.nn import projections
+from warpsmith.nn.calls import Tally
+from warpsmith.nn.fusion import NOT_PLAIN
+from warpsmith.ops.fused import operators
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """Counts the fused ops' calls on the CPU, by the tensors that each was given."""
+    counts = collections.Counter()
+    for op in (operators.mlp, operators.linears):
+
+        def counting(op=op, body=op.in_pytorch, **arguments):
+            counts[" ".join(name for name in op.tensors[1:] if arguments[name] is not None)] += 1
+            return body(**arguments)
+
+        monkeypatch.setattr(op, "in_pytorch", counting)
+    return counts
+
+
+QKV = "weight0 weight1 weight2"
+
+
+@pytest.mark.parametrize(
+    ("family", "calls"),
+    [
+        ("llama", {QKV: 1, "gate up down residual": 1}),
+        ("qwen2", {f"{QKV} bias0 bias1 bias2": 2, "gate up down residual": 2}),
+        ("gemma3_text", {QKV: 1, "gate up down": 1}),
+        ("phi3", {"gate up down": 1}),
+        ("bert", {f"{QKV} bias0 bias1 bias2": 1}),
+    ],
+)
+def test_what_each_family_fuses(fused, family, calls):
+    assert_same_step(*pair(tiny(family)), batch())
+    assert fused == calls
+
+
+def test_adapters_join_their_layers(fused):
+    assert_same_step(*pair(with_lora(tiny("llama"), target_modules=["q_proj", "v_proj", "o_proj"])), batch())
+    assert fused == {f"{QKV} a0 a2 b0 b2": 1, "weight0 a0 b0": 1, "gate up down residual": 1}
+    fused.clear()
+    assert_same_step(*pair(with_lora(tiny("llama"))), batch())
+    assert fused == {f"{QKV} a0 a1 a2 b0 b1 b2": 1, "weight0 weight1 a0 a1 b0 b1": 1, "weight0 a0 b0": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [({"lora_dropout": 1.0}, "an adapter has dropout"), ({"alpha_pattern": {"k_proj": 2}}, "differ in their scaling")],
+)
+def test_adapters_that_cannot_share_a_product(options, why):
+    ours, theirs = pair(with_lora(tiny("llama"), target_modules=ATTENTION, **options))
+    assert_same_step(ours, theirs, batch())
+    assert any(why in str(reason) for reason in outcomes(ours, "linear"))
+
+
+@pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.up_proj", "mlp.down_proj", "mlp", "input_layernorm"])
+def test_a_hook_that_comes_later_is_heeded(name):
+    ours, theirs = pair(tiny("llama"))
+    for model in (ours, theirs):
+        model.model.layers[0].get_submodule(name).register_forward_hook(lambda module, args, result: 2 * result)
+    assert_same_step(ours, theirs, batch())
+    assert (NOT_PLAIN in outcomes(ours, "linear")) == name.endswith(("k_proj", "up_proj"))
+
+
+def test_a_hook_that_comes_before_the_recomputation():
+    ours, theirs = pair(tiny("llama", use_cache=False))
+    ours.gradient_checkpointing_enable()
+    loss = ours(**batch()).loss
+    for layer in ours.model.layers[0].modules():
+        layer.register_forward_hook(lambda *_: None)
+    loss.backward()
+    wanted = loss_and_gradients(theirs, batch())
+    assert_near({"loss": loss.detach()} | {name: x.grad for name, x in ours.named_parameters()}, wanted)
+
+
+def test_skipping_linear_layers_leaves_their_products_alone(fused):
+    assert_same_step(*pair(tiny("llama"), skip="linear"), batch())
+    assert not fused
+
+
+def test_an_attention_function_is_given_the_module_itself():
+
+    seen, sdpa = [], transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register(
+        "spying", lambda module, *args, **kwargs: seen.append(module) or sdpa(module, *args, **kwargs)
+    )
+    try:
+        ours, _ = pair(tiny("llama"))
+        ours.config._attn_implementation = "spying"
+        ours(**batch(padding=None))
+    finally:
+        del transformers.AttentionInterface._global_mapping["spying"]
+    assert seen[-1] is ours.model.layers[0].self_attn
+
+
+class Projecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
+
+    def together(self, x):
+        return self.q(x) + self.k(x) * self.v(x).to(self.v.weight.dtype)
+
+    def across(self, x, context):
+        return self.q(x), self.k(context), self.v(context)
+
+    def rebound(self, x):
+        x = self.q(x)
+        return self.k(x), self.v(x)
+
+    def branching(self, x, shares):
+        return self.q(x) if shares else (self.k(x), self.v(x))
+
+    def changing(self, x):
+        q = self.q(x)
+        x.mul_(2)
+        return q, self.k(x)
+
+    def changing_an_alias(self, x, alias):
+        return self.q(x), alias.mul_(2), self.k(x)
+
+
+@pytest.mark.parametrize(
+    ("method", "groups"),
+    [("together", ["qkv"]), ("across", ["kv"]), ("rebound", ["kv"]), ("branching", ["kv"]), ("changing", [])],
+)
+def test_which_layers_are_taken_to_share_an_input(method, groups):
+    assert projections.groups_in(getattr(Projecting, method), ("q", "k", "v")) == tuple(map(tuple, groups))
+
+
+@torch.no_grad()
+def test_a_result_is_dropped_if_its_input_has_changed_since(fused):
+    module, x = Projecting(), torch.randn(4, 8)
+    vars(module).update(_fusion=Tally(), _fuses_always=True)
+    stand_in = projections.sharing(module, [("q", "k", "v")])
+    torch.testing.assert_close(Projecting.together(stand_in, x), module.together(x))
+    torch.testing.assert_close(Projecting.changing_an_alias(stand_in, x, x)[-1], module.k(x))
+    assert fused.total() == 2
+
+
+@pytest.mark.slow
+def test_the_kernels_in_a_step_with_adapters():
+    with ws.emulate():
+        assert_same_step(*pair(with_lora(tiny("llama"), target_modules=ATTENTION)), batch(length=8))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma3_text", "phi3", "lora", "autocast"])
+def test_a_default_step_is_fused_and_as_near_float32_as_the_original(hopper, h100, kind):
+    family = "llama" if kind in ("lora", "autocast") else kind
+    model = tiny(family, "cuda")
+    model = with_lora(model, target_modules=ATTENTION) if kind == "lora" else model
+    ours, theirs = pair(model if kind == "autocast" else model.to(BF16), force=False)
+    inputs = batch("cuda", "right", length=150)
+    truth = loss_and_gradients(copy.deepcopy(theirs).float(), inputs)
+    with torch.autocast("cuda", BF16, enabled=kind == "autocast"):
+        found = [loss_and_gradients(one, inputs) for one in (ours, theirs)]
+    errors = [torch.stack([(one[name] - x).norm() for name, x in truth.items()]).norm() for one in found]
+    assert errors[0] <= 2 * errors[1]
+    assert set(outcomes(ours, "linear")) == {None}
