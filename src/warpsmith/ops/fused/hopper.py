@@ -173,7 +173,7 @@ def _is_readable(x: Operand) -> bool:
 def _allowed(
     needs: Needs, transposed: tuple[bool, bool], device: Device, fixed: Fixed
 ) -> tuple[list[HopperConfig], Table]:
-    configs = list(filter(needs.allow, candidates(2, transposed, False, device, fixed)[0]))
+    configs = list(filter(needs.allow, candidates(2, transposed, needs.is_heavy, device, fixed)[0]))
     return configs, tabulate(configs, 2)
 
 
