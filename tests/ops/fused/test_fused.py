@@ -20,7 +20,7 @@ from warpsmith.runtime.plan_cache import forget_plans
 
 OPS = ["mlp", "mlp_backward", "linears", "linears_backward"]
 TEN_SMS = dataclasses.replace(SMALL_H100, sms=10)
-TILES = [("cooperative", 128, 256), ("pingpong", 128, 192), ("single", 64, 96), ("cooperative", 256, 128)]
+TILES = [("cooperative", 128, 256), ("pingpong", 128, 192), ("single", 64, 96), ("triple", 192, 128)]
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -63,6 +63,14 @@ def test_the_unfused_products_take_any_sizes(device, op, odd, dtype):
     shape = spec.small_shapes[-1 if odd else -2]
     for case in spec.variants(spec.case(shape, dtype))[-2:]:
         assert check(spec, spec.make(case, torch.device(device.place))).fault is None
+
+
+@pytest.mark.parametrize("op", OPS[2:])
+def test_a_cluster_that_splits_k(on_hopper, monkeypatch, op):
+    monkeypatch.setattr(Fused, "fixed", (("consumers", "single"), ("join", "cluster"), ("split_k", 2)))
+    spec = registry.find_spec(op)
+    case = spec.variants(spec.case((264, 136, 72, 24), "bf16"))[-1]
+    assert check(spec, spec.make(case, on_hopper).using("hopper")).fault is None
 
 
 def test_an_infinite_update_stays_in_its_own_layer(on_hopper):

@@ -16,7 +16,7 @@ from warpsmith.ops.fused.portable import Unfused
 from warpsmith.ops.gemm.hopper.choice import Fixed, candidates, features_of, in_order, tabulate
 from warpsmith.ops.gemm.hopper.config import HopperConfig
 from warpsmith.ops.gemm.hopper.cost import Table, estimate
-from warpsmith.ops.gemm.hopper.epilogue import ABSENT, Epilogue, linear_epilogue, matrix_argument
+from warpsmith.ops.gemm.hopper.epilogue import ABSENT, Epilogue, fastest_epilogue, matrix_argument
 from warpsmith.ops.gemm.hopper.layout import add_hopper
 from warpsmith.ops.gemm.hopper.operand import Piece, Pieces
 from warpsmith.ops.gemm.problem import GemmProblem, describe
@@ -61,7 +61,7 @@ class Fused(Unfused):
             for side in zip(*terms, strict=True)
         )
         problem = _product(terms[0], out)._replace(k=depth)
-        self._launch(problem, config, a, b, linear_epilogue(problem, out.slot))
+        self._launch(problem, config, a, b, fastest_epilogue(problem, config, out.slot))
 
     def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
         """One product, whose N runs through the weights. Their updates are a further segment of K."""
