@@ -1,7 +1,10 @@
 """Jobs in worker processes, and how they share a GPU."""
 
 import os
+import re
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -117,3 +120,28 @@ def test_a_crash_loses_one_record_and_a_job_that_had_no_room_goes_again(tmp_path
     assert [done[index][0].passed for index in range(3)] == [None, True, True]
     assert "exit status 3" in done[0][0].note
     assert list(done)[-1] == 1
+
+
+def take_a_turn(job):
+    """Says whether a file that it made in its turn was the only one, and whether the other worker stood still."""
+    folder = Path(job.suite)
+    (folder / f"{os.getpid()}.pid").touch()
+    while len(pids := {one.stem for one in folder.glob("*.pid")}) < 2:
+        time.sleep(0.01)
+    (other,) = pids - {str(os.getpid())}
+    status = Path(f"/proc/{other}/status")
+    record = job.record(job.ours, "compiled")
+    with turns.share(1), turns.alone():
+        (folder / "turn").touch(exist_ok=False)
+        time.sleep(0.5)
+        record.passed = not status.exists() or not re.search(r"State:\s+[RS]", status.read_text())
+        (folder / "turn").unlink()
+    return [record]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_real_workers_take_turns_and_stand_still(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    jobs = [ModelJob(str(tmp_path), ModelCase("train", 1, 1), "backend", ("compiled",))] * 2
+    assert [records[0].passed for _, records in run_side_by_side(jobs, workers=2, run=take_a_turn)] == [True, True]

@@ -114,7 +114,7 @@ def _obstacle(proposal: Proposal, shadow: Shadow) -> str | None:
     users = {user for one in spared for user in one.users} - pattern
     if any(user.users or user.target is not operator.getitem for user in users):  # such as the indices of a maximum
         return "the program also uses what we would never compute"
-    moment = next(reversed(shadow.graph.nodes)) if proposal.is_deferred else proposal.ends[-1]
+    moment = list(shadow.graph.nodes)[-1] if proposal.is_deferred else proposal.ends[-1]
     operands = proposal.operands
     while operands:
         operand = operands.pop()

@@ -23,6 +23,8 @@ T = TypeVar("T")
 PATIENCE = 900.0  # seconds for what is not a kernel's run: starting up, and compiling
 OUT_OF_MEMORY = "the problem does not fit in the GPU memory that is free"
 
+_MAIN = f"from {__name__} import _main; _main()"  # `-m` would run a second copy, with `_listeners` of its own
+
 _listeners: list[Connection] = []  # in a child: its parent, during a call in which that answers questions
 
 
@@ -59,7 +61,7 @@ class Worker:
         if self._child is None:
             ours, theirs = Pipe()
             with theirs:
-                command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
+                command = [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid())]
                 # Its own session keeps Ctrl-C from it, and lets us end whatever it starts. It prints to our stderr.
                 process = subprocess.Popen(
                     command,
@@ -176,7 +178,7 @@ def _leave_with(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-if __name__ == "__main__":
+def _main() -> None:
     threading.Thread(target=_leave_with, args=[int(sys.argv[2])], daemon=True).start()
     _serve(Connection(int(sys.argv[1])))
     atexit._run_exitfuncs()
