@@ -1,5 +1,8 @@
 """The grouped GEMM and its gradients."""
 
+import dataclasses
+import random
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,7 +13,8 @@ import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, verify
 from warpsmith.ops._spec.base import operator_call
 from warpsmith.runtime import registry
-from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
+from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE, SMALL_H100
+from warpsmith.runtime.dispatch import emulating
 
 OPS = ("grouped_gemm", "grouped_gemm_backward")
 CPU = Target("cpu", dtype=FP32)
@@ -77,6 +81,25 @@ def test_empty_dimensions(device, shape, groups):
 def test_any_sizes(sizes, rest):
     with ws.emulate():
         assert_both(CPU, CPU.randn(sum(sizes) + rest, 5), CPU.randn(len(sizes), 5, 3), ends(CPU, *sizes))
+
+
+@pytest.mark.races
+@pytest.mark.parametrize(
+    "place", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("consumers", ["cooperative", "pingpong"])
+@pytest.mark.parametrize("cluster", [(1, 1), (1, 2), (2, 2)], ids=str)
+def test_hoppers_schedules(place, consumers, cluster):
+    """Groups that are empty, end in either half of a tile, or pass a band; with a NaN in one, and rows left over."""
+    if place == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    settings = f"consumers={consumers},tile_n=32,stages=3,band=2,cluster_m={cluster[0]},cluster_n={cluster[1]}"
+    target, sizes = Target(place, f"hopper:{settings}"), [0, 0, 1, 64, 65, 128, 400]
+    random.Random(settings).shuffle(sizes)
+    a, b = target.randn(sum(sizes) + 130, 136), target.randn(len(sizes), 136, 72)
+    a[sum(sizes[: sizes.index(1)])] = a[sum(sizes) :] = torch.nan
+    with emulating(dataclasses.replace(SMALL_H100, sms=10)):
+        assert_both(target, a, b, ends(target, *sizes))
 
 
 def test_a_group_taller_than_a_band_of_tiles():

@@ -1,4 +1,4 @@
-"""How a block finds its work among groups whose sizes only the device knows, for Triton and Gluon.
+"""How a block finds its work among groups whose sizes only the device knows. `groups.cuh` is its twin.
 
 Units of work are numbered group after group, and a block takes every `num_programs`th. So it only ever moves forward,
 and reads each offset once. The rows after the last offset are one more group, whose result is zero.

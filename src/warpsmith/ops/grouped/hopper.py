@@ -1,36 +1,39 @@
-"""Lays out the launches of the Hopper grouped GEMM, and of its weights' gradient: any copies, and the product."""
+"""The grouped GEMM and its weights' gradient on the Hopper GEMM, with the schedules of `groups.cuh`."""
 
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
+
+import torch
 
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops._layout.specialised import add_specialised, hopper_refusal
+from warpsmith.ops._layout.specialised import hopper_refusal
+from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS, HopperConfig
+from warpsmith.ops.gemm.hopper.epilogue import ABSENT, Epilogue, matrix_argument
+from warpsmith.ops.gemm.hopper.layout import GroupedSchedule, add_hopper
+from warpsmith.ops.gemm.hopper.operand import Piece, Pieces
+from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.ops.gemm.shared.embedded import matrix_of
-from warpsmith.ops.gemm.shared.operands import extent, strided
 from warpsmith.ops.gemm.shared.tma import readable
-from warpsmith.ops.gemm.variants.layout import tiles
-from warpsmith.ops.grouped.groups import make_groups, order_of_weights
-from warpsmith.ops.grouped.hopper_kernel import STEP, Job, gemm_grouped_hopper, gemm_grouped_weights_hopper
 from warpsmith.ops.grouped.problem import Grouped
-from warpsmith.primitives.tiles import Tiles
-from warpsmith.runtime.arguments import WIDE, Const, Tiled
+from warpsmith.runtime.arguments import WIDE, Int, Scalar
+from warpsmith.runtime.cuda.kernel import compiler_refusal
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.problem import Operand, Problem
 
-_TILE_M = 128
-_MOST_STAGES = {256: 4, 128: 6}  # by tile_n
-
-
-class HopperConfig(NamedTuple):
-    tile_n: int  # of `b`, so that with a SwiGLU it is half gates and half values
-    stages: int
+_HEADER = Path(__file__).with_name("groups.cuh")
+_VECTOR = 8
+_TILE_M, _TILE_K = 128, 64
+_BAND = 16
+_MOST_STAGES = 8
 
 
 class Hopper(Kernel[Problem, HopperConfig]):
     name = "hopper"
-    summary = "Gluon for sm_90: TMA, wgmma, warp specialisation, a persistent grid that walks the offsets"
+    summary = "the Hopper GEMM, with a schedule that walks the offsets"
     config_type = HopperConfig
+    uses_clusters = True
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16")
@@ -39,64 +42,92 @@ class Hopper(Kernel[Problem, HopperConfig]):
         return refusal(Grouped.of(problem), device)
 
     def configure(self, problem: Problem, device: Device, settings: Settings) -> HopperConfig:
-        return choose_config(Grouped.of(problem), settings)
+        return choose_config(Grouped.of(problem), device, settings)
 
     def configs(self, problem: Problem, device: Device) -> list[HopperConfig]:
-        return [self.configure(problem, device, {"tile_n": tile_n}) for tile_n in _MOST_STAGES]
+        tiles = (("cooperative", 256), ("cooperative", 128), ("pingpong", 192), ("pingpong", 128))
+        return [self.configure(problem, device, {"consumers": kind, "tile_n": side}) for kind, side in tiles]
+
+    def variations(self, config: HopperConfig) -> list[Settings]:
+        return [{"cluster_m": m, "cluster_n": n} for m in (1, 2) for n in (1, 2)]
 
     def plan(self, problem: Problem, config: HopperConfig, device: Device) -> Plan:
-        add_hopper(plan := Plan(device, problem.slots), Grouped.of(problem), config)
+        add_product(plan := Plan(device, problem.slots), Grouped.of(problem), config)
         return plan
 
 
 class Backward(Hopper):
     def plan(self, problem: Problem, config: HopperConfig, device: Device) -> Plan:
         plan, job = Plan(device, problem.slots), Grouped.of(problem)
-        m_operand, n_operand = _windows(plan, job.a, "a", _TILE_M), _windows(plan, job.out, "grad", config.tile_n)
-        groups, _ = make_groups(job.offsets, job.rows, ceil_div(job.n, config.tile_n), STEP.value)
-        out, (order, units) = matrix_of(job.b), order_of_weights(groups, ceil_div(job.k, _TILE_M))
-        work = Job(m_operand, (n_operand,), strided(out, job.b.slot), groups, extent(job.n, out), job.k)
-        grid = (min(units, device.sms), 1, 1)
-        add_specialised(plan, gemm_grouped_weights_hopper, 2, grid, (work, order, units, Const(config.stages)))
+        a, grad = _windows(plan, job.a, "a", config.tile_k), _windows(plan, job.out, "grad", config.tile_k)
+        product = _problem(job.b.shape[0], a[0], grad[0], job.b)
+        schedule = GroupedSchedule(f"GroupsAlongK<{_offset_type(job)}>", _HEADER, (_groups(job),))
+        add_hopper(plan, product, config, a, grad, _plain(job.b), Scalar(None), grouped=schedule)
         return plan
 
 
 def refusal(job: Grouped, device: Device) -> str | None:
-    if job.a.dtype.itemsize != 2 or job.n % 8:
-        return "it takes float16 and bfloat16, and an N that is a multiple of 8"
+    if job.a.dtype.itemsize != 2 or job.n % _VECTOR:
+        return f"it takes float16 and bfloat16, and an N that is a multiple of {_VECTOR}"
     if not all(0 < size < WIDE for size in (job.rows, *job.b.shape)):
         return f"TMA needs each size to be from 1 to {WIDE - 1}"
-    return hopper_refusal(device)
+    return hopper_refusal(device) or compiler_refusal(device)
 
 
-def choose_config(job: Grouped, settings: Settings) -> HopperConfig:
+def choose_config(job: Grouped, device: Device, settings: Settings) -> HopperConfig:
+    """Neighbours along N always belong to one group, so it is they that share their loads."""
     width = job.b.shape[2]
     tile_n = settings.get("tile_n", 256 if -width % 256 < max(128, width // 8) else 128)
-    if (
-        tile_n not in _MOST_STAGES
-        or not 2 <= (stages := settings.get("stages", _MOST_STAGES[tile_n])) <= _MOST_STAGES[tile_n]
-    ):
-        raise ValueError(
-            f"kernel 'hopper' takes a tile_n of 256 with 2 to 4 stages, or of 128 with up to 6: {dict(settings)}"
-        )
-    return HopperConfig(tile_n, stages)
+    cluster_n = 1 if ceil_div(width, tile_n) % 2 else 2
+    config = HopperConfig(_TILE_M, tile_n, _TILE_K, 2, "cooperative", band=_BAND, cluster_n=cluster_n)
+    config = config._replace(**settings)
+    if config.consumers not in ARRANGEMENTS:
+        raise ValueError(f"consumers must be one of {', '.join(ARRANGEMENTS)}, got {config.consumers!r}")
+    config = config._replace(stages=settings.get("stages", min(config.most_stages(2, device), _MOST_STAGES)))
+    reason = config.refusal(2, device)
+    if config.swapped or config.tile_n % 16 or config.split_k > 1 or config.join != "kernel":
+        reason = "tile_m must be a side that wgmma has along its M, tile_n a multiple of 16, and K whole"
+    if reason:
+        raise ValueError(f"kernel 'hopper' cannot use {dict(settings)}: {reason}")
+    return config
 
 
-def add_hopper(plan: Plan, job: Grouped, config: HopperConfig) -> None:
+def add_product(plan: Plan, job: Grouped, config: HopperConfig) -> None:
     """The job has no `sources`, since TMA cannot gather."""
-    a = readable(plan, matrix_of(job.a), job.a.slot, "a", along_k=True)  # a group may start at any row
-    b = readable(plan, matrix_of(job.b).transposed(), job.b.slot, "b", along_k=False)
-    parts = 2 if job.gated else 1
-    groups, most = make_groups(job.offsets, job.rows, ceil_div(job.n, config.tile_n // parts), _TILE_M)
-    m_operand, n_operand = tiles(*a, (_TILE_M, STEP.value)), tiles(*b, (config.tile_n // parts, STEP.value))
-    out = matrix_of(job.out)
-    arguments = Job(m_operand, (n_operand,) * parts, strided(out, job.out.slot), groups, extent(job.n, out), job.k)
-    add_specialised(plan, gemm_grouped_hopper, 2, (min(most, plan.device.sms), 1, 1), (arguments, Const(config.stages)))
+    a, a_slot = readable(plan, matrix_of(job.a), job.a.slot, "a", along_k=True)  # a group may start at any row
+    b, slot = readable(plan, matrix_of(job.b).transposed(), job.b.slot, "b", along_k=False)
+    weights, epilogue = Pieces([[Piece(b, slot)]]), _plain(job.out)
+    if job.gated:  # half of each tile is gates, and half their values
+        weights = Pieces([[Piece(b, slot), Piece(b, slot, first_row=-job.n)]], is_stacked=True)
+        members = (*epilogue.members * 3, ABSENT, ABSENT)
+        epilogue = Epilogue("Gate<Activation::silu, false, Absent>", members, _VECTOR, "gate.cuh", config.tile_n // 2)
+    across = ceil_div(b.rows, config.tile_n * config.cluster_n)
+    members = (_groups(job), across, ceil_div(config.band, config.cluster_m))
+    schedule = GroupedSchedule(f"GroupsAlongM<{_offset_type(job)}>", _HEADER, members)
+    # No more workers are launched than there can be tiles, of which each group may add a row.
+    tallest = a._replace(rows=min(job.rows + job.b.shape[0] * config.tile_m * config.cluster_m, WIDE - 1))
+    operands = (tallest, Pieces([[Piece(a, a_slot)]])), (b, weights)
+    add_hopper(plan, _problem(1, tallest, b, job.out), config, *operands, epilogue, Scalar(None), grouped=schedule)
 
 
-def _windows(plan: Plan, operand: Operand, name: str, cols: int) -> Tiles:
-    """See `load_rows`. The last windows reach beyond the tensor, and are read only as far as a group goes."""
+def _problem(batch: int, a: Matrix, b: Matrix, out: Operand) -> GemmProblem:
+    return GemmProblem(batch, a.rows, b.rows, a.cols, a, b.transposed(), matrix_of(out), None, None, None, False, False)
+
+
+def _plain(out: Operand) -> Epilogue:
+    return Epilogue("Plain<Element>", (matrix_argument(matrix_of(out), out.slot),), _VECTOR)
+
+
+def _offset_type(job: Grouped) -> str:
+    return "int" if job.offsets.dtype == torch.int32 else "int64_t"
+
+
+def _groups(job: Grouped) -> tuple[Any, ...]:
+    return job.offsets.pointer, Int(job.offsets.strides[0], wide=True), job.offsets.shape[0], job.rows
+
+
+def _windows(plan: Plan, operand: Operand, name: str, tile_k: int) -> tuple[Matrix, int]:
+    """See `GroupsAlongK`. The last windows reach beyond the tensor, and are read only as far as a group goes."""
     matrix, slot = readable(plan, matrix_of(operand), operand.slot, name, along_k=True)
-    pitch, step = tiles(matrix, slot, (1, 1)).descriptor.strides[0], STEP.value
-    descriptor = Tiled(slot, matrix.dtype, (matrix.rows, step, matrix.cols), (pitch, pitch, 1), (1, step, cols))
-    return Tiles(descriptor, ((1, 1),), Const(True), Const(cols))
+    pitch = matrix.row or matrix.cols + -matrix.cols % _VECTOR
+    return Matrix(matrix.dtype, matrix.cols, tile_k, 1, pitch, ((1, matrix.rows, pitch),), True), slot

@@ -11,6 +11,7 @@ from warpsmith.runtime.problem import Problem
 class Hopper(LayerKernel):
     name = "hopper"
     summary = "the Hopper grouped GEMM, after a copy of the rows, since TMA cannot gather"
+    uses_clusters = True
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16")
@@ -22,4 +23,4 @@ class Hopper(LayerKernel):
     def add_product(self, plan: Plan, job: Grouped) -> None:
         if job.sources:
             job = gathered(plan, job)
-        hopper.add_hopper(plan, job, hopper.choose_config(job, {}))
+        hopper.add_product(plan, job, hopper.choose_config(job, plan.device, {}))

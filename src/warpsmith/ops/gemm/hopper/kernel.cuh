@@ -26,7 +26,7 @@ constexpr int MMA_K = 32 / sizeof(Element);
 struct Arguments {
   Operands<M_SOURCES, false> m;
   Operands<N_SOURCES, N_STACKED> n;
-  Schedule schedule;
+  SCHEDULE schedule;
   float alpha;
   Workspace workspace;
   Scaling scaling;
@@ -86,9 +86,11 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared& shar
   const dim3 blocks = blocks_of_cluster(), block = block_in_cluster();
   Sharers of_m(blocks.y, block.y, blocks.x), of_n(blocks.x, block.x, 1);
   Cursor cursor;
-  Work work = arguments.schedule.find(0);
+  auto&& schedule = arguments.schedule.walk();
+  if (GROUPED) wait_for_previous_kernel();  // which may have written the groups' sizes
+  Work work = schedule.find(0);
   wait_for_previous_kernel();
-  for (int round = 1; work.steps; work = arguments.schedule.find(round++)) {
+  for (int round = 1; work.steps; work = schedule.find(round++)) {
     const int source =
         M_SOURCES > N_SOURCES ? arguments.m.source_of(work.m.start) : arguments.n.source_of(work.n.start);
 #pragma unroll 1
@@ -97,9 +99,9 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared& shar
       Barrier& full = shared.full[cursor.slot];
       shared.empty[cursor.slot].wait(cursor.lap - 1);
       full.expect((MMA_M + MMA_N) * TILE_K * sizeof(Element));
-      const int k = step * TILE_K;
-      if (of_m.take_turn()) arguments.m.load(stage.m, source, work.batch, work.m.start, k, full, of_m.blocks);
-      if (of_n.take_turn()) arguments.n.load(stage.n, source, work.batch, work.n.start, k, full, of_n.blocks);
+      const auto [batch, k] = schedule.corner(work, step);
+      if (of_m.take_turn()) arguments.m.load(stage.m, source, batch, work.m.start, k, full, of_m.blocks);
+      if (of_n.take_turn()) arguments.n.load(stage.n, source, batch, work.n.start, k, full, of_n.blocks);
     }
   }
   // The barriers must outlive the other blocks' arrivals.
@@ -134,7 +136,7 @@ __device__ __forceinline__ void multiply(const Unscaled&, auto& sums, Shared& sh
 }
 
 __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shared, int group) {
-  const Schedule& schedule = arguments.schedule;
+  auto&& schedule = arguments.schedule.walk();
   const int first_row = PINGPONG ? 0 : group * 64 * PARTS;
   const int lane = threadIdx.x % WARP, plane = blocks_sharing_loads();
   Cursor cursor;
@@ -153,6 +155,16 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
       continue;
     }
     const Box box = box_of(schedule, work, first_row);
+    if (GROUPED && !PINGPONG && !box.rows) {  // the group has ended, so the other warpgroup gets the tensor cores
+#pragma unroll 1
+      for (int step = 0; step < work.steps; ++step) {
+        shared.full[cursor.slot].wait(cursor.lap);
+        __syncwarp();  // or a slow lane could miss a whole lap of the ring
+        cursor.next();
+        release_previous();
+      }
+      continue;
+    }
     arguments.epilogue.prefetch(box);
     Accumulators sums = {};
     // Waiting on the ring any earlier could mistake an older lap's phase for this one's.
@@ -206,10 +218,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
   }
 
   if (group == GROUPS) {
-    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : 24>();
+    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : GROUPED ? 40 : 24>();
     if (is_elected(4 * GROUPS)) produce(arguments, shared);
   } else {
-    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : 240>();
+    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : GROUPED ? 232 : 240>();
     consume(arguments, shared, group);
   }
 }

@@ -1,6 +1,7 @@
 """Lays out the launches of the Hopper GEMM: any copies, the matmul, and any sum over slices of K."""
 
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +73,14 @@ class Scales(NamedTuple):
     members: tuple[Any, ...]
 
 
+class GroupedSchedule(NamedTuple):
+    """One that takes the place of `Schedule`. Its struct has the dense one first, and then these members."""
+
+    type: str
+    header: Path
+    members: tuple[Any, ...]
+
+
 def add_linear(
     plan: Plan,
     problem: GemmProblem,
@@ -99,6 +108,7 @@ def add_hopper(
     epilogue: Epilogue,
     alpha: Scalar,
     scales: tuple[Scales, Scales] | None = None,
+    grouped: GroupedSchedule | None = None,
 ) -> None:
     """Adds the matmul. Each operand comes with its slot or its pieces, and has K along its columns. TMA can read it."""
     swap, slices = config.swapped, _slices(problem, config)
@@ -130,7 +140,7 @@ def add_hopper(
     schedule = (*order, m_size, n_size, m_last, n_last, units - tail, steps, *slicing, tail * steps, share)
 
     workspace = _add_workspace(plan, config, workers * math.prod(cluster)) if tail else (_NULL, _NULL)
-    batched = problem.batch > 1
+    batched = problem.batch > 1 or grouped is not None
     m_pieces, n_pieces = pieces_of(*m_operand), pieces_of(*n_operand)
     operands = [
         pieces.argument(rows, config.tile_k, batched, problem.tf32)
@@ -144,7 +154,8 @@ def add_hopper(
         consumers=config.consumers,
         join=join,
         epilogue=epilogue.type,
-        header=epilogue.header,
+        schedule=grouped.type if grouped else "Schedule",
+        headers=(epilogue.header, grouped.header) if grouped else (epilogue.header,),
         scaling=f"Promoted<{scales[0].type}, {scales[1].type}>" if scales else "Unscaled",
         mma_m=config.mma_m,
         mma_n=config.mma_n,
@@ -164,13 +175,23 @@ def add_hopper(
         m_along_k=m_operand[0].row_major,
         n_along_k=n_operand[0].row_major,
         batched=batched,
+        grouped=grouped is not None,
     )
     scaling = tuple([one.members for one in scales]) if scales else (0,)
     staging_bytes = config.warpgroups * constants.buffers * SUBTILE_BYTES
     launch = Launch(
         program(constants),
         (workers * cluster[0], *cluster[1:]),
-        Struct((*operands, schedule, alpha, workspace, scaling, epilogue.members)),
+        Struct(
+            (
+                *operands,
+                (schedule, *grouped.members) if grouped else schedule,
+                alpha,
+                workspace,
+                scaling,
+                epilogue.members,
+            )
+        ),
         is_dependent=True,
         block=(constants.threads, 1, 1),
         shared_bytes=staging_bytes + ring_bytes + BARRIER_BYTES + config.inbox_bytes,

@@ -39,11 +39,17 @@ struct alignas(1024) OperandTile {
   static constexpr int LINE_BYTES = WIDTH * sizeof(Element), BOX_BYTES = LINES * LINE_BYTES;
   Element boxes[LENGTH / WIDTH][LINES][WIDTH];
 
+  // Loads one of the SHARES of its rows.
+  template <int SHARES = 1>
   __device__ __forceinline__ void load(const Operand& from, int batch, int row, int k, Barrier& full, uint16_t blocks,
-                                       int first_line = 0) {
+                                       int share = 0) {
+    static_assert(ROWS / SHARES % (ALONG_K ? 8 : WIDTH) == 0, "a share is whole groups of 8 lines, or whole boxes");
+    constexpr int BOXES = LENGTH / WIDTH / (ALONG_K ? 1 : SHARES);
 #pragma unroll
-    for (int i = 0; i < LENGTH / WIDTH; ++i)
-      from.load(boxes[i][first_line], batch, ALONG_K ? row : k, (ALONG_K ? k : row) + i * WIDTH, full, blocks);
+    for (int i = 0; i < BOXES; ++i) {
+      Element* to = ALONG_K ? boxes[i][share * ROWS / SHARES] : boxes[share * BOXES + i][0];
+      from.load(to, batch, ALONG_K ? row : k, (ALONG_K ? k : row) + i * WIDTH, full, blocks);
+    }
   }
 
   // wgmma's descriptor of the part from (row, k) on: its address, the strides between boxes and between groups of 8
@@ -87,10 +93,11 @@ struct Operands {
     for (int i = 1; i < SEGMENTS; ++i) segment += k >= pieces[i][0].first_k;
     if (SEGMENTS > 1) k -= pieces[segment][0].first_k;
     if constexpr (STACKED) {
-      static_assert(ALONG_K && ROWS / SOURCES % 8 == 0, "each share is whole groups of 8 swizzled lines");
 #pragma unroll
-      for (int i = 0; i < SOURCES; ++i)
-        tile.load(pieces[segment][i], batch, row / SOURCES, k, full, blocks, i * ROWS / SOURCES);
+      for (int i = 0; i < SOURCES; ++i) {
+        const Operand& piece = pieces[segment][i];
+        tile.template load<SOURCES>(piece, batch, row / SOURCES - piece.first_row, k, full, blocks, i);
+      }
     } else {
       const Operand& piece = pieces[segment][SOURCES > 1 ? source : 0];
       tile.load(piece, batch, SOURCES > 1 ? row - piece.first_row : row, k, full, blocks);

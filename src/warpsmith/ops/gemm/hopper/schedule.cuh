@@ -28,6 +28,7 @@ struct Axis {
   int64_t stride;
 
   __device__ __forceinline__ int position(unsigned batch) const {
+    if (GROUPED) return at_most(batch, size - 1);  // it has one axis, and may move along it in every step
     return BATCHED || JOIN == Join::kernel ? batch / period % size : 0;
   }
 };
@@ -47,7 +48,12 @@ struct Work {
   int first_worker;  // for stream-K: the one that has the tile's first step
 };
 
-// A kernel argument.
+// Where both operands' tiles of a step lie.
+struct Corner {
+  int batch, k;
+};
+
+// A kernel argument. Another type may take its place, whose `walk` keeps state: see ops/grouped/groups.cuh.
 struct Schedule {
   // As primitives/tile_order.py has it, in patches of a cluster's tiles.
   Divisor matrix_patches, band_patches, width, last_width;
@@ -60,6 +66,9 @@ struct Schedule {
   Divisor slices;
   int slice_steps;
   int tail_steps, share;  // for stream-K: the steps of all the patches that are left, and of each worker
+
+  __device__ __forceinline__ const Schedule& walk() const { return *this; }
+  __device__ __forceinline__ Corner corner(const Work& work, int step) const { return {work.batch, step * TILE_K}; }
 
   // The worker's `round`-th piece of work.
   __device__ __forceinline__ Work find(int round) const {

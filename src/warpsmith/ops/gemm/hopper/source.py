@@ -29,7 +29,8 @@ class Constants(NamedTuple):
     consumers: str
     join: str  # or "none"
     epilogue: str  # a C++ type: see epilogue.cuh
-    header: str | Path  # which defines it
+    schedule: str  # another: see schedule.cuh
+    headers: tuple[str | Path, ...]  # which define those
     scaling: str  # a type of promoted.cuh
     mma_m: int
     mma_n: int
@@ -49,6 +50,7 @@ class Constants(NamedTuple):
     m_along_k: bool
     n_along_k: bool
     batched: bool
+    grouped: bool
 
 
 @functools.cache
@@ -65,9 +67,10 @@ def program(constants: Constants) -> CudaProgram:
         f"constexpr auto JOIN = Join::{constants.join};",
         *(f"constexpr auto {name.upper()} = {str(value).lower()};" for name, value in numbers.items()),
         f"#define EPILOGUE {constants.epilogue}",
+        f"#define SCHEDULE {constants.schedule}",
         f"#define SCALING {constants.scaling}",
         wgmma_source(constants.m_dtype, constants.n_dtype, constants.wgmma_n, constants.m_along_k, constants.n_along_k),
-        _include(constants.header),
+        *map(_include, constants.headers),
         '#include "kernel.cuh"',
     ]
     return CudaProgram("\n".join(lines), Path(__file__).with_name("gemm.cu"), "gemm_hopper", ())

@@ -97,7 +97,7 @@ struct alignas(1024) Subtile {
 };
 
 // The part of the result that a warpgroup's rows from `first_row` of the tile fall in.
-__device__ __forceinline__ Box box_of(const Schedule& schedule, const Work& work, int first_row) {
+__device__ __forceinline__ Box box_of(const auto& schedule, const Work& work, int first_row) {
   const int top = at_least(work.m.start + first_row, work.m.own), left = work.n.own;
   const int height = at_most(work.m.start + first_row + 64 * PARTS, schedule.m_size) - top;
   const int width = at_most(work.n.start + MMA_N, schedule.n_size) - left;
