@@ -158,7 +158,7 @@ def plan_for(op, gpu, kernel=None):
 @pytest.mark.parametrize("op", OPS)
 def test_on_hopper_it_is_one_launch_of_wgmma(op):
     (binary,) = sound_binaries(plan_for(op, H100))
-    assert all(word in binary.sass for word in ("HGMMA.64x256x16", "UTMALDG", "STG.E.128"))
+    assert all(word in binary.sass for word in ("HGMMA.64x192x16", "UTMALDG", "STG.E.128"))
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -8,7 +8,8 @@ from torch.nn import functional
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, same_bits, verify
 from warpsmith.runtime import registry
-from warpsmith.runtime.device import H100, NOWHERE
+from warpsmith.runtime.device import H100, NOWHERE, SMALL_H100
+from warpsmith.runtime.dispatch import emulating
 
 MOE = registry.find_spec("moe")
 CPU, GPU = Target("cpu", dtype=FP32), Target("cuda")
@@ -42,6 +43,15 @@ def test_uneven_experts_and_hard_calls(target, index):
     call = MOE.make(MOE.variants(MOE.case(MOE.hard_shapes(True)[index], "bf16"))[1], torch.device(target.place))
     for words, one in [("", call), *((words, one) for _, words, one in MOE.stresses(call) if index == 2)]:
         assert check(MOE, one.using(target.kernel)).fault is None, words
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("inner", "transposed"), [(88, False), (96, False), (152, False), (72, True)])
+def test_hopper_pairs_gates_with_their_values_in_each_tile(inner, transposed):
+    call = MOE.make(MOE.case((70, 3, 2, 24, inner), "bf16"), torch.device("cpu"))
+    call = call.but(*(one.mT.contiguous().mT for one in call.args)) if transposed else call
+    with emulating(SMALL_H100):
+        assert check(MOE, call.using("hopper")).fault is None
 
 
 def test_other_shapes(device):

@@ -25,6 +25,8 @@ from warpsmith.runtime.problem import Operand, Problem
 _HEADER = Path(__file__).with_name("groups.cuh")
 _VECTOR = 8
 _TILE_M, _TILE_K = 128, 64
+_SIDES = (192, 176, 160, 128)  # along N, for pingpong
+_TILE_OVERHEAD = 40  # what its loads of the M operand cost a tile, in columns
 _BAND = 16
 _MOST_STAGES = 8
 
@@ -45,8 +47,7 @@ class Hopper(Kernel[Problem, HopperConfig]):
         return choose_config(Grouped.of(problem), device, settings)
 
     def configs(self, problem: Problem, device: Device) -> list[HopperConfig]:
-        tiles = (("cooperative", 256), ("cooperative", 128), ("pingpong", 192), ("pingpong", 128))
-        return [self.configure(problem, device, {"consumers": kind, "tile_n": side}) for kind, side in tiles]
+        return [self.configure(problem, device, {"tile_n": side}) for side in (*_SIDES, 256)]
 
     def variations(self, config: HopperConfig) -> list[Settings]:
         return [{"cluster_m": m, "cluster_n": n} for m in (1, 2) for n in (1, 2)]
@@ -77,9 +78,16 @@ def refusal(job: Grouped, device: Device) -> str | None:
 def choose_config(job: Grouped, device: Device, settings: Settings) -> HopperConfig:
     """Neighbours along N always belong to one group, so it is they that share their loads."""
     width = job.b.shape[2]
-    tile_n = settings.get("tile_n", 256 if -width % 256 < max(128, width // 8) else 128)
-    cluster_n = 1 if ceil_div(width, tile_n) % 2 else 2
-    config = HopperConfig(_TILE_M, tile_n, _TILE_K, 2, "cooperative", band=_BAND, cluster_n=cluster_n)
+
+    def cost(side: int) -> float:
+        columns = side if width <= side else 2 * side * ceil_div(width, 2 * side)
+        return columns * (1 + _TILE_OVERHEAD / side)
+
+    # An operand that is contiguous along N comes in boxes, which must be wide, and not span a gate and its value.
+    unit = 16 if matrix_of(job.b).transposed().row_major else 128 if job.gated else 32
+    tile_n = settings.get("tile_n", min([side for side in _SIDES if side % unit == 0], key=cost))
+    consumers = "pingpong" if tile_n <= max(_SIDES) else "cooperative"
+    config = HopperConfig(_TILE_M, tile_n, _TILE_K, 2, consumers, band=_BAND, cluster_n=1 if width <= tile_n else 2)
     config = config._replace(**settings)
     if config.consumers not in ARRANGEMENTS:
         raise ValueError(f"consumers must be one of {', '.join(ARRANGEMENTS)}, got {config.consumers!r}")

@@ -146,9 +146,12 @@ def what_to_keep(request: Request, any_size: bool = False) -> str | None:
         return "x" if wants_x else None
     if request.modes["reduction"] == "none":
         return None
-    logits_bytes = math.prod(x.shape[:-1]) * weight.shape[0] * x.dtype.itemsize
-    sums_bytes = 4 * weight.numel()
-    budget = max(operators.BUDGET, sums_bytes) if any_size else operators.BUDGET
+    logits_bytes = math.prod(x.shape[:-1]) * operators.dlogits_pitch(weight.shape[0]) * x.dtype.itemsize
+    sums_bytes, budget = 4 * weight.numel(), operators.BUDGET
+    if any_size:
+        budget = max(budget, sums_bytes)
+    else:  # beside them the backward pass holds x scaled, and its gradient in float32
+        logits_bytes += (4 + x.dtype.itemsize) * x.numel() + operators.SPARE
     if x.dtype != torch.float16 and logits_bytes <= budget:  # float16 lacks the range to take the loss's scale on x
         return "logits"
     if sums_bytes <= budget:

@@ -19,7 +19,7 @@ from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops._layout.walk import constant
 from warpsmith.ops.gemm.operators import gemm
 from warpsmith.ops.loss import formulas
-from warpsmith.ops.loss.operators import BUDGET, SAVED, VECTOR, dlogits_pitch, dlogits_unit
+from warpsmith.ops.loss.operators import BUDGET, SAVED, SPARE, VECTOR, dlogits_pitch, dlogits_unit
 from warpsmith.ops.loss.portable import Logits, add_dlogits, add_losses, add_total, flat_saved
 from warpsmith.primitives.mapping import copy
 from warpsmith.runtime import call
@@ -33,7 +33,6 @@ from warpsmith.runtime.program import Runner
 
 _TILE = 256  # a chunk begins on a vector, and if it can, on a GEMM's tile
 _LEAST_CHUNK = 2**29  # bytes of `dlogits`
-_SPARE = 2**26  # bytes of the budget, for each row's statistics and the GEMMs' workspaces
 
 
 class ChunkConfig(NamedTuple):
@@ -95,7 +94,7 @@ def tokens_at_a_time(problem: Problem, other_bytes: int = 0) -> int:
     tokens, (classes, hidden), itemsize = flat_x(problem).shape[0], problem.weight.shape, problem.x.dtype.itemsize
     room = _LEAST_CHUNK
     if problem.kept_weight:  # the gradients do not exist yet, so their bytes are free
-        room = max(room, BUDGET - _SPARE - other_bytes - (4 - itemsize) * (classes + tokens) * hidden)
+        room = max(room, BUDGET - SPARE - other_bytes - (4 - itemsize) * (classes + tokens) * hidden)
     most = _step(room // itemsize, dlogits_pitch(classes) + hidden)
     if problem.kept_logits or tokens <= most:
         return tokens

@@ -29,6 +29,7 @@ from warpsmith.runtime.op import Request, Results, floats_only, like
 from warpsmith.runtime.replay import gradients_of
 
 BUDGET = 2**31  # bytes that may be spent to spare the fourth product
+SPARE = 2**26  # those of them that are left for each row's statistics and the GEMMs' workspaces
 VECTOR = 8  # elements in 16 bytes of `dlogits`
 KEPT = ("row_factors", "kept_logits", "kept_x", "kept_weight", "kept_bias")
 SAVED = ("loss", "largest", "pull", "own")  # see `formulas.finish_row`

@@ -122,7 +122,7 @@ __device__ __forceinline__ void multiply(const Unscaled&, auto& sums, Shared& sh
 #pragma unroll
     for (int k = 0; k < TILE_K; k += MMA_K)
 #pragma unroll
-      for (int part = 0; part < PARTS; ++part)
+      for (int part = 0; part < sizeof(sums) / sizeof(sums[0]); ++part)
         wgmma(sums[part], stage.m.describe(first_row + 64 * part, k), stage.n.describe(0, k), true);
     wgmma_commit();
     // One step stays in flight, so the tensor cores never idle. The one before it has read its stage.
@@ -171,9 +171,18 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     if (PINGPONG) shared.turns[group].wait(round / 2 - 1 + group);
 
     // Main loop.
-    multiply(arguments.scaling, sums, shared, cursor, work, first_row, release_previous, [&] {
-      if (PINGPONG && lane == 0) shared.turns[1 - group].arrive();
-    });
+    const auto multiply_into = [&](auto& parts) {
+      multiply(arguments.scaling, parts, shared, cursor, work, first_row, release_previous, [&] {
+        if (PINGPONG && lane == 0) shared.turns[1 - group].arrive();
+      });
+    };
+    if constexpr (GROUPED && PARTS > 1) {  // where a group ends in the first 64 rows, the others need no product
+      if (box.rows <= 64 && box.corner.row == work.m.start + first_row)
+        multiply_into(reinterpret_cast<float(&)[1][MMA_N / 2]>(sums));
+      else multiply_into(sums);
+    } else {
+      multiply_into(sums);
+    }
 
     // Epilogue.
     if (JOIN == Join::cluster && !join_cluster(sums, group, shared.inbox(), shared.joins[group])) return;
