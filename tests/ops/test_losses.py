@@ -23,7 +23,7 @@ from warpsmith.runtime.dispatch import emulating
 KERNELS = [
     pytest.param(("cpu", "portable"), id="emulated-portable"),
     pytest.param(("cpu", "hopper"), id="emulated-hopper", marks=pytest.mark.slow),
-    *(pytest.param(("cuda", name), id=f"gpu-{name}", marks=pytest.mark.gpu) for name in ("portable", "hopper")),
+    pytest.param(("cuda", None), id="gpu", marks=pytest.mark.gpu),
 ]
 
 
@@ -34,8 +34,6 @@ def each_kernel(request):
     if place == "cpu":
         with emulating(SMALL_H100 if kernel == "hopper" else CPU):
             yield Target(place, kernel)
-    elif kernel == "hopper" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs sm_90")
     else:
         yield Target(place, kernel)
 
