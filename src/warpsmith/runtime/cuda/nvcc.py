@@ -52,8 +52,13 @@ def refusal(device: Device) -> str | None:
     return None
 
 
-def build(text: str, path: Path, flags: Sequence[str], device: Device) -> Built:
-    """`path` names the text. Its folder is searched for headers, and is where relative flags start from."""
+def build(
+    text: str, path: Path, flags: Sequence[str], device: Device, beside: str = "", runtime: Path | None = None
+) -> Built:
+    """`path` names the text. Its folder is searched for headers, and is where relative flags start from.
+
+    `beside` is C++ to build into the same library. `runtime` is linked in place of NVIDIA's, and reads the PTX.
+    """
     nvcc = find()
     if nvcc is None or refusal(device):
         raise NotImplementedError(f"cannot compile {path.name}: {refusal(device)}")
@@ -65,9 +70,13 @@ def build(text: str, path: Path, flags: Sequence[str], device: Device) -> Built:
         "-Xptxas=-v",
         f"-gencode=arch=compute_{arch},code=sm_{device.real.arch if device.posed_by else arch}",
     ]
-    options += ["-g", "-G"] if headers.is_debugging() else ["-O3", "-lineinfo"]
+    if runtime:
+        options += [f"-gencode=arch=compute_{arch},code=compute_{arch}", "--no-compress", "-cudart=none", "-lineinfo"]
+    else:
+        options += ["-g", "-G"] if headers.is_debugging() else ["-O3", "-lineinfo"]
     _check_flags(flags, path)
-    library, ptx, log, cubin = _build(nvcc, text, path, tuple(options), tuple(flags), files.stamp(str(path)))
+    stamp = files.stamp(str(path))
+    library, ptx, log, cubin = _build(nvcc, text, beside, path, tuple(options), tuple(flags), runtime, stamp)
     general, *parts = re.split(r"Compiling entry function '(\w+)'", log)
     named = zip(parts[::2], parts[1::2], strict=True)
     return Built(library, [Binary(name, 0, 0, [], ptx, general + own, cubin) for name, own in named])
@@ -75,13 +84,23 @@ def build(text: str, path: Path, flags: Sequence[str], device: Device) -> Built:
 
 @functools.lru_cache(maxsize=32)  # even a hit in the disk cache takes nvcc half a second, to list the headers
 def _build(
-    nvcc: Path, text: str, path: Path, options: tuple[str, ...], flags: tuple[str, ...], _stamp: object
+    nvcc: Path,
+    text: str,
+    beside: str,
+    path: Path,
+    options: tuple[str, ...],
+    flags: tuple[str, ...],
+    runtime: Path | None,
+    _stamp: object,
 ) -> tuple[bytes, str, str, bytes]:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         (work / "kernel.cu").write_text(headers.located(text, path), encoding="utf-8")
         # It runs in the file's folder. nvcc would hand that folder's name to a shell, and split it at commas.
         command = [str(nvcc), *options, "-I.", f"-I{headers.OURS}", f"-L{nvcc.parents[1] / 'lib'}", f"{work}/kernel.cu"]
+        if beside:
+            (work / "beside.cpp").write_text(beside, encoding="utf-8")
+            command.append(f"{work}/beside.cpp")
 
         def run(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
             done = _run([*command, *arguments], folder)
@@ -98,16 +117,24 @@ def _build(
             return [header for header in listed if not any(map(header.is_relative_to, [*toolkit, work]))]
 
         def compile_library(folder: Path) -> bytes:
-            log = run(folder, *flags, "--keep", f"--keep-dir={work}", "-o", str(work / "kernel.so")).stderr
+            ours = [str(runtime)] if runtime else []
+            log = run(folder, *flags, *ours, "--keep", f"--keep-dir={work}", "-o", str(work / "kernel.so")).stderr
             cubin = max(work.glob("kernel*.cubin"), key=lambda file: file.stat().st_size).read_bytes()
-            facts = [(work / "kernel.ptx").read_text(encoding="utf-8", errors="replace"), log, len(cubin)]
+            facts = [next(work.glob("kernel*.ptx")).read_text(encoding="utf-8", errors="replace"), log, len(cubin)]
             return json.dumps(facts).encode() + b"\n" + cubin + (work / "kernel.so").read_bytes()
 
         linked = _linked(flags, path.parent)
         files.watch(path, linked)
         with headers.staged(path, ask_compiler) as (folder, included):
             contents = [*included, *map(headers.digest, linked)]
-            identity = (text, headers.portable_name(path), options, _without_places(flags), contents, version())
+            identity = (
+                text + beside,
+                headers.portable_name(path),
+                options,
+                _without_places(flags),
+                contents,
+                version(),
+            )
             entry = cache.fetch(repr(identity), lambda: compile_library(folder))
     facts, _, code = entry.partition(b"\n")
     ptx, log, size = json.loads(facts)

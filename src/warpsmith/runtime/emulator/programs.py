@@ -18,6 +18,7 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.emulator import toolchain, traffic
 
 _CUDART = Path(__file__).with_name("cudart")
+INCLUDE = _CUDART / "include"
 _SUFFIXES = (".cu", ".cpp", ".cc", ".cxx", ".c")
 # On a GPU, a program is linked to each library whose functions it names.
 _LIBRARIES = {"cuda": r"cu[A-Z]", "cublas": r"cublas(?!Lt)", "cublasLt": "cublasLt", "curand": "curand"}
@@ -76,11 +77,12 @@ def run(
         environment = os.environ | {f"WARPSMITH_RUN_{key}": str(value) for key, value in settings.items()}
         command = [sources[0].stem, *arguments]
         if time_limit is None:
-            return _outcome(subprocess.run(command, executable=program, env=environment).returncode, report, program)
+            status = subprocess.run(command, executable=program, env=environment).returncode
+            return read_report(status, report.read_text(errors="replace"), program)
         status, output, why_stopped = _unattended(command, program, environment, time_limit)
         if why_stopped:  # its report may end in the middle of a line
             return Outcome(1, [], [], f"the program was stopped, since it {why_stopped}", output)
-        return _outcome(status, report, program)._replace(output=output)
+        return read_report(status, report.read_text(errors="replace"), program)._replace(output=output)
 
 
 def _unattended(
@@ -119,7 +121,7 @@ def _build(sources: Sequence[Path], flags: Sequence[str], device: Device, folder
     options = ["-O2", "-g", "-lineinfo", "--extended-lambda", "--expt-relaxed-constexpr"]
     options += [f"-gencode=arch=compute_{arch},code=compute_{arch}"]
     if device.emulated:  # it reads the PTX as the text that this leaves in the program
-        options += ["--no-compress", f"-I{_CUDART / 'include'}"]
+        options += ["--no-compress", f"-I{INCLUDE}"]
     else:
         options += [f"-gencode=arch=compute_{arch},code=sm_{arch}"]
 
@@ -127,9 +129,8 @@ def _build(sources: Sequence[Path], flags: Sequence[str], device: Device, folder
         path, target = _for_shell(str(source.absolute())), folder / f"{index}.o"
         done = _tool(nvcc.find(), *map(_escaped, [*options, *flags, f"-I{headers.OURS}"]), "-c", path, "-o", target)
         words = (done.stdout + done.stderr).strip()
-        unknown = re.findall(r"""error: (?:identifier )?["'](cublas\w+)["'] (?:is undefined|was not declared)""", words)
-        if device.emulated and unknown:
-            raise NotImplementedError(f"the emulator's cuBLAS lacks {', '.join(sorted(set(unknown)))}")
+        if device.emulated:
+            check_cublas(words)
         if done.returncode:
             raise CompileError(f"{source.name} does not compile:\n{words}")
         return target
@@ -137,9 +138,9 @@ def _build(sources: Sequence[Path], flags: Sequence[str], device: Device, folder
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(compile_source, range(len(sources)), sources))
     if device.emulated:
-        runtime = folder / "libwarpsmith_cudart.so"
-        runtime.write_bytes(toolchain.library(sorted(_CUDART.glob("*.cpp")), _toolkit_includes()))
-        done = _tool("g++", *objects, runtime, "-pthread", "-o", folder / "program")
+        runtime = folder / toolchain.LIBRARY_NAME
+        runtime.write_bytes(runtime_library())
+        done = _tool("g++", *objects, runtime, "-pthread", "-Wl,-rpath,$ORIGIN", "-o", folder / "program")
     else:
         done = _link_for_gpu(objects, options, folder / "program")
     missing = sorted(set(re.findall(r"undefined reference to `(_*cu\w+)'", done.stderr)))
@@ -148,6 +149,17 @@ def _build(sources: Sequence[Path], flags: Sequence[str], device: Device, folder
     if done.returncode:
         raise CompileError(f"{sources[0].name} does not link:\n{done.stderr.strip()}")
     return folder / "program"
+
+
+def runtime_library() -> bytes:
+    return toolchain.library(sorted(_CUDART.glob("*.cpp")), _toolkit_includes())
+
+
+def check_cublas(compilers_words: str) -> None:
+    """Raises NotImplementedError if the compiler misses a name that only the real cuBLAS has."""
+    error = r"""error: (?:identifier )?["'](cublas\w+|CUBLAS_\w+)["'] (?:is undefined|was not declared)"""
+    if unknown := re.findall(error, compilers_words):
+        raise NotImplementedError(f"the emulator's cuBLAS lacks {', '.join(sorted(set(unknown)))}")
 
 
 def _link_for_gpu(objects: Sequence[Path], options: Sequence[str], program: Path) -> subprocess.CompletedProcess[str]:
@@ -183,9 +195,9 @@ def _toolkit_includes() -> list[Path]:
     return [Path(place).resolve() for place in re.findall(r'^#\$ INCLUDES="-I([^"]+)"', steps, re.MULTILINE)]
 
 
-def _outcome(status: int, report: Path, program: Path) -> Outcome:
+def read_report(status: int, report: str, program: Path | None = None) -> Outcome:
     counts, launches, host_fault = [], [], None
-    for line in report.read_text(errors="replace").splitlines():
+    for line in report.splitlines():
         kind, words, *numbers = line.split("\t")
         if kind == "count":
             counts.append(traffic.Traffic.from_tally(words, int(numbers[0]), [*map(int, numbers[1:])]))
@@ -198,7 +210,7 @@ def _outcome(status: int, report: Path, program: Path) -> Outcome:
     return Outcome(status if status >= 0 else 128 - status, traffic.by_line(counts), launches, host_fault)
 
 
-def _host_line(program: Path, offsets: Sequence[str]) -> str:
+def _host_line(program: Path | None, offsets: Sequence[str]) -> str:
     """The innermost of these calls that is in the program's own files, as "file:line: "."""
     listing = _tool("addr2line", "--inlines", "-e", program, *offsets).stdout
     places = re.findall(r"^(/(?!usr/include/).*):([1-9]\d*)", listing, re.MULTILINE)

@@ -20,6 +20,9 @@ _FLAGS = (
     *("-std=c++20", "-O2", "-ftree-vectorize", "-march=native", "-fPIC", "-fvisibility=hidden", "-pthread"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
 )
+# Our CUDA runtime's symbols have a version of their own, so code that is linked to it never finds NVIDIA's.
+LIBRARY_NAME = "libwarpsmith_cudart.so"
+_RUNTIME_FLAGS = (f"-Wl,-soname,{LIBRARY_NAME},--default-symver,-Bsymbolic",)
 # Reading these takes most of the time that a file does, so they are compiled once for all.
 _COMMON_HEADERS = ("algorithm", "cmath", "machine.h")
 
@@ -42,14 +45,16 @@ def library(more: Sequence[Path] = (), includes: Sequence[Path] = ()) -> bytes:
     sources = [*sorted(MACHINE.glob("*.cpp")), *more]
     identities = [_identity(source, includes if source in more else ()) for source in sources]
 
+    link_flags = _RUNTIME_FLAGS if more else ()
+
     def link() -> bytes:
         with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             build = _Build(Path(name), includes)
             objects = list(pool.map(build.object, sources, identities))
-            _compile("-shared", "-pthread", *objects, "-o", Path(name, "library.so"))
+            _compile("-shared", "-pthread", *link_flags, *objects, "-o", Path(name, "library.so"))
             return Path(name, "library.so").read_bytes()
 
-    return cache.fetch(repr(identities), link)
+    return cache.fetch(repr((identities, link_flags)), link)
 
 
 class _Build:

@@ -18,7 +18,7 @@ constexpr uint64_t MARGIN = 512;   // round memory that the host reaches too, an
 constexpr uint64_t FIRST_PAGES = 1 << 20;  // which only a null pointer leads to
 constexpr uint64_t DEVICE_BYTES = uint64_t(16) << 30;
 
-enum class Kind { device, managed, pinned, registered, variable };
+enum class Kind { device, managed, pinned, registered, variable, lent };
 
 struct Allocation {
   Kind kind;
@@ -64,13 +64,6 @@ void on_segmentation_fault(int signal_number, siginfo_t* fault, void*) {
   stop_host("host code touches " + what + ", which is device memory: " + advice, true);
 }
 
-void watch_host() {
-  struct sigaction action = {};
-  action.sa_sigaction = on_segmentation_fault;
-  action.sa_flags = SA_SIGINFO;
-  sigaction(SIGSEGV, &action, nullptr);
-}
-
 cudaError_t allocate(void** pointer, size_t size, Kind kind, const char* by) {
   const auto turn = take_turn();
   if (!pointer) return failure(cudaErrorInvalidValue);
@@ -84,7 +77,7 @@ cudaError_t allocate(void** pointer, size_t size, Kind kind, const char* by) {
   if (!bytes)
     return failure(cudaErrorMemoryAllocation, text("%s failed: this computer cannot spare %zu bytes", by, size));
   if (kind != Kind::device) bytes += MARGIN;
-  if (!heap().count++) watch_host();
+  if (!heap().count++ && !host()) watch_host();
   auto* region = new Region{text("allocation %d (%s)", heap().count, by), uint64_t(bytes), size, bytes};
   if (kind == Kind::device) {
     region->address = heap().next;
@@ -205,6 +198,31 @@ std::vector<Region*> emulator::all_allocations() {
 
 void emulator::add_variable(Region* variable) { heap().allocations[variable->address] = {Kind::variable, variable}; }
 
+uint64_t emulator::lend(const char* name, uint8_t* bytes, uint64_t size, bool is_hidden) {
+  const auto turn = take_turn();
+  auto* region = new Region{name, uint64_t(bytes), size, bytes};
+  if (is_hidden) {
+    region->address = heap().next + uint64_t(bytes) % 64;  // PyTorch aligns to 64 on a CPU
+    heap().next += (size / GAP + 2) * GAP;
+  } else {
+    region->margin = MARGIN;
+  }
+  heap().allocations[region->address] = {Kind::lent, region};
+  return region->address;
+}
+
+void emulator::take_back(uint64_t address) {
+  const auto turn = take_turn();
+  if (const auto entry = heap().allocations.extract(address)) delete entry.mapped().region;
+}
+
+void emulator::watch_host() {
+  struct sigaction action = {};
+  action.sa_sigaction = on_segmentation_fault;
+  action.sa_flags = SA_SIGINFO;
+  sigaction(SIGSEGV, &action, nullptr);
+}
+
 uint8_t* emulator::device_bytes(const char* who, const void* pointer, size_t size, bool writes) {
   const Side side = resolve(who, pointer, size, true, writes);
   if (writes && side.written) memset(side.written, 1, size);
@@ -255,7 +273,7 @@ cudaError_t cudaHostGetDevicePointer(void** on_device, void* pointer, unsigned) 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
   const auto turn = take_turn();
   constexpr cudaMemoryType types[] = {cudaMemoryTypeDevice, cudaMemoryTypeManaged, cudaMemoryTypeHost,
-                                      cudaMemoryTypeHost, cudaMemoryTypeDevice};
+                                      cudaMemoryTypeHost,   cudaMemoryTypeDevice,  cudaMemoryTypeDevice};
   const Allocation* found = find(pointer);
   *attributes = {};
   attributes->type = found ? types[int(found->kind)] : cudaMemoryTypeUnregistered;

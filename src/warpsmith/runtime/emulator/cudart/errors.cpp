@@ -42,6 +42,7 @@ const Description& describe(cudaError_t error) {
 cudaError_t emulator::failure(cudaError_t error) { return last_error = error; }
 
 cudaError_t emulator::failure(cudaError_t error, const std::string& reason) {
+  if (host()) host()->refusal = reason;
   note(reason);
   return failure(error);
 }

@@ -118,12 +118,12 @@ cudaError_t start(const void* function, dim3 grid, dim3 block, void** arguments,
     return failure(error, name + " was not launched: " + reason);
   try {
     const auto before = std::chrono::steady_clock::now();
-    run(launch);
+    if (!settings().skips_launches) run(launch);
     count_time(std::chrono::steady_clock::now() - before);
   } catch (const Fault& fault) {
     stop({name + (fault.is_missing ? " stopped at " : " faulted at ") + fault.message, fault.is_missing});
   }
-  if (settings().counts) report(text("launch\t%lu\t%lu", launch.grid.volume(), uint64_t(stream)));
+  if (settings().counts || host()) report(text("launch\t%lu\t%lu", launch.grid.volume(), uint64_t(stream)));
   report_counts(*kernel->module, tallies);
   return cudaSuccess;
 }

@@ -72,7 +72,9 @@ Region* emulator::find_symbol(const void* host_variable) {
 EXPORTED Module* __cudaRegisterFatBinary(const Wrapper* wrapper) try {
   return new Module(ptx_in(wrapper->fatbin));
 } catch (const Fault& fault) {
-  stop(fault);
+  if (!host()) stop(fault);
+  host()->fault = fault;  // an exception cannot leave the loader
+  return new Module("");
 }
 
 EXPORTED void __cudaRegisterFunction(Module* module, const void* host_function, char*, const char* name) {

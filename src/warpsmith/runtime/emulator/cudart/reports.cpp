@@ -29,6 +29,7 @@ uint64_t start_of_program() {
 }  // namespace
 
 const Settings& settings() {
+  if (host()) return host()->settings;
   static const Settings& given = *new Settings{atoi(setting("ARCH")),
                                                atoi(setting("SMS")),
                                                atoi(setting("SHARED_BYTES")),
@@ -46,18 +47,22 @@ std::unique_lock<std::recursive_mutex> take_turn() {
 }
 
 void report(const std::string& line) {
-  if (FILE* file = fopen(settings().report_file.c_str(), "a")) {
+  if (host()) {
+    host()->report += line + '\n';
+  } else if (FILE* file = fopen(settings().report_file.c_str(), "a")) {
     fprintf(file, "%s\n", line.c_str());
     fclose(file);
   }
 }
 
 void stop(const Fault& fault) {
+  if (host()) unwind(fault);
   note(fault.message);
   _exit(fault.is_missing ? 2 : 1);
 }
 
 void stop_host(const std::string& deed, bool is_from_signal) {
+  if (host()) unwind({deed}, is_from_signal);
   void* calls[32];
   const int count = backtrace(calls, std::size(calls));
   std::string offsets;

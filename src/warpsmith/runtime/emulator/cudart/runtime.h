@@ -1,9 +1,11 @@
-// Our own CUDA runtime library, which `warpsmith run` links a program to. Kernels run on the emulator's machine.
+// Our own CUDA runtime library, which `warpsmith run` links a program to, and the judge a kernel's host code.
+// Kernels run on the emulator's machine.
 //
 // Every call is finished when it returns, whatever its stream.
 #pragma once
 
 #include <mutex>
+#include <optional>
 
 #include "launch.h"
 
@@ -20,12 +22,13 @@
 
 namespace emulator {
 
-// programs.py hands these over in the environment.
+// programs.py hands these over in the environment, and hosted.py by a call.
 struct Settings {
   int arch, sms, shared_bytes, l2_bytes;
   bool checks, counts;
   std::string name;
   std::string report_file;  // for what programs.py prints once the program has ended
+  bool skips_launches = false;
 
   int threads_per_sm() const { return arch == 75 ? 1024 : arch == 80 || arch == 90 ? 2048 : 1536; }
 };
@@ -43,6 +46,16 @@ void report(const std::string& line);
 [[noreturn]] void stop(const Fault& fault);
 [[noreturn]] void stop_host(const std::string& deed, bool is_from_signal = false);
 
+// Host code that runs inside Python, which a fault must not end. hosted.cpp has these.
+struct Host {
+  Settings settings;
+  std::string report;
+  std::string refusal;  // the reason for the last error
+  std::optional<Fault> fault;
+};
+Host* host();  // null in a program
+[[noreturn]] void unwind(const Fault& fault, bool is_from_signal = false);
+
 struct Kernel {
   Module* module;
   Function* function;
@@ -57,6 +70,11 @@ std::vector<Region*> all_allocations();
 std::string explain_address(uint64_t address);
 // Lets the host find a `__device__` variable by its address.
 void add_variable(Region* variable);
+// Lets the device reach memory of the host's, and returns where. With `is_hidden`, host code cannot follow that.
+uint64_t lend(const char* name, uint8_t* bytes, uint64_t size, bool is_hidden);
+void take_back(uint64_t address);
+// From now on, host code that follows a pointer to device memory is stopped.
+void watch_host();
 // The bytes behind a pointer to memory that the device reaches. `who` names the call, should there be too few.
 uint8_t* device_bytes(const char* who, const void* pointer, size_t size, bool writes);
 
