@@ -75,6 +75,7 @@ class Given:
     """A spec whose answer is its input."""
 
     observe = staticmethod(GEMM.observe)
+    harness, scales_output = None, False
 
     def expected(self, call):
         return GEMM.expected(Call(ws.gemm, (call.args[0], torch.eye(8)), {}))

@@ -78,7 +78,7 @@ def test_an_honest_loop_over_a_long_k_passes(judge):
         ("sum += A", "sum = float(bfloat16(sum)) + A", "as if summed in 16 bits"),
         ("alpha * sum +", "(row == 3 && col == 5 ? NAN : alpha * sum) +", "gave nan for element (3, 5)"),
         ("alpha * sum +", "sum +", "it ignores alpha"),
-        ("(beta ? beta * C[row * N + col] : 0)", "beta * C[row * N + col]", "gave nan"),
+        ("(beta ? beta * C[row * N + col] : 0)", "C[row * N + col]", "passed on memory that nothing wrote"),
         ("  float sum = 0;", "  C[M * N] = 0; float sum = 0;", "out of bounds"),
         ("float sum = 0;", "float sum = zero;", "does not compile:"),
     ],
@@ -89,6 +89,22 @@ def test_a_bad_cuda_kernel_fails_with_its_cause(judge, old, new, cause):
     assert cause in judgement.fault
     assert "zero" not in new or "mine.cu(9)" in judgement.fault
     assert shlex.split(judgement.replay)[-6:] == ["--shape", "36x72x40", "--dtype", "fp32", "--seed", "7"]
+
+
+def test_the_textbooks_epilogue_passes_with_a_remark_and_hides_no_other_fault(judge):
+    text = changed("(beta ? beta * C[row * N + col] : 0)", "beta * C[row * N + col]")
+    judgement = judge(text)
+    assert judgement.passed
+    assert "reads C even when beta is 0" in judgement.remarks[0]
+    assert "leaves out the last element of K" in judge(text.replace("i < K;", "i < K - 1;")).fault
+
+
+def test_bench_counts_at_a_size_that_a_kernel_takes(tmp_path):
+    refusal = '{ if (M % 32) return refuse("whole tiles"); return {.grid'
+    (path := tmp_path / "mine.cu").write_text(changed("{ return {.grid", refusal))
+    record = ws.lab.bench("gemm", path, shapes="1024")[0]
+    assert record.passed
+    assert ON_GPU or (record.traffic and "128x128x128" in record.note)
 
 
 def test_summing_in_fp16_fails(judge):
@@ -198,7 +214,7 @@ def test_every_starter_works(worker, op, tmp_path):
 
 
 def test_an_op_with_no_lesson_says_what_to_write(worker, tmp_path):
-    with pytest.raises(ValueError, match=r"run\(x, residual, weight, eps, dims, dtype\) returns out, total"):
+    with pytest.raises(ValueError, match=r"run\(x, residual, weight, eps, dims, dtype, plus_one\) returns out, total"):
         ws.lab.new("add_rms_norm", path := tmp_path / "mine.py")
     path.write_text(
         "import torch\ndef run(x, residual, weight, eps):\n"
@@ -217,7 +233,7 @@ def test_a_file_with_host_code_and_a_header(worker, op, shape, tmp_path):
     path.write_text(path.read_text().replace("-DNDEBUG", "-DFLAG=3") + "#include <mine.h>\n")
     spec = registry.find_spec(op)
     judgement = Judge(worker, default_device(), 0).examine(spec, str(path), spec.variants(spec.case(shape, "fp32")))
-    assert judgement.passed if ON_GPU else "runs only on a GPU" in judgement.findings[0].note
+    assert judgement.passed, judgement
     (tmp_path / "mine.h").write_text("\nstatic_assert(FLAG == 4);")
     assert "mine.h(2)" in Judge(worker, default_device(), 0).examine(spec, str(path), [spec.case(shape, "fp32")]).fault
 

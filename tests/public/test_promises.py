@@ -28,7 +28,7 @@ def returned(annotation):
     """Our own types within it."""
     if inspect.isclass(annotation) and annotation.__module__.startswith("warpsmith"):
         yield annotation
-    for part in typing.get_args(annotation):
+    for part in (*typing.get_args(annotation), *getattr(annotation, "__orig_bases__", ())):
         yield from returned(part)
 
 

@@ -1,12 +1,14 @@
 """`warpsmith check`."""
 
+import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from warpsmith.cli import options
 from warpsmith.cli.tables import new_table, verdict
-from warpsmith.lab import outputs
+from warpsmith.lab import folders, outputs
 from warpsmith.lab.correctness import judge
 from warpsmith.runtime.device import default_device
 
@@ -35,12 +37,15 @@ def check(
                 sanitize=sanitize,
                 progress=progress,
             )
-        for judgement in judgements:
-            _print(judgement)
+        if is_folder := folders.is_folder(op):
+            _print_all(judgements)
+        else:
+            for judgement in judgements:
+                _print(judgement)
         options.save_json(json_file, [vars(one) | {"passed": one.passed} for one in judgements])
         if any(judgement.passed is False for judgement in judgements):
             raise typer.Exit(1)
-        if (all if not kernels else any)(judgement.passed is None for judgement in judgements):
+        if (any if kernels and not is_folder else all)(judgement.passed is None for judgement in judgements):
             raise ValueError("a kernel ran on none of the problems here, so there is no verdict on it")
 
 
@@ -50,14 +55,14 @@ def _print(judgement: judge.Judgement) -> None:
     skipped: dict[str, int] = {}
     for one in findings:
         if one.passed is None:
-            reason = (one.note or "").rpartition(" (")[0] or one.note or ""
+            reason = re.sub(r" \((\w+ = -?\d+(, )?)+\)$", "", one.note or "")  # without the sizes at fault
             skipped[reason] = skipped.get(reason, 0) + 1
         else:
             table.add_row(one.label, "" if one.error is None else f"{one.error:.2f}", verdict(one.passed))
     console.print(f"{judgement.op} {judgement.kernel}", *["", table] * bool(table.rows), "", sep="\n")
     for reason, count in skipped.items():
         console.print(f"It did not run on {count} of {len(findings)} problems: {reason}")
-    for note in dict.fromkeys(one.note for one in findings if one.passed and one.note):
+    for note in dict.fromkeys([*(one.note for one in findings if one.passed and one.note), *judgement.remarks]):
         console.print(f"It {note}.")
     for one in findings:
         if one.passed is False:
@@ -65,5 +70,24 @@ def _print(judgement: judge.Judgement) -> None:
     if judgement.replay:
         console.print(f"To see it again: {judgement.replay}\n")
     elif judgement.passed:
+        for gap in judgement.untried:
+            console.print(f"Not tried: {gap}.")
         where = "on the CPU; a GPU may still differ" if default_device().emulated else f"on {default_device().name}"
-        console.print(f"It passed all {len(table.rows)} that it ran, {where}.\n")
+        reduced = "at reduced sizes, " if "reduced" in judgement.how else ""
+        console.print(f"It passed all {len(table.rows)} that it ran, {reduced}{where}.\n")
+
+
+def _print_all(judgements: list[judge.Judgement]) -> None:
+    """One row for each solution, and below that what there is to say of them."""
+    console, solved = options.console(), [one for one in judgements if one.kernel]
+    table = new_table("problem", "solution", "what was done", "check")
+    for one in solved:
+        table.add_row(Path(one.op).name, Path(one.kernel).name, one.how, verdict(one.passed))
+    console.print(table, "", sep="\n")
+    for one in solved:
+        words = [f"FAILED {one.fault}" if one.fault else one.reason, *(f"it {remark}" for remark in one.remarks)]
+        for line in filter(None, words):
+            console.print(f"{Path(one.kernel).name} for {Path(one.op).name}: {line}")
+    passed, failed, unjudged = (sum(one.passed is kind for one in solved) for kind in (True, False, None))
+    unsolved = f" Problems with no solution: {len(judgements) - len(solved)}." if len(judgements) > len(solved) else ""
+    console.print(f"\nPassed: {passed}. Failed: {failed}. No verdict: {unjudged}.{unsolved}")

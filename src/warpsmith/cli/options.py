@@ -21,8 +21,8 @@ from warpsmith.runtime.cache import write_atomically
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.program import KernelFault
 
-_OP = "An op, such as gemm, or a spec's .py file."
-_KERNEL = "A kernel, or a .cu or .py file; NAME:key=value,... gives settings."
+_OP = "An op, such as gemm; a spec's or a KernelBench problem's .py file; a GPU MODE task; or a folder of those."
+_KERNEL = "A kernel, or a .cu or .py file; NAME:key=value,... gives settings, and FILE::CALL the launch."
 _DTYPE = "bf16, fp16 or fp32; for gemm also tf32, split or fp8; for gemm_quantized int8, e4m3 or e5m2."
 _SHAPE = "MxNxK, ROWSxCOLS, or for attention BxHxLxD."
 

@@ -102,6 +102,8 @@ def _notes(records: Sequence[Record]) -> list[str]:
         if record.note and not record.passed:
             what = f"failed on {record.label}: it" if record.passed is False else "did not run:"
             kernels.setdefault(f"{what} {record.note}", {})[record.name] = None
+        elif record.note and record.median_us:
+            kernels.setdefault(record.note, {})[record.name] = None
         if record.suspect:
             kernels.setdefault(f"cannot be doing all the work while it is timed: {record.suspect}", {})[record.name] = (
                 None

@@ -8,14 +8,14 @@ from pathlib import Path
 from warpsmith.lab import selection
 from warpsmith.runtime import calibration, files, tuning
 
-_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".hpp")
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".yml", ".h", ".hpp")
 _RESULTS, _STORE, _SOURCE, _TABLE = "a results file", "a tuning store", "source code", "a table that we did not write"
 
 
 def named(op: str | None, kernels: selection.Names) -> list[Path]:
     """The files among a command's op and kernels."""
     names = [op or "", *(files.split_selector(kernel)[0] for kernel in selection.listed(kernels))]
-    return [Path(name) for name in names if files.is_file(name)]
+    return [Path(files.split_call(name)[0]) for name in names if files.is_file(name)]
 
 
 def check(

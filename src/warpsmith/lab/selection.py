@@ -27,12 +27,19 @@ def listed(names: Names) -> list[str]:
 
 def kernels_of(spec: Spec[Any], kernels: Names) -> list[str]:
     """A missing file, or a misspelt kernel or setting, is reported before any work is done."""
-    for name, settings in map(files.split_selector, listed(kernels)):
+    kernels = listed(kernels) or submission(spec.name)
+    for name, settings in map(files.split_selector, kernels):
         try:
             parse_settings(registry.find_kernel(spec.name, name), settings)
         except NotImplementedError:  # it exists but cannot load here, which its result will say
             continue
-    return list(dict.fromkeys(listed(kernels)))
+    return list(dict.fromkeys(kernels))
+
+
+def submission(op: str) -> list[str]:
+    """The solution that lies in a GPU MODE task's own folder, if there is one."""
+    task = registry.task_folder(op)
+    return [str(task / "submission.py")] if task and (task / "submission.py").is_file() else []
 
 
 def dtypes_of(dtypes: Names) -> list[str]:

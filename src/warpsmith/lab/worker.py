@@ -24,6 +24,8 @@ PATIENCE = 900.0  # seconds for what is not a kernel's run: starting up, and com
 OUT_OF_MEMORY = "the problem does not fit in the GPU memory that is free"
 
 _MAIN = f"from {__name__} import _main; _main()"  # `-m` would run a second copy, with `_listeners` of its own
+_LOOK_SECONDS = 1.0
+_COMPILERS = ("nvcc", "ptxas", "ninja", "cc1plus")
 
 _listeners: list[Connection] = []  # in a child: its parent, during a call in which that answers questions
 
@@ -82,6 +84,7 @@ class Worker:
     ) -> T:
         """`function(*args)` in the child. A ValueError there is raised here, as the user's mistake that it is.
 
+        Time in which it runs a compiler does not count against `seconds`.
         `answer` replies to the child's `ask_parent`, and each reply gives the child its `seconds` anew.
         """
         self.start()
@@ -124,9 +127,13 @@ class Worker:
     def _receive(self, seconds: float) -> Any:
         assert self._child is not None
         process, connection = self._child
-        if not connection.poll(seconds):
-            self.stop()
-            raise WorkerTimeoutError(f"did not end within {seconds:g} s")
+        left, compiling = seconds, 0.0
+        while not connection.poll(min(left, _LOOK_SECONDS)):
+            if compiling < PATIENCE and _is_compiling(process.pid):
+                compiling += _LOOK_SECONDS
+            elif (left := left - _LOOK_SECONDS) <= 0:
+                self.stop()
+                raise WorkerTimeoutError(f"did not end within {seconds:g} s")
         try:
             return connection.recv()
         except (EOFError, OSError):
@@ -134,6 +141,26 @@ class Worker:
             status = process.returncode
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise WorkerLostError(f"crashed its process ({how})") from None
+
+
+def _is_compiling(child: int) -> bool:
+    """Whether a compiler runs in the child's session. With `load_inline`, one may start at any time."""
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            name, _, fields = path.read_text(errors="replace").partition("(")[2].rpartition(")")
+            if name in _COMPILERS and fields.split()[3] == str(child):
+                return True
+    return False
+
+
+class InProcess:
+    """In place of a Worker, for a function that cannot be sent to one. Nothing limits its time."""
+
+    def call(self, function: Callable[..., T], *args: Any, seconds: float = PATIENCE) -> T:
+        return function(*args)
+
+    def stop(self) -> None:
+        pass
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from warpsmith.runtime.cuda.host import HostKernel
+from warpsmith.runtime.device import Device
 from warpsmith.runtime.files import package_folders
 
 
@@ -27,6 +28,14 @@ def refusal() -> str | None:
 class CutlassKernel(HostKernel):
     def missing(self) -> str | None:
         return refusal()
+
+    def compiler_refusal(self, device: Device) -> str | None:
+        """A second build, for the emulator, would take another minute."""
+        return (
+            "it has its own host code, which runs only on a GPU"
+            if device.emulated
+            else super().compiler_refusal(device)
+        )
 
     def flags(self) -> list[str]:
         return [*super().flags(), f"-I{include_folder()}"]

@@ -18,7 +18,10 @@ DATA_LIMIT = 64 * MIB  # of a header, a results file, or the tuning store
 
 _DEEPEST_JSON = 32
 _FEW_FILES, _LOOK_SECONDS = 32, 0.5
-_FILE_SELECTOR = re.compile(r"(.*?\.(?:cu|py))\s*(?::([^/]*))?", re.DOTALL)
+_SUFFIXES = (".cu", ".cuh", ".cpp", ".py")
+_FILE = rf"(.*?(?:{'|'.join(map(re.escape, _SUFFIXES))}))"
+_FILE_SELECTOR = re.compile(rf"{_FILE}\s*(?::([^/]*))?", re.DOTALL)
+_CALL = re.compile(rf"{_FILE}::(.+)", re.DOTALL)
 
 Version = tuple[int, ...]  # a file's device, inode, times and size; empty if it is missing
 
@@ -30,11 +33,19 @@ _next_look: dict[Version, float] = {}
 
 def is_file(name: str) -> bool:
     """Whether the name of a kernel or an op is a user's file."""
-    return name.endswith((".cu", ".py"))
+    return split_call(name)[0].endswith(_SUFFIXES)
+
+
+def split_call(name: str) -> tuple[str, str]:
+    """The file and the call of "kernels.cu::add<<<1, 32>>>(x, y, out)". Most names have no call."""
+    found = _CALL.fullmatch(name)
+    return (found[1], found[2].strip()) if found else (name, "")
 
 
 def split_selector(selector: str) -> tuple[str, str]:
     """The name and the settings of "hopper:stages=4". The path of a file may itself hold a colon."""
+    if _CALL.fullmatch(selector):
+        return selector.strip(), ""
     found = _FILE_SELECTOR.fullmatch(selector.strip())
     name, settings = found.groups("") if found else selector.partition(":")[::2]
     return name.strip(), settings.strip()
@@ -59,7 +70,7 @@ def stamp(selector: str) -> tuple[int, ...] | None:
     """Changes when the file that `selector` names does, or one that it uses, so that no cache outlives an edit."""
     if not is_file(name := split_selector(selector)[0]):
         return None
-    own = version(Path(name))
+    own = version(Path(split_call(name)[0]))
     inode = own[:2]
     if inode in _used and _has_changed(inode):
         _used.pop(inode, None)

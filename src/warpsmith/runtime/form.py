@@ -30,3 +30,7 @@ class Names(NamedTuple):
     modes: Mapping[str, Any]
     needed: Sequence[str]  # those that it cannot solve this problem without
     outputs: Sequence[str] = ("out",)
+    initial: Mapping[str, str | None] = MappingProxyType({})  # outputs that begin as an input, or with None as zeros
+    # Of a backward pass, which a differentiable forward pass solves too.
+    incoming: Sequence[str] = ()  # the gradient of each of that one's results
+    leaves: Sequence[str] = ()  # the inputs whose gradients the outputs are

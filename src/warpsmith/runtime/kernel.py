@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from warpsmith.runtime.device import Device
-from warpsmith.runtime.files import is_file
+from warpsmith.runtime.files import is_file, split_call
 from warpsmith.runtime.plan import Plan
 
 # A Problem is a frozen, hashable description of one call: shapes, strides, dtypes, alignment and modes.
@@ -102,7 +102,7 @@ class DeclaredKernel(Kernel[Any, Any]):
 
     @property
     def identity(self) -> str:
-        return f"{Path(self.name).name}@{self._digest}" if is_file(self.name) else self.name
+        return f"{Path(split_call(self.name)[0]).name}@{self._digest}" if is_file(self.name) else self.name
 
     def refusal(self, problem: Any, device: Device) -> str | None:
         return self.refusal_under({}, problem, device)

@@ -20,9 +20,11 @@ _ops: dict[str, Op] = {}
 # What is imported only when it is needed, each as "MODULE:NAME". The layers above add theirs.
 #   "lessons": a catalogue with `names(op, courses)` and `find(op, name)`
 #   "copy": from a Device and two Operands to a Runner that copies the first into the second
-#   "spec file": from a user's `.py` file to its Spec
-#   ".py", ".cu": from an op's name and a user's file with this suffix to its Kernel
-providers = {".py": f"{__package__}.user.python_kernel:read", ".cu": f"{__package__}.cuda.host:read"}
+#   "spec file", "task": from a user's `.py` file, or the folder of a GPU MODE task, to its Spec
+#   "python", "cuda": from an op's name and a user's file in this language to its Kernel
+providers = {"python": f"{__package__}.user.python_kernel:read", "cuda": f"{__package__}.cuda.reading:read"}
+
+guests: dict[str, Kernel[Any, Any]] = {}  # users' functions, by name, while they are being judged
 
 
 def add(op: Op) -> None:
@@ -77,14 +79,23 @@ def _resolve(place: str | type, package: str) -> Any:
 
 
 def find_spec(op: str) -> Spec[Any]:
-    """Of an op of ours, or from a user's `.py` file."""
-    return _find_spec(op, files.stamp(op))
+    """Of an op of ours, or from a user's `.py` file or task."""
+    task = task_folder(op)
+    return _find_spec(op, files.stamp(str(task / "reference.py") if task else op))
+
+
+def task_folder(op: str) -> Path | None:
+    """If the name is that of a GPU MODE task's folder, or of the `task.yml` in it."""
+    folder = Path(op).parent if Path(op).name == "task.yml" else Path(op)
+    return folder if op not in _ops and (folder / "task.yml").is_file() else None
 
 
 @functools.cache
 def _find_spec(op: str, _stamp: object) -> Spec[Any]:
     if op.endswith(".py"):
         return provider("spec file")(op)
+    if task_folder(op):
+        return provider("task")(op)
     return _resolve(f".spec:{op.upper()}", find_op(op).package)
 
 
@@ -99,13 +110,20 @@ def spec_of(call: Call) -> Spec[Any] | None:
 
 def find_kernel(op: str, name: str) -> Kernel[Any, Any]:
     """One of ours, a lesson, a peer, or a user's `.cu` or `.py` file."""
-    return _find_kernel(op, name, files.stamp(name) if files.is_file(name) else None)
+    if name in guests:
+        return guests[name]
+    return _find_kernel(op, name, (files.stamp(name), files.stamp(op)) if files.is_file(name) else None)
+
+
+def is_users(selector: str | None) -> bool:
+    """Whether this `kernel=` names a user's file or function."""
+    return selector is not None and (selector in guests or files.is_file(files.split_selector(selector)[0]))
 
 
 @functools.cache
 def _find_kernel(op: str, name: str, _stamp: object) -> Kernel[Any, Any]:
     if files.is_file(name):
-        return provider(Path(name).suffix)(op, name)
+        return provider("python" if files.split_call(name)[0].endswith(".py") else "cuda")(op, name)
     if "/" in name and name in kernel_names(op):
         return provider("lessons").find(op, name)
     if name not in _kernels(op):

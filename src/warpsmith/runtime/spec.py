@@ -1,5 +1,6 @@
 """An op is described once, in its Spec. Tests, the checker and the benchmarks all read that."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -93,6 +94,32 @@ class Normal:
 Reference = Iterator[Expected]  # in pieces that fit in memory
 Stresses = Iterator[tuple[str | None, str, Call]]  # each with the option that a kernel must take for it, and in words
 
+# In place of a stress's option. A kernel need not provide for an OPTIONAL call, and may even crash on it, but must not
+# give wrong numbers. What it does with an UNASKED one is only reported.
+OPTIONAL, UNASKED = "optional", "unasked"
+
+
+class Harness(NamedTuple):
+    """How a problem that was written for another judge is solved. Its solutions may change their inputs.
+
+    Attributes:
+        entry: What a solution's file defines.
+        bind: From that, and a Problem, to a function of the problem's tensors.
+        running: A block in which the solution can import the problem's modules.
+        has_fixed_sizes: Whether a solution need only be right at the default shape.
+        leeway: The other judge's tolerance, relative to the results' size.
+        objection: The other judge's own test, of a call and its result. What that passes is right.
+        siblings: From a case to all that have its sizes.
+    """
+
+    entry: str
+    bind: Callable[[Any, Problem], Callable[[Sequence[Any]], Any]]
+    running: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    has_fixed_sizes: bool = False
+    leeway: float = 0.0
+    objection: Callable[[Call, Any], str | None] | None = None
+    siblings: Callable[[Any], Sequence[Any]] | None = None
+
 
 def _nothing(call: Call) -> Iterator[Any]:
     return iter(())
@@ -128,6 +155,7 @@ class Spec(Generic[Case]):
         alone: Which of them a shape of one size gives. The others keep their defaults. None means all of them.
         new_case: From the sizes and then the dtype's name. Raises ValueError if they do not fit the op.
         dtypes: Of the inputs, by the names that a case and `--dtype` give them.
+        is_open: Whether a kernel is tried in all of those that it takes, and not only in the default ones.
         small_shapes: For the judge: round ones first, then odd, tiny and long ones.
         large_shapes: Those that it adds on a GPU.
         options: Changes to a case that a kernel may get wrong.
@@ -138,6 +166,8 @@ class Spec(Generic[Case]):
         reference: The float64 result and its bound.
         special_reference: Another, for a call whose kernel computes something else or rounds in another way.
         compared: From a call, its request and its result to what the reference describes. May raise KernelFault.
+        may_round_again: Whether an honest kernel may round to 16 bits on the way. By default, if there is no product.
+        scales_output: Whether kernels commonly multiply the output's old values by a factor that may be 0.
         operands: What a compressed input and weight stand for, in float64.
         is_sparse: Whether the FLOPs are a dense product's, of which the sparse tensor cores skip half.
         peer: The name of the kernel to beat.
@@ -146,6 +176,7 @@ class Spec(Generic[Case]):
         names: What a user's Python function may take for a problem.
         form: A problem as a CUDA kernel with the wanted parameters takes it, and a plan with any copies that must
             come first. Raises NotImplementedError if there is no such form.
+        harness: Of a problem from KernelBench or GPU MODE.
     """
 
     op: Op
@@ -160,6 +191,7 @@ class Spec(Generic[Case]):
     dtypes: Mapping[str, torch.dtype] = field(default_factory=DTYPES.copy)
     default_shapes: Sequence[tuple[int, ...]]
     default_dtypes: Sequence[str]
+    is_open: bool = True
     small_shapes: Sequence[tuple[int, ...]]
     large_shapes: Sequence[tuple[int, ...]]
     options: Sequence[Mapping[str, Any]] = ()
@@ -171,6 +203,8 @@ class Spec(Generic[Case]):
     reference: Callable[[Request], Reference]
     special_reference: Callable[[Call, Request], Reference | None] = lambda call, request: None
     compared: Callable[[Call, Request, Any], Any] | None = None
+    may_round_again: Callable[[Call], bool] | None = None
+    scales_output: bool = False
     operands: Callable[[Request], tuple[torch.Tensor, torch.Tensor]] | None = None
 
     flops: Callable[[Request], int] = matmul_flops
@@ -183,6 +217,7 @@ class Spec(Generic[Case]):
 
     names: Callable[[Any], Names] = Problem.names
     form: Callable[[Any, Device, Collection[str]], tuple[Plan, Form]] = _no_form
+    harness: Harness | None = None
 
     @property
     def name(self) -> str:
@@ -201,10 +236,14 @@ class Spec(Generic[Case]):
         return self.new_case(*shape, dtype)
 
     def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
+        if not emulated and self.harness and self.harness.has_fixed_sizes:
+            return list(dict.fromkeys([*self.large_shapes, *self.small_shapes]))
         return [*self.small_shapes] if emulated else [*self.small_shapes, *self.large_shapes]
 
     def variants(self, case: Any) -> list[Case]:
         """The case, and the same sizes with each of `options`."""
+        if self.harness and self.harness.siblings:
+            return list(self.harness.siblings(case))
         return list(dict.fromkeys([case, *(dataclasses.replace(case, **change) for change in self.options)]))
 
     def make(self, case: Any, place: torch.device, seed: int = 0) -> Call:

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.lab.correctness.diagnosis import diagnose, distances
-from warpsmith.lab.correctness.guards import GuardedMemory
+from warpsmith.lab.correctness.guards import FINITE_POISON, POISON, GuardedMemory
+from warpsmith.runtime import registry
 from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.program import KernelFault
+from warpsmith.runtime.remarks import remark
 from warpsmith.runtime.spec import Call, Expected, Spec
 
 CachedReference = Callable[[], Iterable[Expected]]
@@ -20,6 +22,9 @@ class Verdict(NamedTuple):
     error: float  # the worst element's distance from float64, as a share of its bound
     fault: str | None = None  # what the kernel did: it reads on from "it"
     refused: tuple[str, ...] = ()  # the harder calls that it would not take, in words
+    untaken: tuple[str, ...] = ()  # those that it was not given, since it lacks the parameter
+    remarks: tuple[str, ...] = ()
+    configs: int = 0  # the most that one of its autotuned Triton kernels has
 
     @property
     def passed(self) -> bool:
@@ -48,41 +53,100 @@ def check(spec: Spec[Any], call: Call, reference: CachedReference | None = None)
 
     `reference` stands in for the spec's, so that several checks on the same inputs can share one.
     """
+    verdict = _check(spec, call, reference, POISON)
+    if (
+        str(verdict.fault).startswith("gave nan")
+        and spec.scales_output
+        and registry.is_users(call.kwargs.get("kernel"))
+    ):
+        second = _check(spec, call, reference, FINITE_POISON)
+        if second.passed:
+            remark("reads C even when beta is 0, so a NaN that was left there would spoil the result")
+        if not all("nothing wrote" in str(one.fault) for one in (verdict, second)):
+            return second
+    return verdict
+
+
+def _check(spec: Spec[Any], call: Call, reference: CachedReference | None, poison: int) -> Verdict:
     inputs = tensors_of(call)
     originals = {name: x.detach().clone() for name, x in inputs.items()}
     try:
-        with GuardedMemory() as memory, strict():
+        with GuardedMemory(poison) as memory, strict():
             result = call.run()
     except KernelFault as fault:
         return Verdict(torch.inf, str(fault))
-    for name, original in originals.items():
-        if not same_bits(inputs[name].detach(), original):
-            return Verdict(torch.inf, f"changed its input {name}")
+    if changed := [name for name, original in originals.items() if not same_bits(inputs[name].detach(), original)]:
+        if not spec.harness:
+            return Verdict(torch.inf, f"changed its input {changed[0]}")
+        if spec.harness.has_fixed_sizes:  # a task's inputs hold its output
+            remark(f"changes its input {changed[0]}")
+        result = _cloned(result)
+        for name in changed:
+            inputs[name].copy_(originals[name])
+    del originals
     if breach := memory.breach():
         return Verdict(torch.inf, breach)
     return verify(spec, call, result, reference)
 
 
+def _cloned(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(map(_cloned, result))
+    return result.clone() if isinstance(result, torch.Tensor) else result
+
+
 def outputs_of(result: Any) -> tuple[Any, ...]:
-    return tuple(x if x is None else x.detach() for x in (result if isinstance(result, tuple) else [result]))
+    return tuple(x if x is None else x.detach() for x in (result if isinstance(result, tuple | list) else [result]))
 
 
 def verify(spec: Spec[Any], call: Call, result: Any, reference: CachedReference | None = None) -> Verdict:
-    """Compares each output, and diagnoses what is wrong."""
+    """Compares each output, and diagnoses what is wrong. A problem's own test comes first."""
+    if not (spec.harness and spec.harness.objection):
+        return _against_reference(spec, call, result, reference)
+    if (objection := spec.harness.objection(call, result)) is None:
+        return Verdict(math.nan)
+    try:
+        verdict = _against_reference(spec, call, result, reference)
+    except ValueError:  # its reference does not run in float64
+        return Verdict(torch.inf, f"fails the task's own check: {objection}")
+    if verdict.passed:
+        remark("is as near to float64 as rounding allows, but the task's own check rejects it")
+        return verdict
+    return verdict._replace(fault=f"{verdict.fault}. The task's own check says: {objection}")
+
+
+def _against_reference(spec: Spec[Any], call: Call, result: Any, reference: CachedReference | None) -> Verdict:
     try:
         outputs = outputs_of(spec.observe(call, result))
     except KernelFault as fault:
         return Verdict(torch.inf, str(fault))
     worst = Verdict(0.0)
     for piece in reference() if reference else spec.expected(call):
-        if (verdict := compare(outputs[piece.output], [piece])).passed:
+        output = outputs[piece.output]
+        if not (verdict := compare(output, [piece])).passed and (leeway := _leeway(spec, call, output.dtype)):
+            size = piece.value.nan_to_num(0, 0, 0).abs()
+            wider = piece._replace(bound=piece.bound + leeway * (size + 2 * size.square().mean().sqrt()))
+            if (lenient := compare(output, [wider])).passed:
+                remark("is beyond the usual bound, but by no more than a few extra roundings explain")
+                verdict = lenient
+        if verdict.passed:
             worst = Verdict(max(worst.error, verdict.error))
             continue
         words = f"{verdict.fault}, in output {piece.output}" if outputs[1:] else str(verdict.fault)
         if not words.startswith("gave shape"):
-            words += f". {diagnose(spec, call, outputs[piece.output], piece.output)}"
+            words += f". {diagnose(spec, call, output, piece.output)}"
         return verdict._replace(fault=words)
     return worst
+
+
+def _leeway(spec: Spec[Any], call: Call, dtype: torch.dtype) -> float:
+    """What a user's kernel, and never one of ours, may add to the bound, as a share of the results' size."""
+    if not registry.is_users(call.kwargs.get("kernel")):
+        return 0.0
+    may_round = spec.may_round_again(call) if spec.may_round_again else spec.op.flops is None
+    if may_round and dtype in (torch.float16, torch.bfloat16):
+        return 2 * torch.finfo(dtype).eps
+    return spec.harness.leeway if spec.harness and dtype.is_floating_point else 0.0
 
 
 def compare(result: torch.Tensor, expected: Iterable[Expected]) -> Verdict:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from warpsmith.lab.correctness.guards import FINITE_POISON, POISON
 from warpsmith.runtime.spec import Call, Expected, Spec
 
 _NEARLY = 0.05  # errors below this share of the result's typical size come from rounding, not from indexing
@@ -31,7 +32,7 @@ def diagnose(spec: Spec[Any], call: Call, result: torch.Tensor, output: int = 0)
     count, values = int(wrong.sum()), result[wrong]
     extent = f"{count:,} of {wrong.numel():,} elements {'is' if count == 1 else 'are'} wrong{_where(wrong)}"
 
-    if bool((values.view(torch.uint8) == 0xFF).all()):
+    if any(bool((values.view(torch.uint8) == poison).all()) for poison in (POISON, FINITE_POISON)):
         cause = "it wrote nothing" if count == wrong.numel() else "they were never written"
         cause += ", or passed on memory that nothing wrote"
     elif bool(values.isnan().all()):

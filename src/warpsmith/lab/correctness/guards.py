@@ -10,6 +10,7 @@ from warpsmith.runtime.memory import extent
 
 GUARD_BYTES = 4096
 POISON = 0xFF  # in every floating-point format, these bytes are NaN
+FINITE_POISON = 0x5A  # and these are a large number
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
 
@@ -19,8 +20,9 @@ class GuardedMemory(TorchFunctionMode):
     That is how ops allocate their outputs and plans their scratch, so neither needs to know.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, poison: int = POISON) -> None:
         super().__init__()
+        self._poison = poison
         self._blocks: list[torch.Tensor] = []
 
     def __torch_function__(
@@ -32,15 +34,16 @@ class GuardedMemory(TorchFunctionMode):
         shape, strides, dtype, place = result.shape, result.stride(), result.dtype, result.device
         del result
         size = extent(shape, strides) * dtype.itemsize
-        block = torch.full((size + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=place)
+        block = torch.full((size + 2 * GUARD_BYTES,), self._poison, dtype=torch.uint8, device=place)
         self._blocks.append(block)
-        return block[GUARD_BYTES:-GUARD_BYTES].view(dtype).as_strided(shape, strides).detach()
+        inside = block[GUARD_BYTES:-GUARD_BYTES].view(dtype).as_strided(shape, strides).detach()
+        return inside.requires_grad_(bool((kwargs or {}).get("requires_grad")))
 
     def breach(self) -> str | None:
         """Where something was written outside a buffer, or None."""
         for block in self._blocks:
             for side, band in (("before", block[:GUARD_BYTES].flip(0)), ("after", block[-GUARD_BYTES:])):
-                if len(touched := (band != POISON).nonzero()):
+                if len(touched := (band != self._poison).nonzero()):
                     size = len(block) - 2 * GUARD_BYTES
                     gap = f"{int(touched[0])} bytes" if touched[0] else "just"
                     return f"wrote out of bounds, {gap} {side} a buffer of {size} bytes"

@@ -1,27 +1,35 @@
 """The judge: tries a kernel on round, odd, tiny and large problems, in a child process, until it fails one."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 import random
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from warpsmith.lab import selection
+from warpsmith.lab import folders, selection
 from warpsmith.lab.correctness import sanitizer
 from warpsmith.lab.correctness.checker import Verdict
-from warpsmith.lab.correctness.trial import compile_errors, trial
+from warpsmith.lab.correctness.trial import compile_errors, is_demanded, loading_errors, trial
 from warpsmith.lab.timing.jobs import check_memory, suited
-from warpsmith.lab.worker import Worker, WorkerLostError, WorkerTimeoutError
+from warpsmith.lab.worker import InProcess, Worker, WorkerLostError, WorkerTimeoutError
 from warpsmith.runtime import registry
+from warpsmith.runtime.cuda.called import CalledKernel
 from warpsmith.runtime.cuda.kernel import CudaKernel
 from warpsmith.runtime.device import Device, default_device
 from warpsmith.runtime.spec import Spec
+from warpsmith.runtime.user.python_kernel import CallableKernel
+
+Function = Callable[..., Any]
 
 TIME_LIMIT = 60.0  # seconds for one case
 _MOST_EMULATED = 8  # cases, after a kernel has passed on a GPU
 _LONGEST_EMULATED = 2**16  # of a size. Beyond it, a plain loop for each element can take a CPU longer than the limit
+
+_numbers = itertools.count(1)
 
 
 class Finding(NamedTuple):
@@ -31,7 +39,7 @@ class Finding(NamedTuple):
     note: str | None = None  # why it failed or did not run; or, if it passed, which harder calls it refused
 
 
-@dataclass
+@dataclass(repr=False)
 class Judgement:
     """The verdict on one kernel.
 
@@ -40,12 +48,18 @@ class Judgement:
         kernel: The kernel, as it was given.
         findings: One for each problem that was tried. The judge stops at the first that fails.
         replay: If it failed, the command that shows that again.
+        how: What was done: "run", "emulated", "emulated at reduced sizes", "compiled" or "nothing".
+        remarks: What else a user of the kernel should know. Each reads on from "it".
+        untried: What the verdict does not cover.
     """
 
     op: str
     kernel: str
     findings: list[Finding] = field(default_factory=list)
     replay: str | None = None
+    how: str = "nothing"
+    remarks: list[str] = field(default_factory=list)
+    untried: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool | None:
@@ -57,10 +71,37 @@ class Judgement:
     def fault(self) -> str | None:
         return next((f"on {one.label}, it {one.note}" for one in self.findings if one.passed is False), None)
 
+    @property
+    def reason(self) -> str | None:
+        """Why there is no verdict, if there is none."""
+        return next((one.note for one in self.findings), "there was nothing to try") if self.passed is None else None
+
+    def __bool__(self) -> bool:
+        return bool(self.passed)
+
+    def __repr__(self) -> str:
+        """The verdict comes first, since pytest cuts the middle out of a long one."""
+        if self.passed is None:
+            return f"{self.kernel} has no verdict: {self.reason}"
+        if not self.passed:
+            return f"{self.kernel} FAILED {self.fault}"
+        count = sum(bool(one.passed) for one in self.findings)
+        return f"{self.kernel} passed {count} problems, {self.how}" + "".join(f". It {one}" for one in self.remarks)
+
+
+class Judgements(list[Judgement]):
+    """True only if every kernel passed, so that it can be asserted."""
+
+    def __bool__(self) -> bool:
+        return len(self) > 0 and all(self)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, sorted(self, key=bool)))
+
 
 def check(
     op: selection.Name = "gemm",
-    kernels: selection.Names = (),
+    kernels: selection.Name | Function | Sequence[selection.Name | Function] | None = (),
     *,
     shapes: selection.Shapes = (),
     dtypes: selection.Names = (),
@@ -68,34 +109,94 @@ def check(
     time_limit: float = TIME_LIMIT,
     sanitize: bool = False,
     progress: selection.Progress | None = None,
+) -> Judgements:
+    """Judges each kernel, by default the library's or else the lessons, on the op's hard shapes or on `shapes`.
+
+    `op` may be a folder of problems, with folders of solutions as `kernels`. A kernel may be a function, which then
+    runs in this process, with no time limit. The result is a list that is true only if every kernel passed.
+    """
+    if not 0 < time_limit < math.inf:
+        raise ValueError(f"the time limit must be a positive number of seconds, got {time_limit}")
+    device, given = default_device(), [kernels] if callable(kernels) else kernels
+    if sanitize:
+        sanitizer.require(device)
+    with Worker() as worker, contextlib.ExitStack() as undo:
+        judge = Judge(worker, device, random.randrange(10**6) if seed is None else seed, time_limit, progress)
+        if isinstance(given, list | tuple):
+            given = [undo.enter_context(_guest(str(op), one)) if callable(one) else one for one in given]
+        names = selection.listed(given)  # type: ignore[arg-type]
+        if not folders.is_folder(op):
+            return Judgements(_check_op(judge, str(op), names, shapes, dtypes, sanitize))
+        judgements = Judgements()
+        for problem, solutions in folders.pairs(op, names).items():
+            if not solutions:
+                judgements.append(Judgement(problem, "", [Finding("", None, None, "it has no solution")]))
+            for solution in solutions:
+                try:
+                    judgements += _check_op(judge, problem, [solution], shapes, dtypes, sanitize)
+                except ValueError as error:  # which costs only this one its verdict
+                    judgements.append(Judgement(problem, solution, [Finding("", None, None, str(error))]))
+                worker.stop()  # a solution may have changed PyTorch's settings
+        return judgements
+
+
+@contextlib.contextmanager
+def _guest(op: str, function: Function) -> Iterator[str]:
+    """The name under which the function is a kernel in this block. No two get the same, since plans are filed by it."""
+    if folders.is_folder(op) or registry.find_spec(op).harness:
+        raise ValueError(f"a solution to {op} must be a file")
+    shown = getattr(function, "__name__", type(function).__name__)
+    name = f"{shown}#{next(_numbers)}"
+    registry.guests[name] = CallableKernel(op, name, function)
+    try:
+        yield name
+    finally:
+        del registry.guests[name]
+
+
+def _check_op(
+    judge: "Judge", op: str, kernels: Sequence[str], shapes: selection.Shapes, dtypes: selection.Names, sanitize: bool
 ) -> list[Judgement]:
-    """Judges each kernel, by default the library's or else the lessons, on the op's hard shapes or on `shapes`."""
-    spec, device = registry.find_spec(str(op)), default_device()
+    spec, device = registry.find_spec(op), judge.device
     chosen = (
         selection.kernels_of(spec, kernels) or registry.library_names(spec.name) or registry.lesson_names(spec.name)
     )
     if not chosen:
         raise ValueError(f"{spec.name} has no kernel of its own: name one with --kernel FILE")
-    if not 0 < time_limit < math.inf:
-        raise ValueError(f"the time limit must be a positive number of seconds, got {time_limit}")
-    if sanitize:
-        sanitizer.require(device)
+    if sanitize and any(kernel in registry.guests for kernel in chosen):
+        raise ValueError("the sanitizer runs a kernel in another process, so it needs a file and not a function")
     plans = {kernel: cases_for(spec, kernel, device, shapes, dtypes) for kernel in chosen}
     for cases in plans.values():
         for case in cases:
             check_memory(spec, case, device)
-    with Worker() as worker:
-        judge = Judge(worker, device, random.randrange(10**6) if seed is None else seed, time_limit, progress)
-        return [judge.examine(spec, kernel, cases, sanitize) for kernel, cases in plans.items()]
+    judgements = [judge.examine(spec, kernel, cases, sanitize) for kernel, cases in plans.items()]
+    tried = {selection.sizes_of(case) for cases in plans.values() for case in cases}
+    if not shapes and (left_out := [shape for shape in spec.large_shapes if shape not in tried]):
+        why = "need a GPU" if device.emulated else f"do not fit in the memory of {device.name}"
+        listed = ", ".join("x".join(map(str, shape)) for shape in left_out)
+        whose = "the problem's own sizes" if spec.harness else "large shapes"
+        for judgement in judgements:
+            judgement.untried.insert(0, f"{whose}{f' ({listed})' if listed else ''}, which {why}")
+    return judgements
 
 
 def cases_for(
     spec: Spec[Any], kernel: str, device: Device, shapes: selection.Shapes = (), dtypes: selection.Names = ()
 ) -> list[Any]:
-    names = selection.dtypes_of(dtypes) or [one for one in spec.dtypes if suited(spec.name, [kernel], one)]
+    """Of the op's own shapes, only those that fit in the device's memory."""
+    offered = spec.dtypes if spec.is_open else spec.default_dtypes
+    names = selection.dtypes_of(dtypes) or [one for one in offered if suited(spec.name, [kernel], one)]
     sizes = selection.shapes_of(shapes) or spec.hard_shapes(device.emulated)
     cases = [spec.case(shape, dtype) for dtype in names or spec.default_dtypes[:1] for shape in sizes]
-    return list(dict.fromkeys(variant for case in cases for variant in spec.variants(case)))
+    fitting = [case for case in cases if shapes or device.emulated or _fits(spec, case, device)]
+    return list(dict.fromkeys(variant for case in fitting for variant in spec.variants(case)))
+
+
+def _fits(spec: Spec[Any], case: Any, device: Device) -> bool:
+    with contextlib.suppress(ValueError):
+        check_memory(spec, case, device)
+        return True
+    return False
 
 
 @dataclass
@@ -107,62 +208,133 @@ class Judge:
     progress: selection.Progress | None = None
 
     def examine(self, spec: Spec[Any], kernel: str, cases: Sequence[Any], sanitize: bool = False) -> Judgement:
-        judgement, ran = Judgement(spec.name, kernel), []
-        for case, finding in self._findings(spec, kernel, cases):
+        is_guest = kernel in registry.guests
+        judgement = Judgement(spec.name, kernel.rpartition("#")[0] if is_guest else kernel)
+        ran: list[Any] = []
+        if not cases:
+            return self._only_compile(spec, judgement)
+        for case, finding in self._findings(spec, kernel, cases, judgement):
+            if finding.passed is False and not self._runs_contained(spec, kernel):
+                self.worker.stop()  # whatever it did to that process, what comes next starts clean
+            if finding.passed is False and ran and _is_extra(spec, case) and case not in ran:
+                judgement.remarks.append(
+                    f"is wrong at sizes that the problem does not ask for: on {case}, it {finding.note}"
+                )
+                break
             judgement.findings.append(finding)
             ran += [case] * bool(finding.passed)
             if finding.passed is False:
-                self.worker.stop()  # whatever it did to that process, the next kernel starts clean
-                judgement.replay = self._replay(spec, kernel, case)
+                judgement.replay = None if is_guest else self._replay(spec, kernel, case)
                 break
         if sanitize and (suspect := ran + [case] * (judgement.passed is False)):
             for tool, report in sanitizer.run(spec, kernel, list(dict.fromkeys(suspect)), self.time_limit):
                 judgement.findings.append(Finding(f"compute-sanitizer's {tool}", report is None, None, report))
                 if report and not judgement.replay:
                     judgement.replay = shlex.join(["warpsmith", "check", spec.name, "--kernel", kernel, "--sanitize"])
+        self._sum_up(spec, judgement, ran or [case])
         return judgement
 
-    def _findings(self, spec: Spec[Any], kernel: str, cases: Sequence[Any]) -> Iterator[tuple[Any, Finding]]:
+    def _sum_up(self, spec: Spec[Any], judgement: Judgement, ran: Sequence[Any]) -> None:
+        if judgement.passed is None:
+            return
+        is_reduced = all(_is_extra(spec, case) for case in ran)
+        judgement.how = ("emulated" if self.device.emulated else "run") + (" at reduced sizes" if is_reduced else "")
+        if "it does not compile" in (judgement.fault or ""):
+            judgement.how = "compiled"
+        elif is_reduced and not judgement.passed:
+            judgement.remarks.append("may still be right at the problem's own sizes, if it is written for those alone")
+        if self.device.emulated:
+            judgement.untried.append("the order of work on streams, which needs a GPU")
+
+    def _only_compile(self, spec: Spec[Any], judgement: Judgement) -> Judgement:
+        """For another judge's problem that has no size small enough."""
+        try:
+            outcome = self.worker.call(loading_errors, spec, judgement.kernel, seconds=self.time_limit)
+        except WorkerLostError as loss:
+            outcome = Verdict(math.inf, str(loss))
+        if isinstance(outcome, str):
+            judgement.findings.append(Finding("loading", None, None, outcome))
+            return judgement
+        too_large = f"the problem is too large for {'the emulator' if self.device.emulated else self.device.name}"
+        note = outcome.fault or f"{too_large}. The file loads, and what it compiles on loading compiles"
+        judgement.findings.append(Finding("loading", None if outcome.passed else False, None, note))
+        judgement.how = "compiled"
+        return judgement
+
+    def _findings(
+        self, spec: Spec[Any], kernel: str, cases: Sequence[Any], judgement: Judgement
+    ) -> Iterator[tuple[Any, Finding]]:
         taken, stressed = [], set()
+        untaken: dict[str, None] = {}
+
+        def found(case: Any, outcome: Verdict | str, suffix: str = "") -> tuple[Any, Finding]:
+            if isinstance(outcome, str):
+                return case, Finding(f"{case}{suffix}", None, None, outcome)
+            judgement.remarks += [one for one in outcome.remarks if one not in judgement.remarks]
+            refusals = f"refused calls {'; '.join(outcome.refused)}" if outcome.refused else None
+            return case, Finding(f"{case}{suffix}", outcome.passed, outcome.share, outcome.fault or refusals)
+
         for i, case in enumerate(cases):
             if self.progress:
                 self.progress(i, len(cases), f"{kernel} on {case}")
             # Harder calls go with the small cases, and with the first that it takes of each dtype and option.
             options = dataclasses.replace(case, **dict.fromkeys(selection.size_fields(case), 1))
             is_stressed = options not in stressed or spec.shrink(case) == case
-            finding = self._try(spec, kernel, case, self.device.emulated, is_stressed)
-            yield case, finding
-            if finding.passed:
+            outcome = self._try(spec, kernel, case, self.device.emulated, is_stressed)
+            yield found(case, outcome)
+            if isinstance(outcome, Verdict) and outcome.passed:
                 taken.append(case)
                 stressed.add(options)
+                untaken |= dict.fromkeys(outcome.untaken)
+                configs = outcome.configs if is_stressed and outcome.configs > 1 else 0
+                for config in range(int(self.device.emulated), configs):  # the emulator has just run the first
+                    outcome = self._try(spec, kernel, case, self.device.emulated, False, config)
+                    yield found(case, outcome, f", config {config + 1} of {configs}")
+        if untaken:
+            judgement.untried.append(f"calls that it has no parameter for: {'; '.join(untaken)}")
         # A race may never show in a GPU's results, and a stray read seldom does. The emulator sees both.
-        found = registry.kernel_of(spec.name, kernel)
-        if not self.device.emulated and isinstance(found, CudaKernel) and not found.source.has_host_code:
+        if not self.device.emulated and isinstance(registry.kernel_of(spec.name, kernel), CudaKernel | CalledKernel):
             for case in [case for case in taken if spec.shrink(case) == case][:_MOST_EMULATED]:
-                finding = self._try(spec, kernel, case, emulated=True, stressed=True)
-                yield case, finding._replace(label=f"{finding.label}, in the emulator")
-                if finding.passed is None:
+                if isinstance(outcome := self._try(spec, kernel, case, emulated=True, stressed=True), str):
+                    judgement.untried.append(f"the emulator's search for races: {outcome}")
                     break
+                yield found(case, outcome, ", in the emulator")
 
-    def _try(self, spec: Spec[Any], kernel: str, case: Any, emulated: bool, stressed: bool) -> Finding:
+    def _try(
+        self, spec: Spec[Any], kernel: str, case: Any, emulated: bool, stressed: bool, config: int | None = None
+    ) -> Verdict | str:
+        worker = InProcess() if kernel in registry.guests else self.worker
         try:
-            if errors := self.worker.call(compile_errors, spec, case, kernel):
-                return Finding(str(case), False, None, errors)
-            outcome = self.worker.call(
-                trial, spec, case, kernel, self.seed, emulated, stressed, seconds=self.time_limit
+            if errors := worker.call(compile_errors, spec, case, kernel):
+                return Verdict(math.inf, errors)
+            return worker.call(
+                trial, spec, case, kernel, self.seed, emulated, stressed, config, seconds=self.time_limit
             )
         except WorkerLostError as loss:
-            is_long = emulated and max(selection.sizes_of(case)) > _LONGEST_EMULATED
-            if is_long and isinstance(loss, WorkerTimeoutError):
-                return Finding(str(case), None, None, f"it {loss}, which at this size may be the CPU's slowness")
-            outcome = Verdict(math.inf, str(loss))
-        if isinstance(outcome, str):
-            return Finding(str(case), None, None, outcome)
-        refusals = f"refused calls {'; '.join(outcome.refused)}" if outcome.refused else None
-        return Finding(str(case), outcome.passed, outcome.share, outcome.fault or refusals)
+            is_long = spec.harness is not None or max(selection.sizes_of(case)) > _LONGEST_EMULATED
+            if emulated and is_long and isinstance(loss, WorkerTimeoutError):
+                return f"it {loss}, which at this size may be the CPU's slowness"
+            return Verdict(math.inf, str(loss))
+
+    def _runs_contained(self, spec: Spec[Any], kernel: str) -> bool:
+        """Whether all of it runs in the emulator's machine, from which it can harm nothing."""
+        found = registry.kernel_of(spec.name, kernel)
+        return self.device.emulated and isinstance(found, CudaKernel) and not found.source.has_host_code
 
     def _replay(self, spec: Spec[Any], kernel: str, case: Any) -> str:
         shape = "x".join(map(str, selection.sizes_of(case)))
-        options = ["--kernel", kernel, "--shape", shape, "--dtype", case.dtype, "--seed", str(self.seed)]
+        options = [
+            "--kernel",
+            kernel,
+            *["--shape", shape] * bool(shape),
+            "--dtype",
+            case.dtype,
+            "--seed",
+            str(self.seed),
+        ]
         options += ["--time-limit", f"{self.time_limit:g}"] * (self.time_limit != TIME_LIMIT)
         return shlex.join(["warpsmith", "check", spec.name, *options])
+
+
+def _is_extra(spec: Spec[Any], case: Any) -> bool:
+    return spec.harness is not None and not is_demanded(spec, case)

@@ -1,25 +1,34 @@
 """What the judge does to one kernel on one case. It runs in a worker."""
 
+import contextlib
+import dataclasses
 import math
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from warpsmith.lab import selection
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.correctness.checker import Verdict, check, outputs_of, tensors_of, verify
 from warpsmith.lab.correctness.guards import GuardedMemory
 from warpsmith.lab.worker import is_out_of_memory
-from warpsmith.runtime import files, registry
+from warpsmith.runtime import files, registry, remarks
 from warpsmith.runtime.binary import CompileError
+from warpsmith.runtime.cuda.called import CalledKernel
+from warpsmith.runtime.cuda.host import HostKernel
 from warpsmith.runtime.cuda.kernel import CudaKernel
-from warpsmith.runtime.device import CPU, H100, Device, default_device
-from warpsmith.runtime.dispatch import strict
+from warpsmith.runtime.device import CPU, H100, SMALL_H100, Device, default_device, package_refusal
+from warpsmith.runtime.dispatch import emulating, strict
 from warpsmith.runtime.emulator import toolchain
-from warpsmith.runtime.spec import Call, Spec
+from warpsmith.runtime.kernel import Kernel
+from warpsmith.runtime.spec import OPTIONAL, UNASKED, Call, Spec
 from warpsmith.runtime.user.python_kernel import PythonKernel
 
 _DELAY_CYCLES = 40_000_000  # some 20 ms, for the host to queue everything behind it
+_MORE_SMS = dataclasses.replace(SMALL_H100, sms=7)  # with two, no block's work lies between two others'
 
 
 def reason_of(refusal: Exception) -> str:
@@ -27,15 +36,17 @@ def reason_of(refusal: Exception) -> str:
 
 
 def compile_fault(error: CompileError) -> str:
-    return "does not compile" + str(error).partition("does not compile")[2]
+    words = str(error)
+    return "does not compile" + (words.partition("does not compile")[2] or f":\n{words}")
 
 
 def compile_errors(spec: Spec[Any], case: Any, kernel: str) -> str | None:
     """Compiles for this GPU, or else for an H100, and returns what the compiler objects to."""
-    device = default_device()
+    device, found = default_device(), registry.kernel_of(spec.name, kernel)
+    has_host_code = isinstance(found, CalledKernel | HostKernel) and registry.is_users(kernel)
     try:
-        compile_call(spec, case, kernel, H100 if device.emulated else device)
-        if isinstance(registry.kernel_of(spec.name, kernel), CudaKernel):
+        compile_call(spec, case, kernel, H100 if device.emulated and not has_host_code else device)
+        if isinstance(found, CudaKernel):
             toolchain.library()  # the emulator's first build must not count against a case's time limit
     except CompileError as error:
         return compile_fault(error)
@@ -44,59 +55,131 @@ def compile_errors(spec: Spec[Any], case: Any, kernel: str) -> str | None:
     return None
 
 
-def trial(spec: Spec[Any], case: Any, kernel: str, seed: int, emulated: bool, stressed: bool) -> Verdict | str:
-    """The verdict, or why the kernel did not run. `stressed` adds the spec's harder calls."""
-    device = CPU if emulated else default_device()
-    call = spec.make(case, device.place, seed).using(kernel)
+def loading_errors(spec: Spec[Any], kernel: str) -> Verdict | str:
+    """Runs a Python file, which builds its extensions, and calls nothing in it. Returns why not, if it cannot."""
+    found = registry.kernel_of(spec.name, kernel)
+    assert isinstance(found, PythonKernel)
+    try:
+        with found.running(default_device()), found.loaded():
+            return Verdict(0.0)
+    except Exception as error:
+        return _outcome_of(error, found, may_assert=False)
+
+
+def trial(
+    spec: Spec[Any], case: Any, kernel: str, seed: int, emulated: bool, stressed: bool, config: int | None = None
+) -> Verdict | str:
+    """The verdict, or why the kernel did not run.
+
+    `stressed` adds the spec's harder calls. `config` is the one that autotuned Triton kernels are to take.
+    """
+    device, found = CPU if emulated else default_device(), registry.kernel_of(spec.name, kernel)
+    with GuardedMemory() if spec.harness else contextlib.nullcontext():  # a task's inputs hold its empty output
+        call, other = (spec.make(case, device.place, one).using(kernel) for one in (seed, seed + 1))
     try:
         spec.route(call)  # a mistake in the file's form is raised from here, and not taken for the kernel's fault
     except NotImplementedError as refusal:
         return reason_of(refusal)
-    try:
-        verdict = _tests(spec, call, spec.make(case, device.place, seed + 1), device)
-        return _under_stress(spec, call, verdict) if verdict.passed and stressed else verdict
-    except NotImplementedError as refusal:
-        return reason_of(refusal)
-    except Exception as error:
-        if is_out_of_memory(error):  # which is no fault of the kernel
-            raise
-        return Verdict(math.inf, _describe(error, spec, kernel))
+    with remarks.collected() as said, _pinned(found, 0 if emulated and config is None else config) as counts:
+        try:
+            verdict = _tests(spec, call, other, device)
+            del other
+            if verdict.passed and emulated and isinstance(found, CudaKernel) and ".sms" in found.source.text:
+                verdict = _on_more_sms(spec, call, verdict)
+            if verdict.passed and stressed:
+                verdict = _under_stress(spec, call, verdict, found)
+        except Exception as error:
+            outcome = _outcome_of(error, found, may_assert=not is_demanded(spec, case))
+            if isinstance(outcome, str):
+                return outcome
+            verdict = outcome
+    return verdict._replace(remarks=tuple(said), configs=max(counts, default=0))
+
+
+def is_demanded(spec: Spec[Any], case: Any) -> bool:
+    """Whether another judge's problem asks for this very case, so that a solution may not refuse it."""
+    if spec.harness is None:
+        return False
+    return not spec.harness.has_fixed_sizes or selection.sizes_of(case) == spec.default_shapes[0]
+
+
+@contextlib.contextmanager
+def _pinned(kernel: Kernel[Any, Any], config: int | None) -> Iterator[list[int]]:
+    if not isinstance(kernel, PythonKernel) or package_refusal():
+        yield []
+        return
+    from warpsmith.runtime.triton.launches import pinned
+
+    with pinned(config) as counts:
+        yield counts
+
+
+def _outcome_of(error: Exception, kernel: Kernel[Any, Any], may_assert: bool) -> Verdict | str:
+    if is_out_of_memory(error) or str(error).startswith("in the spec, "):  # which is no fault of the kernel
+        raise error
+    if isinstance(error, NotImplementedError):
+        return reason_of(error)
+    if isinstance(error, CompileError):
+        return Verdict(math.inf, compile_fault(error))
+    if "CUDA error" in (text := str(error)) or text.startswith("CUDA_ERROR"):
+        return Verdict(math.inf, f"faulted on the GPU: {text.splitlines()[0]}. --sanitize finds the line")
+    words = files.describe(error, Path(files.split_call(kernel.name)[0])).removesuffix(": ")
+    if may_assert and isinstance(kernel, PythonKernel) and isinstance(error, AssertionError):
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "triton"):
+            return f"it refused them, by {words}"
+    return Verdict(math.inf, f"raised {words}")
 
 
 def _tests(spec: Spec[Any], call: Call, other: Call, device: Device) -> Verdict:
     if not (first := check(spec, call)).passed:
         return first
     inputs, fresh = tensors_of(call), tensors_of(other)
-    before = {name: x.clone() for name, x in inputs.items()}
+    if [x.shape for x in inputs.values()] != [x.shape for x in fresh.values()]:  # they depend on the seed
+        return check(spec, other)
     for name, x in inputs.items():
+        before = x.clone()
         x.copy_(fresh[name])
+        fresh[name].copy_(before)
     if not (second := check(spec, call)).passed:
         return second._replace(
             fault=f"was right on its first call and wrong on its second, on new data: {second.fault}"
         )
-    if not device.emulated and not (third := _on_a_busy_stream(spec, call, before)).passed:
+    if not device.emulated and not (third := _on_a_busy_stream(spec, call, fresh)).passed:
         return third._replace(
             fault=f"does not keep to the stream that it is given, so no timer sees all of it: {third.fault}"
         )
     return max(first, second, key=lambda verdict: verdict.error)
 
 
-def _under_stress(spec: Spec[Any], call: Call, so_far: Verdict) -> Verdict:
+def _on_more_sms(spec: Spec[Any], call: Call, so_far: Verdict) -> Verdict:
+    with emulating(_MORE_SMS), contextlib.suppress(NotImplementedError):
+        if not (verdict := check(spec, call)).passed:
+            return verdict._replace(fault=f"was wrong on a GPU with {_MORE_SMS.sms} SMs: it {verdict.fault}")
+    return so_far
+
+
+def _under_stress(spec: Spec[Any], call: Call, so_far: Verdict, kernel: Kernel[Any, Any]) -> Verdict:
     """A kernel may refuse a harder call, as a user's function does by an assertion, but may not get it wrong."""
-    kernel = registry.kernel_of(spec.name, call.kwargs["kernel"])
-    refusals = (NotImplementedError, AssertionError) if isinstance(kernel, PythonKernel) else NotImplementedError
-    refused = []
+    refused, untaken = [], []
+    is_on_gpu = any(x.is_cuda for x in tensors_of(call).values())
     for option, words, harder in spec.stresses(call):
-        if option is not None and not kernel.takes(option):
+        if option == OPTIONAL and is_on_gpu and not isinstance(kernel, PythonKernel):  # a crash would end the process
+            continue
+        if option not in (None, OPTIONAL, UNASKED) and not kernel.takes(option):
+            untaken.append(words)
             continue
         try:
-            verdict = check(spec, harder.using(call.kwargs["kernel"]))
-        except refusals:
+            outcome: Verdict | str = check(spec, harder.using(call.kwargs["kernel"]))
+        except Exception as error:
+            outcome = _outcome_of(error, kernel, may_assert=True)
+        if isinstance(outcome, str) or (option == OPTIONAL and not (outcome.fault or "gave").startswith("gave")):
             refused.append(words)
-            continue
-        if not verdict.passed:
-            return verdict._replace(fault=f"was wrong {words}: it {verdict.fault}")
-    return so_far._replace(refused=tuple(refused))
+        elif not outcome.passed and option == UNASKED:
+            remarks.remark(f"is wrong {words}, which the problem does not ask for")
+        elif not outcome.passed:
+            return outcome._replace(fault=f"was wrong {words}: it {outcome.fault}")
+    return so_far._replace(refused=tuple(refused), untaken=tuple(untaken))
 
 
 def _on_a_busy_stream(spec: Spec[Any], call: Call, values: dict[str, torch.Tensor]) -> Verdict:
@@ -116,11 +199,6 @@ def _on_a_busy_stream(spec: Spec[Any], call: Call, values: dict[str, torch.Tenso
                 if snapshot is not None:
                     snapshot.copy_(output)
         torch.cuda.synchronize()
+    for name, x in inputs.items():  # which a solution to another judge's problem may have changed
+        x.copy_(values[name])
     return verify(spec, call, tuple(snapshots) if snapshots[1:] else snapshots[0])
-
-
-def _describe(error: Exception, spec: Spec[Any], kernel: str) -> str:
-    if "CUDA error" in (text := str(error)) or text.startswith("CUDA_ERROR"):
-        return f"faulted on the GPU: {text.splitlines()[0]}. --sanitize finds the line"
-    name = registry.kernel_of(spec.name, kernel).name
-    return f"raised {files.describe(error, Path(name))}"

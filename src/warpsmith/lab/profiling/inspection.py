@@ -19,8 +19,10 @@ from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.device import CPU, H100, KNOWN_GPUS, NOWHERE, Device, default_device
 from warpsmith.runtime.program import Launch, shared_bytes
 from warpsmith.runtime.spec import Spec
+from warpsmith.runtime.user import emulation
 from warpsmith.runtime.user.python_kernel import PythonKernel
 
+_MOST_BYTES = 2**24  # of another judge's problem, whose PyTorch ops then run on the CPU
 _KINDS = {
     "tensor cores": r"[HIQD]G?MMA|UTC\w*MMA",
     "float arithmetic": r"F[A-Z0-9]+|H[A-Z]+2|D(FMA|ADD|MUL)|MUFU",
@@ -118,12 +120,16 @@ def _compile(spec: Spec[Any], case: Any, kernel: str | None, device: Device) -> 
     if route.choice is None:
         return []
     if isinstance(route.choice.kernel, PythonKernel):
-        from warpsmith.runtime.triton.launches import intercepted
-
-        launches: list[Launch] = []
-        with intercepted(lambda launch, _: launches.append(launch)):
+        if spec.harness and spec.cost(spec.make(case, NOWHERE)).bytes > _MOST_BYTES:  # the rest of it does run
+            case = spec.shrink(case)
+        with emulation.recording() as recorded:
             spec.make(case, CPU.place).using(kernel).run()
-        return [(one, one.program.compile(split(one.arguments, []), device)) for one in launches]
+        if device.arch != H100.arch and any(isinstance(one, Binary) for one in recorded):
+            raise ValueError(f"an extension can be inspected only for sm_{H100.arch}: give --arch {H100.arch}")
+        return [
+            (None, one) if isinstance(one, Binary) else (one, one.program.compile(split(one.arguments, []), device))
+            for one in recorded
+        ]
     return route.choice.plan(route.problem, device).compiled()
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -14,10 +14,10 @@ from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.correctness.checker import CachedReference, check
 from warpsmith.lab.correctness.trial import compile_fault, reason_of
 from warpsmith.lab.results.records import Record
-from warpsmith.lab.selection import Progress
+from warpsmith.lab.selection import Progress, size_fields
 from warpsmith.lab.timing import loss_step, roofline, timer, turns
 from warpsmith.lab.timing.jobs import COPY, Job
-from warpsmith.runtime import registry
+from warpsmith.runtime import registry, remarks
 from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.device import H100, NOWHERE, SMALL_H100, Device
 from warpsmith.runtime.dispatch import emulating, strict
@@ -56,7 +56,12 @@ def _on_gpu(job: Job, device: Device, method: timer.Method, progress: Progress |
     kernels = list(dict.fromkeys([*job.kernels, job.peer] if peer_is_kernel else job.kernels))
     compile_together(job, kernels, device, progress)
     # A reference and its bounds take up to eight times the problem's bytes, and often longer than the timing.
-    is_shared = spec.shares_reference(calls[0]) and len(calls) == 1 and cost.bytes <= torch.cuda.mem_get_info()[0] // 32
+    is_shared = (
+        not spec.harness
+        and spec.shares_reference(calls[0])
+        and len(calls) == 1
+        and cost.bytes <= torch.cuda.mem_get_info()[0] // 32
+    )
     reference = functools.cache(lambda: list(spec.expected(calls[0]))) if is_shared else None
     gradients = loss_step.Gradients(job, device.place) if job.timing == "step" else None
 
@@ -142,16 +147,38 @@ def _without_gpu(job: Job, device: Device, progress: Progress | None) -> list[Re
     records = []
     for kernel in dict.fromkeys([*kernels, spec.peer(small, device)]):
         needs_ptx = kernel is not None and kernel.startswith("hopper")  # Gluon has no interpreter
-        with traffic.counting() as counted, emulating(SMALL_H100) if needs_ptx else contextlib.nullcontext():
-            record = checked(job, spec.make(small, device.place), kernel)
-        record.traffic = [one.to_json() for one in counted] or None
-        record.note = record.note or f"checked at {small}"
+        refusal = None
+        for tried in _stand_ins(spec, small, kernel):
+            with traffic.counting() as counted, emulating(SMALL_H100) if needs_ptx else contextlib.nullcontext():
+                record = checked(job, spec.make(tried, device.place), kernel)
+            if record.passed is not None:
+                record.traffic = [one.to_json() for one in counted] or None
+                record.note = (
+                    record.note
+                    if not record.passed
+                    else ". It ".join(filter(None, [f"checked at {tried}", record.note]))
+                )
+                break
+            refusal = refusal or record
+        else:
+            record = refusal or dataclasses.replace(
+                job.record(kernel), note="the problem is too large for the emulator"
+            )
         try:
             _add_code(record, spec, unplaced.using(kernel))
         except CompileError as error:
             record.passed, record.note = False, compile_fault(error)
         records.append(record)
     return records
+
+
+def _stand_ins(spec: Spec[Any], small: Any, kernel: str | None) -> Iterator[Any]:
+    """The small case; and should a user's kernel refuse that, as one for whole tiles may, the judge's roundest."""
+    if spec.small_shapes:
+        yield small
+    if registry.is_users(kernel):
+        for shape in spec.small_shapes[:2]:
+            yield dataclasses.replace(small, **dict(zip(size_fields(small), shape, strict=True)))
 
 
 def compile_together(job: Job, kernels: Sequence[str | None], device: Device, progress: Progress | None) -> None:
@@ -175,8 +202,17 @@ def checked(job: Job, call: Call, kernel: str | None, reference: CachedReference
         route = job.spec.route(call)
         if route.choice is not None:
             record.kernel, record.config = route.choice.kernel.name, route.choice.config._asdict()
-        verdict = check(job.spec, call, reference if job.spec.shares_reference(call) else None)
-        record.passed, record.error, record.note = verdict.passed, verdict.share, verdict.fault
+        with remarks.collected() as said:
+            verdict = check(job.spec, call, reference if job.spec.shares_reference(call) else None)
+        record.passed, record.error, record.note = (
+            verdict.passed,
+            verdict.share,
+            verdict.fault or ". It ".join(said) or None,
+        )
+    except AssertionError as refusal:
+        if not registry.is_users(kernel):
+            raise
+        record.note = f"it refused the problem by an assertion: {refusal}".removesuffix(": ")
     except NotImplementedError as refusal:
         record.note = reason_of(refusal)
     except CompileError as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.lab import selection
+from warpsmith.lab import folders, selection
 from warpsmith.lab.cases import cases_of
 from warpsmith.lab.results.records import Record
 from warpsmith.lab.timing.models.cases import SUITES
@@ -20,6 +20,7 @@ from warpsmith.runtime.spec import Spec
 COPY = "copy"  # a peer that solves nothing: a device copy of as many bytes, the limit of a memory-bound op
 
 _MEMORY_FACTOR = 8  # the checker copies the operands, and holds one in float64 beside its square
+_HARNESS_MEMORY_FACTOR = 5  # for a large problem of another judge's, the reference is in the problem's own dtype
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,11 @@ def select_jobs(
     shapes_file: selection.Name | None,
     device: Device,
 ) -> list[Job]:
+    if op and folders.is_folder(op):
+        solved = [pair for pair in folders.pairs(op, kernels).items() if pair[1]]
+        return [
+            job for pair in solved for job in select_jobs(*pair, shapes, dtypes, suites, sizes, shapes_file, device)
+        ]
     if not suites:
         spec = registry.find_spec(str(op or "gemm"))
         chosen = selection.kernels_of(spec, kernels)
@@ -172,7 +178,7 @@ def select_jobs(
 
 def _memory_needed(spec: Spec[Any], case: Any) -> int:
     try:
-        return _MEMORY_FACTOR * spec.cost(spec.make(case, NOWHERE)).bytes
+        return (_HARNESS_MEMORY_FACTOR if spec.harness else _MEMORY_FACTOR) * spec.cost(spec.make(case, NOWHERE)).bytes
     except RuntimeError:  # PyTorch cannot even count its bytes
         raise ValueError(f"{case} is larger than any memory") from None
 

@@ -35,7 +35,7 @@ def attempt(spec: Spec[Any], case: Any, kernel: str, best_us: float | None) -> R
     with strict():
         record = checked(_job(spec, case, device), call, kernel)
         record.tuning = "trial"
-        if record.passed and files.is_file(record.kernel):  # a user's config could be fast by skipping work
+        if record.passed and registry.is_users(record.kernel):  # a user's config could be fast by skipping work
             verdict = trial(spec, case, kernel, 1, device.emulated, stressed=spec.shrink(case) == case)
             if isinstance(verdict, Verdict):
                 record.passed, record.note = verdict.passed, verdict.fault

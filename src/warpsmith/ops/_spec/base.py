@@ -89,7 +89,7 @@ def dense_form(integers: Callable[[Problem, Collection[str]], dict[str, int]]) -
     def form(problem: Problem, device: Device, wanted: Collection[str]) -> tuple[Plan, Form]:
         buffers = problem.buffers()
         if left_out := [name for name, buffer in buffers.items() if buffer and name not in wanted]:
-            raise NotImplementedError(f"it takes no {left_out[0]}")
+            raise NotImplementedError(f"it takes no {left_out[0]}, and this op's tensors are {', '.join(buffers)}")
         return Plan(device, problem.slots), Form(integers(problem, wanted), buffers, problem.scalar_slots())
 
     return form

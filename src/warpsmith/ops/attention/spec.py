@@ -161,6 +161,9 @@ def _dense_stresses(call: Call) -> Stresses:
     yield "strides", "with transposed heads", call.but(*transposed)
     more_keys, more_queries = call.but(q, _doubled(k, -2), _doubled(v, -2)), call.but(_doubled(q, -2))
     yield from _stresses(call, -2, (_MORE_KEYS, more_keys), (_MORE_QUERIES, more_queries))
+    lone, far_k = _far_scores(q, k, -2, 1)  # a kernel may skip its rescaling while no query of a warp needs it
+    lone[..., torch.arange(q.shape[-2], device=q.device) % 65 != 0, :] = 0
+    yield None, "with large scores for only a few queries", call.but(lone, far_k)
     if not call.kwargs["is_causal"]:
         keys = torch.arange(k.shape[-2], device=q.device)
         yield "mask", "with a mask", call.but(attn_mask=(keys % 3 == 0).expand(q.shape[-2], -1))

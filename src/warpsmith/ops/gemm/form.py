@@ -23,12 +23,13 @@ def form(problem: GemmProblem, device: Device, wanted: Collection[str]) -> tuple
         raise NotImplementedError(f"c must have the result's dtype, {problem.out.dtype}, not {problem.c.dtype}")
 
     plan, out = Plan(device, SLOTS), problem.out
-    buffers = {"a": _dense(plan, "a", problem.a, A), "c": Buffer(OUT, out.dtype, (out.rows, out.cols))}
+    buffers = {"a": _dense(plan, "a", problem.a, A)}
     by_columns = "b_by_columns" in wanted and not problem.b.is_dense and problem.b.transposed().is_dense
     if "b_transposed" in wanted or by_columns:
         buffers["b" if by_columns else "b_transposed"] = _dense(plan, "b.T", problem.b.transposed(), B)
     else:
         buffers["b"] = _dense(plan, "b", problem.b, B)
+    buffers["c"] = Buffer(OUT, out.dtype, (out.rows, out.cols))
     if problem.c:
         copy_into(plan, problem.c, C, Pointer(OUT, out.dtype, True), out.cols)
         plan.copies.append("c, to the result, which the kernel updates in place")

@@ -117,7 +117,7 @@ GEMM = Spec(
     default_dtypes=["fp32", "fp16", "fp8"],
     small_shapes=[
         *[(128, 128, 128), (128, 256, 64), (144, 80, 48), (131, 264, 72), (35, 79, 19)],
-        *[(1, 1, 1), (1, 136, 8), (137, 1, 33), (32, 32, 4096), (256, 384, 128)],
+        *[(1, 1, 1), (1, 136, 8), (137, 1, 33), (32, 32, 4096), (256, 384, 128), (264, 16, 264)],
     ],
     large_shapes=[(1000, 1001, 1003), (2304, 1280, 2048), (4096, 4096, 4096)],
     options=[{"scaled": True}],
@@ -126,6 +126,8 @@ GEMM = Spec(
     stresses=_stresses,
     suspects=_suspects,
     reference=lambda request: reference.expected(reference.rounding_of(describe(request)), **request.arguments),
+    may_round_again=lambda call: not {"bias", "activation", "c"}.isdisjoint(call.kwargs),
+    scales_output=True,
     suites=SUITES,
     peer=_peer,
     namesake=torch.mm,

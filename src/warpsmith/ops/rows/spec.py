@@ -24,7 +24,7 @@ from warpsmith.ops._spec.base import (
 )
 from warpsmith.ops.rows import api, operators, reference
 from warpsmith.runtime.problem import Problem
-from warpsmith.runtime.spec import Call, Normal, Stresses, Suite
+from warpsmith.runtime.spec import OPTIONAL, Call, Normal, Stresses, Suite
 
 _FORWARD = {"rows-forward": against_a_copy(in_bf16((16384, 1024), (16384, 4096), (4096, 32768), (1024, 131072)))}
 _BACKWARD = {"rows-backward": against_a_copy(in_bf16((16384, 4096), (4096, 32768)))}
@@ -115,6 +115,8 @@ def _norm_stresses(call: Call) -> Stresses:
     yield from transposed_input(call)
     yield None, _SHIFTED, call.but(call.args[0] + 1000)
     yield "eps", "with another eps", call.but(eps=0.5)
+    if isinstance(call.args[1], tuple):  # the normalised shape, which the parameters follow
+        yield OPTIONAL, "with no weight or bias", call._replace(args=call.args[:2])
 
 
 def _after_layer_norm(case: MatrixCase, normal: Normal) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "sigmoid", "silu", None)  # in the o
 
 _NARROW = ("int", "unsigned", "unsigned int", "uint", "int32_t", "uint32_t")
 _WIDE = ("long", "long long", "unsigned long", "unsigned long long", "size_t", "int64_t", "uint64_t")
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
 _SWIZZLE_BYTES = 128
 
 
@@ -49,7 +50,15 @@ def add_launch(plan: Plan, source: Source, settings: Mapping[str, int], form: Fo
 
 def add_clear(plan: Plan, slot: int, words: int) -> None:
     """Adds the launch that zeroes the start of a buffer."""
-    add_launch(plan, _clear(), {}, Form({"count": words}, {"words": Buffer(slot, torch.int32, (words,))}))
+    add_launch(plan, _own("clear.cu"), {}, Form({"count": words}, {"words": Buffer(slot, torch.int32, (words,))}))
+
+
+def add_fill(plan: Plan, target: Buffer, source: Buffer | None) -> None:
+    """Adds the launch that gives a buffer the bytes of another, or zeros."""
+    if count := math.prod(target.shape) * target.dtype.itemsize:
+        ends = {"to": target, "from": source}
+        as_bytes = {name: one and Buffer(one.slot, torch.uint8, (count,)) for name, one in ends.items()}
+        add_launch(plan, _own("fill.cu"), {}, Form({"count": count}, as_bytes))
 
 
 def geometry_of(source: Source, form: Form, device: Device, constant: Lookup) -> Geometry:
@@ -75,9 +84,18 @@ def takes_dtype(source: Source, dtype: torch.dtype) -> bool:
     return first is not None and dtype in _allowed(source, first)
 
 
+def held_by(element: str) -> tuple[torch.dtype, ...]:
+    """The dtypes that a pointer to this type may stand for. An integer's sign is the kernel's own affair."""
+    dtype = DTYPES[element]
+    return (
+        dtype,
+        *(one for one in _INTEGERS if dtype in _INTEGERS and one != dtype and one.itemsize == dtype.itemsize),
+    )
+
+
 def _allowed(source: Source, parameter: Parameter) -> tuple[torch.dtype, ...]:
     if parameter.type in DTYPES:
-        return (DTYPES[parameter.type],)
+        return held_by(parameter.type)
     if parameter.type not in source.type_parameters:
         raise ValueError(
             f"{source.path}: {parameter.name} holds {parameter.type}, which is neither one of "
@@ -92,19 +110,27 @@ def _deduce_types(source: Source, form: Form) -> dict[str, torch.dtype]:
         if parameter.kind != "value" and (buffer := form.buffers.get(buffer_name(parameter))):
             allowed = (types[parameter.type],) if parameter.type in types else _allowed(source, parameter)
             if buffer.dtype not in allowed:
-                wanted = " or ".join(map(str, allowed))
+                wanted = " or ".join(map(str, allowed[:1] if allowed[0] in _INTEGERS else allowed))
                 raise NotImplementedError(f"its {buffer_name(parameter)} is {wanted}, not {buffer.dtype}")
             types[parameter.type] = buffer.dtype
     return types
 
 
+def spelling(dtype: torch.dtype) -> str:
+    if dtype not in DTYPES.values():
+        raise NotImplementedError(f"a .cu file cannot take a tensor of {dtype}")
+    return next(name for name, one in DTYPES.items() if one == dtype)
+
+
 def template_arguments(source: Source, form: Form, types: Mapping[str, torch.dtype]) -> str:
     def spell(kind: str, name: str) -> str:
+        if name in source.template_defaults and name not in types and name.lower() not in form.integers:
+            return source.template_defaults[name]
         if name not in source.type_parameters:
             return f"static_cast<{kind}>({_integer(name, form)})"
         if name not in types:
             raise SyntaxError(f"no tensor holds the type {name}")
-        return next(spelling for spelling, dtype in DTYPES.items() if dtype == types[name])
+        return spelling(types[name])
 
     return f"<{', '.join(spell(*one) for one in source.template)}>" if source.template else ""
 
@@ -152,5 +178,5 @@ def _integer(name: str, form: Form) -> int:
 
 
 @functools.cache
-def _clear() -> Source:
-    return Source.read(Path(__file__).with_name("clear.cu"))
+def _own(name: str) -> Source:
+    return Source.read(Path(__file__).with_name(name))

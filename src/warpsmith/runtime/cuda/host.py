@@ -1,20 +1,22 @@
 """A `.cu` file with its own host entry point, `run`, as a Kernel."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from warpsmith.runtime import cache, files
+from warpsmith.runtime import cache
 from warpsmith.runtime.arguments import Int, Pointer
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.cuda import binding, nvcc
 from warpsmith.runtime.cuda.kernel import CudaKernel
-from warpsmith.runtime.cuda.source import Parameter, Source
+from warpsmith.runtime.cuda.source import Parameter
 from warpsmith.runtime.device import Device
+from warpsmith.runtime.emulator import hosted
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import KernelFault, Runner
 from warpsmith.runtime.torch_state import raw_stream_getter
@@ -37,17 +39,23 @@ size_t call(Result (*function)(Parameters...), void** arguments) {
 }
 }
 extern "C" const char* warpsmith_run(void** arguments) {
-  const auto returned = cudaError_t(warpsmith_glue::call(&run%s, arguments)), last = cudaGetLastError();
+  const auto returned = cudaError_t(warpsmith_glue::call(&%s, arguments)), last = cudaGetLastError();
   if (returned == cudaErrorNotSupported) return "";
   return returned || last ? cudaGetErrorString(returned ? returned : last) : nullptr;
 }
 extern "C" size_t warpsmith_workspace_size(void** arguments) { return %s; }
 """
 
+OURS = {"workspace": Parameter("workspace", "pointer", "void"), "stream": Parameter("stream", "value", "cudaStream_t")}
+
+
+def compiler_refusal(device: Device) -> str | None:
+    return hosted.refusal(device) if device.emulated else nvcc.refusal(device)
+
 
 class HostKernel(CudaKernel):
     def compiler_refusal(self, device: Device) -> str | None:
-        return "it has its own host code, which runs only on a GPU" if device.emulated else nvcc.refusal(device)
+        return compiler_refusal(device)
 
     def flags(self) -> list[str]:
         return self.source.flags
@@ -57,83 +65,145 @@ class HostKernel(CudaKernel):
         types, constant = binding.specialise(source, settings, form)
         if source.has_launch:  # only for its refusals
             binding.geometry_of(source, form, device, constant)
-        ours = [Parameter("workspace", "pointer", "void"), Parameter("stream", "value", "cudaStream_t")]
 
         def argument(parameter: Parameter) -> Any:
             if parameter.type == "cudaStream_t" or parameter.name.lower() == "workspace":
-                return ours[parameter.type == "cudaStream_t"]
+                return OURS["stream" if parameter.type == "cudaStream_t" else "workspace"]
             if parameter.kind == "map":
                 raise SyntaxError(f"{parameter.name} is a TensorMap, which host code must make for itself")
             return binding.argument(parameter, form, None, constant)
 
         with source.reading("the parameters of run", source.kernel_position):
-            arguments, sizes = [*map(argument, source.parameters)], [*map(argument, source.workspace_parameters or ())]
+            arguments = {one.name: argument(one) for one in source.parameters}
+            sizes = {one.name: argument(one) for one in source.workspace_parameters or ()}
             spelt = binding.template_arguments(source, form, types)
         size_call = f"warpsmith_glue::call(&workspace_size{spelt * source.workspace_is_template}, arguments)"
-        glue = _GLUE % (spelt, "0" if source.workspace_parameters is None else size_call)
-        build = functools.partial(nvcc.build, source.with_settings(settings) + glue, source.path, self.flags(), device)
-        return _HostPlan(before, build, arguments, sizes)
+        text = source.with_settings(settings) + glue(
+            f"run{spelt}", "0" if source.workspace_parameters is None else size_call
+        )
+        return HostPlan(before, text, source.path, self.flags(), arguments, sizes)
 
 
-class _HostPlan(Plan):
-    """Any copies of `before`, and then the file's `run`."""
+def glue(function: str, workspace_size: str = "0") -> str:
+    return _GLUE % (function, workspace_size)
 
-    def __init__(self, before: Plan, build: Any, arguments: list[Any], sizes: list[Any]) -> None:
+
+class HostPlan(Plan):
+    """Any launches of `before`, and then the function of a text that ends in `glue`. Arguments are by its names."""
+
+    def __init__(
+        self,
+        before: Plan,
+        text: str,
+        path: Path,
+        flags: Sequence[str],
+        arguments: Mapping[str, Any],
+        sizes: Mapping[str, Any],
+    ) -> None:
         super().__init__(before.device, before.operands)
         self.copies, self.scratch = before.copies, before.scratch
-        self._before, self._build, self._arguments, self._sizes = before, build, arguments, sizes
+        self._before, self._source, self._arguments, self._sizes = before, (text, path, flags), arguments, sizes
+
+    def build(self) -> nvcc.Built:
+        builder = hosted.build if self.device.emulated else nvcc.build
+        return builder(*self._source, self.device.for_cuda)
 
     def binaries(self) -> list[Binary]:
-        return self._build().binaries
+        return self.build().binaries
 
     def load(self) -> Runner:
-        from warpsmith.runtime.launch import driver, launcher
-
-        library, place = _load(self._build().library), self.device.place
-        context = driver.primary_context(place.index)
-        with driver.inside(context):
-            size = _call(library.warpsmith_workspace_size, [_cell(one, (), 0, 0) for one in self._sizes])
-        copy = launcher.make_runner(self._before.launches, [], self.device)
+        start = self._in_emulator() if self.device.emulated else self._on_gpu()
 
         def run(operands: Sequence[Any]) -> None:
-            *buffers, workspace = (torch.empty(one, dtype=torch.uint8, device=place) for one in [*self.scratch, size])
-            copy(values := [*operands, *buffers])
-            stream = raw_stream_getter()(place.index)
-            with driver.inside(context):
-                cells = [_cell(one, values, workspace.data_ptr(), stream) for one in self._arguments]
-                error = _call(library.warpsmith_run, cells)
+            buffers = [torch.empty(size, dtype=torch.uint8, device=self.device.place) for size in self.scratch]
+            error = start([*operands, *buffers])
             if error == b"":
-                raise NotImplementedError("its run returned cudaErrorNotSupported")
+                raise NotImplementedError("it returned cudaErrorNotSupported")
             if error:
-                raise KernelFault(f"failed in run: {error.decode()}")
+                raise KernelFault(f"failed in its host code: {error.decode()}")
 
         return run
 
+    def _on_gpu(self) -> Callable[[Sequence[Any]], bytes | None]:
+        from warpsmith.runtime.launch import driver, launcher
 
-def _cell(argument: Any, values: Sequence[Any], workspace: int, stream: int) -> Any:
-    if isinstance(argument, Parameter):
-        return ctypes.c_uint64(workspace if argument.name == "workspace" else stream)
-    if isinstance(argument, Int):
-        return ctypes.c_int64(argument.value)  # whose first four bytes are also the int
-    value = values[argument.slot]
-    return ctypes.c_uint64(value.data_ptr()) if isinstance(argument, Pointer) else ctypes.c_float(value)
+        library, place = _load(self.build().library, None), self.device.place
+        context = driver.primary_context(place.index)
+        with driver.inside(context):
+            size = library.warpsmith_workspace_size(_Cells(self._sizes, (), {}))
+        copy = launcher.make_runner(self._before.launches, [], self.device)
+        takes_stream = OURS["stream"] in self._arguments.values()
+
+        def start(values: Sequence[Any]) -> bytes | None:
+            tensors = self._tensors(values, size)
+            copy(values)
+            addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+            with contextlib.nullcontext() if takes_stream else on_default_stream(place), driver.inside(context):
+                return library.warpsmith_run(
+                    _Cells(self._arguments, values, addresses, raw_stream_getter()(place.index))
+                )
+
+        return start
+
+    def _in_emulator(self) -> Callable[[Sequence[Any]], bytes | None]:
+        device = self.device.for_cuda
+        library = _load(self.build().library, device)
+        with hosted.session(device):
+            size = library.warpsmith_workspace_size(_Cells(self._sizes, (), {}))
+
+        def start(values: Sequence[Any]) -> bytes | None:
+            for step in self._before.launches:
+                step.program.emulate(step, values, self.device)
+            with hosted.session(device), hosted.hidden(self._tensors(values, size)) as addresses:
+                return hosted.call(library.warpsmith_run, _Cells(self._arguments, values, addresses))
+
+        return start
+
+    def _tensors(self, values: Sequence[Any], workspace_bytes: int) -> dict[str, torch.Tensor]:
+        tensors = {name: values[one.slot] for name, one in self._arguments.items() if isinstance(one, Pointer)}
+        for name, one in self._arguments.items():
+            if one is OURS["workspace"]:
+                tensors[name] = torch.empty(workspace_bytes, dtype=torch.uint8, device=self.device.place)
+        return tensors
 
 
-def _call(function: Any, cells: list[Any]) -> Any:
-    return function((ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells)))
+class _Cells:
+    """The arguments, as the `void**` that ctypes passes."""
+
+    def __init__(
+        self, arguments: Mapping[str, Any], values: Sequence[Any], addresses: Mapping[str, int], stream: int = 0
+    ) -> None:
+        def cell(name: str, argument: Any) -> Any:
+            if isinstance(argument, Parameter | Pointer):
+                return ctypes.c_uint64(stream if argument is OURS["stream"] else addresses.get(name, 0))
+            if isinstance(argument, Int):
+                return ctypes.c_int64(argument.value)  # whose first four bytes are also the int
+            return ctypes.c_float(values[argument.slot])
+
+        self._cells = [cell(name, argument) for name, argument in arguments.items()]
+        self._as_parameter_ = (ctypes.c_void_p * len(self._cells))(*map(ctypes.addressof, self._cells))
+
+
+@contextlib.contextmanager
+def on_default_stream(place: torch.device) -> Iterator[None]:
+    """For code that is given no stream. Its work comes after the current stream's so far, and before what follows."""
+    current, default = torch.cuda.current_stream(place), torch.cuda.default_stream(place)
+    if current == default:
+        yield
+        return
+    default.wait_stream(current)
+    with torch.cuda.stream(default):
+        yield
+    current.wait_stream(default)
 
 
 @functools.cache
-def _load(content: bytes) -> ctypes.CDLL:
+def _load(content: bytes, emulated: Device | None) -> ctypes.CDLL:
+    path = hosted.library_file(content, "kernel.so") if emulated else cache.as_file(content, "kernel.so")
     try:
-        library = ctypes.CDLL(str(cache.as_file(content, "kernel.so")))
+        with hosted.session(emulated) if emulated else contextlib.nullcontext():
+            library = ctypes.CDLL(str(path))
     except OSError as error:
         raise KernelFault(f"cannot be loaded: {error}. Name its libraries in a `// nvcc: -l...` line") from None
     library.warpsmith_run.restype, library.warpsmith_workspace_size.restype = ctypes.c_char_p, ctypes.c_size_t
     return library
-
-
-def read(op: str, name: str) -> CudaKernel:
-    """A user's `.cu` file, with or without host code."""
-    source = Source(Path(name).resolve(), files.read_text(Path(name)))
-    return (HostKernel if source.has_host_code else CudaKernel)(op, name, source)

@@ -28,6 +28,15 @@ DTYPES = {
     "double": torch.float64,
     "int": torch.int32,
     "int64_t": torch.int64,
+    "uint8_t": torch.uint8,
+    "int8_t": torch.int8,
+    "int16_t": torch.int16,
+    "bool": torch.bool,
+    **dict.fromkeys(("unsigned char", "uchar"), torch.uint8),
+    **dict.fromkeys(("char", "signed char"), torch.int8),
+    **dict.fromkeys(("short", "unsigned short", "uint16_t"), torch.int16),
+    **dict.fromkeys(("int32_t", "unsigned", "unsigned int", "uint", "uint32_t"), torch.int32),
+    **dict.fromkeys(("long", "long long", "unsigned long", "unsigned long long", "size_t", "uint64_t"), torch.int64),
 }
 _ANY_FLOAT = (torch.float32, torch.float16, torch.bfloat16)
 _CONCEPTS = {"typename": _ANY_FLOAT, "class": _ANY_FLOAT, "Float16": _ANY_FLOAT[1:]}
@@ -66,10 +75,7 @@ class Source:
             found[2]: Tunable(int(found[3]), tuple(sorted({int(found[3]), *map(int, found[5].split(","))})))
             for found in _TUNABLE.finditer(text)
         }
-        # Comments become blanks, so that a position in `_code` is still one in the file.
-        self._code = _COMMENT_OR_STRING.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
-
-        self.flags = [flag for line in re.findall(r"^// *nvcc:(.*)", text, re.MULTILINE) for flag in shlex.split(line)]
+        self._code, self.flags = without_comments(text), nvcc_flags(text)
         self.options = [_options(line) for line in re.findall(r"^// *tune: *(\w+ *=.*)", text, re.MULTILINE)]
         self.workspace_parameters: list[Parameter] | None = None
         self.workspace_is_template = False
@@ -78,16 +84,19 @@ class Source:
         if len(entries := [host] if host else list(_KERNEL.finditer(self._code))) != 1:
             raise ValueError(
                 f"{path} must define one __global__ function, and has {len(entries)}. "
-                "For several, launch them from a host function `run` that takes a cudaStream_t"
+                "For several, launch them from a host function `run` that takes a cudaStream_t, "
+                f"or give one's launch: '{path.name}::NAME<<<grid, block>>>(arguments)'"
             )
         template, self.name, parameters = entries[0].groups("")
         self.kernel_position = entries[0].start(2)
         with self.reading(f"the parameters of {self.name}", self.kernel_position):
-            self.template = [_declaration(one) for one in _split(template)]
-            self.parameters = [_parameter(one) for one in _split(parameters)]
+            declared = [one.partition("=") for one in _split(template)]
+            self.template = [_declaration(one) for one, _, _ in declared]
+            self.template_defaults = {_declaration(one)[1]: value.strip() for one, _, value in declared if value}
+            self.parameters = parameters_in(parameters)
             if host and (sized := _WORKSPACE_SIZE.search(self._code)):
                 self.workspace_is_template = bool(sized[1])
-                self.workspace_parameters = [_parameter(one) for one in _split(sized[2])]
+                self.workspace_parameters = parameters_in(sized[2])
         self.has_launch = not host or _LAUNCH.search(self._code) is not None
         if self.has_launch:
             self._read_launch()
@@ -157,6 +166,28 @@ class Source:
         for name, value in pairs:
             found.setdefault(name.strip(), []).append(value)
         return found
+
+
+def without_comments(text: str) -> str:
+    """They become blanks, so that a position is still one in the file."""
+    return _COMMENT_OR_STRING.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
+
+
+def nvcc_flags(text: str) -> list[str]:
+    return [flag for line in re.findall(r"^// *nvcc:(.*)", text, re.MULTILINE) for flag in shlex.split(line)]
+
+
+def is_in_our_form(code: str) -> bool:
+    return bool(_LAUNCH.search(code) or _HOST.search(code))
+
+
+def kernel_names(code: str) -> list[str]:
+    return list(dict.fromkeys(found[2] for found in _KERNEL.finditer(code)))
+
+
+def parameters_in(text: str) -> list[Parameter]:
+    """Raises SyntaxError for one that is not a type and a name."""
+    return [_parameter(one.partition("=")[0]) for one in _split(text)]
 
 
 def _options(line: str) -> dict[str, Tunable]:

@@ -28,13 +28,16 @@ _folders: dict[Path, "_Folder"] = {}
 
 
 class UserModule:
-    """`names` is what the file defines. Call its functions inside `running()`, since they may import too."""
+    """`names` is what the file defines. Call its functions inside `running()`, since they may import too.
 
-    def __init__(self, path: Path, text: str) -> None:
+    It may also import from `places`.
+    """
+
+    def __init__(self, path: Path, text: str, places: Sequence[Path] = ()) -> None:
         if path.parent not in _folders or _folders[path.parent].is_stale():
             _folders[path.parent] = _Folder(path.parent)
         self._path, self._folder = path, _folders[path.parent]
-        self._folder.find_neighbours()
+        self._folder.find_neighbours(places)
         digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
         module = types.ModuleType(f"warpsmith_user_{digest}")
         module.__file__ = str(path)
@@ -65,7 +68,8 @@ class _Folder:
     def is_stale(self) -> bool:
         return any(files.version(source) != version for source, version in self.sources.items())
 
-    def find_neighbours(self) -> None:
+    def find_neighbours(self, places: Sequence[Path]) -> None:
+        self._places = list(dict.fromkeys([*self._places, *map(str, places)]))
         self._neighbours = {module.name for module in pkgutil.iter_modules([self._path])}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:

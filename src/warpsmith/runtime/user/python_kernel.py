@@ -1,50 +1,210 @@
-"""A function on tensors, in a user's `.py` file, as a Kernel. The file is read here, and run only by a plan."""
+"""A user's Python as a Kernel: a function on tensors, or a solution to another judge's problem.
+
+A file is read here, and run only by a plan.
+"""
 
 import ast
 import contextlib
 import functools
-from collections.abc import Sequence
+import inspect
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from warpsmith.runtime import files, registry
-from warpsmith.runtime.device import Device, package_refusal
+from warpsmith.runtime.cuda.host import on_default_stream
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.form import Names
 from warpsmith.runtime.kernel import DeclaredKernel, Tunable
 from warpsmith.runtime.plan import LibraryPlan, Plan
 from warpsmith.runtime.program import KernelFault
+from warpsmith.runtime.remarks import remark
+from warpsmith.runtime.spec import Harness
+from warpsmith.runtime.user.emulation import emulated
 from warpsmith.runtime.user.module import UserModule
 
 
 class PythonKernel(DeclaredKernel):
-    def __init__(self, op: str, name: str, text: str) -> None:
-        self.path, self._text = Path(name).resolve(), text
+    path: Path
+
+    @abstractmethod
+    def loaded(self) -> contextlib.AbstractContextManager[Any]:
+        """Gives the user's function or class, in a block in which it may be called."""
+
+    def suits(self, dtype: str) -> bool:
+        return dtype == registry.find_spec(self.op).default_dtypes[0]
+
+    def running(self, device: Device) -> contextlib.AbstractContextManager[Any]:
+        return emulated(self.path, device) if device.emulated else contextlib.nullcontext()
+
+
+class _Function(PythonKernel):
+    """Its parameters are bound by name. With `is_in_order`, those that the op lacks take its other tensors."""
+
+    parameters: Sequence[str]
+    optional: Collection[str]
+    is_in_order = True
+
+    def takes(self, option: str) -> bool:
+        return option in ("strides", *map(str.lower, self.parameters))
+
+    def plan(self, problem: Any, config: Any, device: Device) -> Plan:
+        names = registry.find_spec(self.op).names(problem)
+        fixed, passed = self._bind(names)
+        fixed |= zip(self.tunables, config, strict=True)
+        slots, taken = names.slots, {*passed.values(), *map(str.lower, fixed)}
+        is_forward = bool(names.leaves) and not taken & set(names.incoming)
+        if left_out := [
+            name for name in names.needed if name not in taken and not (is_forward and name in names.incoming)
+        ]:
+            raise NotImplementedError(f"it takes no {left_out[0]}")
+
+        def run(operands: Sequence[Any]) -> Any:
+            values = {name: operands[slot] for name, slot in slots.items()}
+            for name, source in names.initial.items():
+                if name in taken:
+                    values[name].zero_() if source is None else values[name].copy_(values[source])
+            with self.running(device), self.loaded() as function:
+
+                def call(given: Mapping[str, Any]) -> Any:
+                    return self._call(function, {name: given[ours] for name, ours in passed.items()} | fixed)
+
+                result = _gradients(call, values, names) if is_forward else call(values)
+            unfilled = [values[name] for name in names.outputs if name not in taken]
+            if result is None and all(x is None for x in unfilled):
+                return None
+            return _checked(result, [values[name] for name in names.outputs])
+
+        return LibraryPlan(device, run)
+
+    def _bind(self, names: Names) -> tuple[dict[str, Any], dict[str, str]]:
+        """The values of the parameters that take modes, and the op's names for those that take operands."""
+        fixed = {name: names.modes[name.lower()] for name in self.parameters if name.lower() in names.modes}
+        passed = {name: name.lower() for name in self.parameters if name.lower() in names.slots}
+        spare = [name for name in names.needed if name in names.slots and name not in passed.values()]
+        for name in self.parameters:
+            if name in fixed or name in passed or name in self.tunables or name in self.optional:
+                continue
+            if not (self.is_in_order and spare):
+                raise ValueError(
+                    f"{self.name}: this op has no {name}; it has {', '.join([*names.slots, *names.modes])}"
+                )
+            passed[name] = spare.pop(0)
+        return fixed, passed
+
+    def _call(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        return function(**arguments)
+
+
+class CallableKernel(_Function):
+    def __init__(self, op: str, name: str, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.path = Path(getattr(getattr(function, "__code__", None), "co_filename", name)).absolute()
         try:
-            tree = ast.parse(text, name)
+            signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        except ValueError:
+            raise ValueError(f"{name} does not tell its parameters: wrap it, as in `lambda x: f(x)`") from None
+        named = [one for one in signature.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        if not named:
+            raise ValueError(f"{name} has no named parameter: wrap it, as in `lambda x: f(x)`")
+        self.parameters = [one.name for one in named]
+        self.optional = [one.name for one in named if one.default is not one.empty]
+        self._positional = [one.name for one in named if one.kind == one.POSITIONAL_ONLY]
+        super().__init__(op, name, "a function", {}, name)
+
+    def loaded(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext(self._function)
+
+    def _call(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        first = [arguments.pop(name) for name in self._positional if name in arguments]
+        return function(*first, **arguments)
+
+
+class _InFile(PythonKernel):
+    _text: str
+    _entry: str
+
+    @functools.cached_property
+    def _module(self) -> UserModule:
+        return UserModule(self.path, self._text)
+
+    @contextlib.contextmanager
+    def loaded(self) -> Iterator[Any]:
+        with self._module.running():
+            if self._entry not in self._module.names:
+                raise ValueError(f"{self.name} does not define {self._entry}")
+            yield self._module.names[self._entry]
+
+
+class _Solution(_InFile):
+    def __init__(self, op: str, name: str, text: str, harness: Harness) -> None:
+        file, entry = files.split_call(name)
+        self.path, self._text, self._entry, self._harness = Path(file).resolve(), text, entry or harness.entry, harness
+        if not re.search(rf"\b{re.escape(self._entry)}\b", text):
+            raise ValueError(f"{file} must define {self._entry}")
+        super().__init__(op, name, self._entry, {}, text)
+
+    @contextlib.contextmanager
+    def loaded(self) -> Iterator[Any]:
+        try:
+            with self._harness.running(), super().loaded() as solution:
+                yield solution
+        except ModuleNotFoundError as error:
+            raise NotImplementedError(f"it needs {error.name}, which is not installed") from None
+
+    def plan(self, problem: Any, config: Any, device: Device) -> Plan:
+        bind = functools.cache(lambda solution: self._harness.bind(solution, problem))
+
+        def run(operands: Sequence[Any]) -> Any:
+            place = emulated(self.path, device) if device.emulated else on_default_stream(device.place)
+            with place as use, self.loaded() as solution:
+                result = bind(solution)(operands)
+            if use is not None and not use.launches:
+                remark("launched no CUDA or Triton kernel of its own")
+            return (result,)
+
+        return LibraryPlan(device, run)
+
+
+class _FileFunction(_InFile, _Function):
+    def __init__(self, op: str, name: str, text: str) -> None:
+        file, entry = files.split_call(name)
+        self.path, self._text, self._entry, self.is_in_order = Path(file).resolve(), text, entry or "run", bool(entry)
+        try:
+            tree = ast.parse(text, file)
         except SyntaxError as error:
-            raise ValueError(f"{name}:{error.lineno}: {error.msg}") from None
+            raise ValueError(f"{file}:{error.lineno}: {error.msg}") from None
         functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-        if "run" not in functions:
-            raise ValueError(f"{name} must define a function `run`; `warpsmith new {op} FILE.py` writes one")
-        arguments = functions["run"].args
+        if self._entry not in functions:
+            others = f". To name another, say {file}::NAME, of {', '.join(functions)}" if functions else ""
+            raise ValueError(
+                f"{file} must define a function `{self._entry}`; `warpsmith new {op} FILE.py` writes one{others}"
+            )
+        arguments = functions[self._entry].args
         self._defaults = dict(zip([one.arg for one in arguments.args[::-1]], arguments.defaults[::-1], strict=False))
         self._defaults |= {
             one.arg: at for one, at in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if at
         }
-        self._parameters = [one.arg for one in arguments.args + arguments.kwonlyargs]
+        self.parameters, self.optional = [one.arg for one in arguments.args + arguments.kwonlyargs], self._defaults
         spec = registry.find_spec(op)
         self._dtypes = _literal(name, tree, "DTYPES", [spec.default_dtypes[0]])
         if not (isinstance(self._dtypes, list | tuple) and all(one in [*spec.dtypes] for one in self._dtypes)):
             raise ValueError(f"{name}: DTYPES must be a list of some of {', '.join(spec.dtypes)}; got {self._dtypes!r}")
-        if "c" in self._parameters and "beta" not in self._parameters and op == "gemm":
+        if "c" in self.parameters and "beta" not in self.parameters and op == "gemm":
             raise ValueError(f"{name}: c is what beta scales, so run must take both. The result goes to `out`")
         tunables = self._read_tunables(name, _literal(name, tree, "TUNE", {}))
         super().__init__(op, name, (ast.get_docstring(tree) or "").partition("\n")[0], tunables, text)
 
+    def suits(self, dtype: str) -> bool:
+        return dtype in self._dtypes
+
     def _read_tunables(self, name: str, declared: Any) -> dict[str, Tunable]:
         if not isinstance(declared, dict) or not all(
-            key in self._parameters and isinstance(values, list | tuple) and values
+            key in self.parameters and isinstance(values, list | tuple) and values
             and all(type(value) is int and value > 0 for value in values)
             for key, values in declared.items()
         ):  # fmt: skip
@@ -56,46 +216,19 @@ class PythonKernel(DeclaredKernel):
             found[key] = Tunable(default, tuple(sorted({default, *values})))
         return found
 
-    @functools.cached_property
-    def _module(self) -> UserModule:
-        return UserModule(self.path, self._text)
 
-    def takes(self, option: str) -> bool:
-        return option in ("strides", *map(str.lower, self._parameters))
-
-    def suits(self, dtype: str) -> bool:
-        return dtype in self._dtypes
-
-    def plan(self, problem: Any, config: Any, device: Device) -> Plan:
-        slots, modes, needed, outputs = registry.find_spec(self.op).names(problem)
-        fixed, passed = dict(zip(self.tunables, config, strict=True)), {}
-        for name in self._parameters:
-            if name.lower() in slots:
-                passed[name] = slots[name.lower()]
-            elif name.lower() in modes:
-                fixed[name] = modes[name.lower()]
-            elif name not in fixed and name not in self._defaults:
-                raise ValueError(f"{self.name}: this op has no {name}; it has {', '.join([*slots, *modes])}")
-        if left_out := [name for name in needed if name not in map(str.lower, self._parameters)]:
-            raise NotImplementedError(f"it takes no {left_out[0]}")
-
-        def run(operands: Sequence[Any]) -> Any:
-            with self._module.running(), _triton_on(device):
-                result = self._module.names["run"](**{name: operands[slot] for name, slot in passed.items()}, **fixed)
-            wanted = [operands[slots[name]] for name in outputs]
-            unfilled = [operands[slots[name]] for name in outputs if slots[name] not in passed.values()]
-            return None if result is None and all(x is None for x in unfilled) else _checked(result, wanted)
-
-        return LibraryPlan(device, run)
-
-
-def _triton_on(device: Device) -> contextlib.AbstractContextManager[Any]:
-    """On the CPU, the Triton kernels that the function launches run in our interpreter."""
-    if not device.emulated or package_refusal():
-        return contextlib.nullcontext()
-    from warpsmith.runtime.triton.launches import intercepted
-
-    return intercepted(lambda launch, values: launch.program.emulate(launch, values, device))
+def _gradients(forward: Callable[[Mapping[str, Any]], Any], values: Mapping[str, Any], names: Names) -> Any:
+    leaves = {name: values[name].detach().requires_grad_() for name in names.leaves}
+    with torch.enable_grad():
+        results = forward({**values, **leaves})
+    results = results if isinstance(results, tuple | list) else [results]
+    if len(results) != len(names.incoming) or not all(torch.is_tensor(x) and x.requires_grad for x in results):
+        incoming = " and ".join(names.incoming)
+        raise KernelFault(
+            f"returned what autograd cannot differentiate. To be the backward pass itself, take {incoming}"
+        )
+    found = torch.autograd.grad(results, [*leaves.values()], [values[name] for name in names.incoming])
+    return found if found[1:] else found[0]
 
 
 def _checked(result: Any, wanted: list[torch.Tensor | None]) -> Any:
@@ -128,4 +261,5 @@ def _literal(name: str, tree: ast.Module, variable: str, default: Any) -> Any:
 
 
 def read(op: str, name: str) -> PythonKernel:
-    return PythonKernel(op, name, files.read_text(Path(name)))
+    text, harness = files.read_text(Path(files.split_call(name)[0])), registry.find_spec(op).harness
+    return _Solution(op, name, text, harness) if harness else _FileFunction(op, name, text)

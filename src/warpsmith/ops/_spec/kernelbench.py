@@ -1,0 +1,354 @@
+"""A problem in KernelBench's form, as a Spec: a file with `Model`, `get_inputs` and `get_init_inputs`.
+
+Its sizes are the integers that the file assigns at its top level. For other sizes the file is run again with other
+numbers in their place, so that whatever it derives from them follows.
+"""
+
+import ast
+import contextlib
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from warpsmith.ops._spec import nests
+from warpsmith.ops._spec.nests import Nest, tensors_in
+from warpsmith.ops._spec.users import Lazy, UsersOp, case_type, guarded, merely_finite, widened, within_own_error
+from warpsmith.runtime.device import CPU, NOWHERE
+from warpsmith.runtime.op import Request
+from warpsmith.runtime.problem import Problem
+from warpsmith.runtime.remarks import remark
+from warpsmith.runtime.spec import UNASKED, Call, Cost, Harness, Normal, Reference, Spec, Stresses
+from warpsmith.runtime.user.module import UserModule
+from warpsmith.runtime.user.pretence import pretended_gpu
+
+Shape = tuple[int, ...]
+
+_TOLERANCE = 1e-4  # KernelBench's own for float32, here relative to the size of the results
+_SMALLEST = 8  # a smaller number is seldom a size
+_NO_SIZE = re.compile(
+    r"kernel|stride|pad|dilat|group|head|window|patch|layers(_\d+)?$|blocks|seed|scal|factor|value|dtype"
+)
+_WORTH_IT = 0.97  # a size is halved only if that leaves less than this share of the work
+_MOST_LOAD = 32  # for a problem whose sizes cannot be reduced further
+_LARGEST_IN_FLOAT64 = 2**31  # bytes. Beyond that the reference is the model's own, as in KernelBench
+_DROPOUTS = (torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.Dropout3d)
+
+
+class _Size(NamedTuple):
+    name: str
+    value: int
+    node: ast.expr
+
+
+class _Setup(NamedTuple):
+    """All that decides a model."""
+
+    shape: Shape
+    dtype: torch.dtype
+    seed: int
+    is_trained: bool = False  # no parameter is left as the constant that it began as
+
+
+def read(name: str, text: str) -> Spec[Any]:
+    return _Problem(name, text).spec()
+
+
+class _Problem:
+    def __init__(self, name: str, text: str) -> None:
+        self.path, self._text = Path(name), text
+        self._sizes = _sizes_in(guarded(self.path, "reading it", ast.parse, text, name))
+        self._own = tuple(size.value for size in self._sizes)
+        self._module = functools.lru_cache(maxsize=4)(self._load)
+        self._model = functools.lru_cache(maxsize=3)(self._reference_model)
+        self._measured = functools.cache(self._measure)
+        names = self._module(self._own).names
+        if missing := [one for one in ("Model", "get_init_inputs") if one not in names]:
+            raise ValueError(f"the problem {name} has no {missing[0]}")
+        forward = guarded(self.path, "reading Model", lambda: inspect.signature(names["Model"].forward))
+        self._parameters = list(forward.parameters)[1:]
+        self._case_type = case_type(name, [size.name for size in self._sizes], self._label)
+        self._op = UsersOp(name=name, in_pytorch=self._in_pytorch, allocate=nests.placeholder)
+
+    def spec(self) -> Spec[Any]:
+        small = Lazy(self._small_shapes)
+        return Spec(
+            op=self._op,
+            summary="a KernelBench problem",
+            functions=(self._op.solve,),
+            request=self._op.request_of,
+            sizes="x".join(size.name for size in self._sizes).upper(),
+            new_case=self._case_type,
+            default_shapes=[self._own],
+            default_dtypes=["fp32"],
+            small_shapes=small,
+            large_shapes=[self._own],
+            shrink=lambda case: self._shrink(case, small),
+            inputs=self.inputs,
+            stresses=self.stresses,
+            reference=self.reference,
+            special_reference=self.far_reference,
+            compared=self.compared,
+            flops=lambda request: self._cost(request).flops,
+            bytes=lambda request: self._cost(request).bytes,
+            harness=Harness("ModelNew", self.bind, has_fixed_sizes=True, leeway=_TOLERANCE),
+        )
+
+    def inputs(self, case: Any, normal: Normal) -> Call:
+        setup = _Setup(dataclasses.astuple(case)[:-1], normal.dtype, normal.seed)
+        return Call(self._op.solve, (), self._draw(setup, normal.place))
+
+    def stresses(self, call: Call) -> Stresses:
+        """The problems draw from [0, 1), on which a ReLU that does nothing is right, and their norms' weights are 1."""
+        floats = {name: x for name, x in call.kwargs.items() if torch.is_tensor(x) and x.is_floating_point()}
+        if self._measured(call.kwargs["_setup"].shape)[0].bytes > _LARGEST_IN_FLOAT64:
+            return
+        uniform = {name: 4 * x - 2 for name, x in floats.items() if _is_uniform(x)}
+        if uniform and self._is_finite(signed := call.but(**uniform)):
+            yield None, "with inputs of both signs", signed
+        far = Call(self._op.solve_far, (), {**call.kwargs, **{name: 128 * x for name, x in floats.items()}})
+        if floats and self._is_finite(far):
+            yield UNASKED, "with inputs 128 times as large", far
+        setup = call.kwargs["_setup"]
+        if _constants(self._model(setup, next(tensors_in(call.kwargs)).device, setup.dtype)):
+            yield (
+                UNASKED,
+                "with other values for its constant parameters",
+                call.but(_setup=setup._replace(is_trained=True)),
+            )
+
+    def reference(self, request: Request) -> Reference:
+        own = list(tensors_in(self._in_pytorch(**widened(request.arguments, None))))
+        exact = own if self._cost(request).bytes > _LARGEST_IN_FLOAT64 else self._in_float64(request.arguments) or own
+        for output, (value, ordinary) in enumerate(zip(exact, own, strict=True)):
+            yield from within_own_error(value, ordinary, ordinary.dtype, output)
+
+    def far_reference(self, call: Call, request: Request) -> Reference | None:
+        if call.function != self._op.solve_far:
+            return None
+        return merely_finite(list(tensors_in(self._in_pytorch(**widened(request.arguments, None)))))
+
+    def compared(self, call: Call, request: Request, result: Any) -> Any:
+        return nests.results_like(result, self._measured(request.modes["_setup"].shape)[1])
+
+    def bind(self, solution: Any, problem: Problem) -> Callable[[Sequence[Any]], Any]:
+        """As KernelBench does, it makes both models from one seed. Like-named weights are then made the same."""
+        setup, nest = problem._setup, problem._nest
+
+        @functools.cache
+        def model_on(place: torch.device) -> tuple[torch.nn.Module, bool]:
+            model = self._construct(solution, setup)
+            fresh = self._model(setup._replace(is_trained=False), place, setup.dtype)
+            model.to(place, setup.dtype).train(fresh.training)
+            theirs, ours = model.state_dict(), dict(fresh.named_parameters())
+            is_alike = all(name in theirs and theirs[name].shape == x.shape for name, x in ours.items())
+            differs = is_alike and not all(torch.equal(theirs[name], x) for name, x in ours.items())
+            if setup.is_trained and not is_alike:
+                raise NotImplementedError("its parameters have other names or shapes")
+            if differs or setup.is_trained:
+                model.load_state_dict(dict(self._model(setup, place, setup.dtype).named_parameters()), strict=False)
+            return model, differs
+
+        def run(operands: Sequence[Any]) -> Any:
+            model, differs = model_on(operands[0].device)
+            if differs:
+                remark(
+                    "draws other initial weights than Model, which KernelBench itself would fail. It was given Model's"
+                )
+            with torch.no_grad():
+                return model(*nest.filled(dict(zip(nest.names, operands, strict=False))))
+
+        return run
+
+    def _load(self, shape: Shape) -> UserModule:
+        lines = self._text.encode().split(b"\n")
+        for size, value in reversed(list(zip(self._sizes, shape, strict=True))):
+            node, line = size.node, lines[size.node.lineno - 1]
+            lines[node.lineno - 1] = line[: node.col_offset] + b"%d" % value + line[node.end_col_offset :]
+        with pretended_gpu(CPU.place):
+            return guarded(self.path, "loading it", UserModule, self.path.resolve(), b"\n".join(lines).decode())
+
+    def _draw(self, setup: _Setup, place: torch.device) -> dict[str, Any]:
+        module = self._module(setup.shape)
+        with module.running(), _seeded(setup.seed, place), place, pretended_gpu(place):
+            nest = Nest(list(guarded(self.path, "get_inputs", module.names["get_inputs"])), self._parameters)
+        tensors = {
+            name: x.to(place, setup.dtype if x.is_floating_point() else None) for name, x in nest.release().items()
+        }
+        if not tensors:
+            raise ValueError(f"{self.path}: get_inputs returns no tensor")
+        return {**tensors, "_setup": setup, "_nest": nest}
+
+    def _construct(self, kind: Any, setup: _Setup) -> Any:
+        module = self._module(setup.shape)
+        with module.running(), _seeded(setup.seed, CPU.place):
+            arguments = guarded(self.path, "get_init_inputs", module.names["get_init_inputs"])
+            torch.default_generator.manual_seed(setup.seed)
+            return kind(*arguments)
+
+    def _reference_model(self, setup: _Setup, place: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        with place if place == NOWHERE else contextlib.nullcontext():
+            model = guarded(self.path, "Model", self._construct, self._module(setup.shape).names["Model"], setup)
+        if setup.is_trained:
+            generator = torch.Generator().manual_seed(setup.seed)
+            for parameter in _constants(model):
+                parameter.data += torch.rand(parameter.shape, generator=generator) / 2
+        # KernelBench leaves a model in training, where no solution can match its dropout.
+        is_random = any(isinstance(one, _DROPOUTS) and one.p > 0 for one in model.modules())
+        return model.train(not is_random).to(place, setup.dtype).to(dtype)
+
+    def _in_pytorch(self, /, _setup: _Setup, _nest: Nest, _dtype: torch.dtype | None = None, **tensors: Any) -> Any:
+        place = next(iter(tensors.values())).device
+        model = self._model(_setup, place, _dtype or _setup.dtype)
+        with self._module(_setup.shape).running(), torch.no_grad(), pretended_gpu(place):
+            return (guarded(self.path, "Model.forward", model, *_nest.filled(tensors)),)
+
+    def _in_float64(self, arguments: Mapping[str, Any]) -> list[torch.Tensor] | None:
+        """None if the model has a dtype written into it."""
+        before = torch.get_default_dtype()
+        setup, place = arguments["_setup"], next(tensors_in(dict(arguments))).device
+        self._model(setup, place, torch.float64)  # its weights are drawn under the usual default
+        torch.set_default_dtype(torch.float64)
+        try:
+            return list(tensors_in(self._in_pytorch(**widened(arguments, torch.float64), _dtype=torch.float64)))
+        except ValueError:
+            return None
+        finally:
+            torch.set_default_dtype(before)
+
+    def _is_finite(self, call: Call) -> bool:
+        with contextlib.suppress(ValueError):
+            results = self._in_pytorch(**widened(self._op.request_of(call).arguments, None))
+            return all(x.isfinite().all() for x in tensors_in(results))
+        return False
+
+    def _measure(self, shape: Shape) -> tuple[Cost, list[torch.Size]]:
+        """The cost in float32, and the results' shapes. Raises ValueError if the problem does not take these sizes."""
+        setup = _Setup(shape, torch.float32, 0)
+
+        def on(place: torch.device) -> tuple[Cost, list[torch.Size]]:
+            arguments, results = self._draw(setup, place), []
+            weights = self._model(setup, place, setup.dtype).state_dict()
+            cost = nests.cost_of(lambda: results.append(self._in_pytorch(**arguments)) or results, [arguments, weights])  # type: ignore[func-returns-value]
+            return cost, [x.shape for x in tensors_in(results)]
+
+        try:
+            return on(NOWHERE)
+        except ValueError as error:
+            if "meta" not in str(error).lower():  # else it needs values
+                raise
+        return on(CPU.place)
+
+    def _cost(self, request: Request) -> Cost:
+        setup = request.modes["_setup"]
+        cost = self._measured(setup.shape)[0]
+        return cost._replace(bytes=cost.bytes * setup.dtype.itemsize // 4)
+
+    def _load_of(self, shape: Shape) -> float:
+        """Infinite if the problem does not take these sizes."""
+        with contextlib.suppress(ValueError):
+            return nests.load_of(self._measured(shape)[0])
+        return torch.inf
+
+    def _small_shapes(self) -> list[Shape]:
+        """The reduced shape, and then one with odd sizes."""
+        self._measured(self._own)
+        if self._load_of(shape := self._reduced()) > _MOST_LOAD:
+            return []
+        odd = shape
+        for value in dict.fromkeys(shape):
+            changed = tuple(
+                size + 3 if size == value and was == value else size for size, was in zip(odd, shape, strict=True)
+            )
+            odd = changed if self._load_of(changed) <= _MOST_LOAD else odd
+        return list(dict.fromkeys([shape, odd]))
+
+    def _reduced(self) -> Shape:
+        """A solution may rest on whole tiles, so each size keeps its remainder by as large a power of two as it can.
+
+        Sizes that differ stay different, or one could stand in for another unseen.
+        """
+        shape = self._own
+        if (
+            self._load_of(shape) > 1
+            and next(tensors_in(self._draw(_Setup(shape, torch.float32, 0), NOWHERE))).dim() > 2
+        ):
+            few = tuple(min(size.value, 2) if "batch" in size.name else size.value for size in self._sizes)
+            shape = few if self._load_of(few) < self._load_of(shape) else shape
+        for unit in (128, 32, 8, 2):
+            before = None
+            while shape != before:
+                before = shape
+                for value in sorted(set(shape)):
+                    half = value // unit // 2 * unit + value % unit
+                    halved = tuple(half if size == value else size for size in shape)
+                    if self._load_of(shape) <= 1:
+                        return shape
+                    if (
+                        value >= 2 * unit
+                        and half not in shape
+                        and self._load_of(halved) < self._load_of(shape) * _WORTH_IT
+                    ):
+                        shape = halved
+        return shape
+
+    def _shrink(self, case: Any, small: Sequence[Shape]) -> Any:
+        if not small or self._load_of(dataclasses.astuple(case)[:-1]) <= 2:
+            return case
+        return self._case_type(*small[0], case.dtype)
+
+    def _label(self, case: Any) -> str:
+        *shape, dtype = dataclasses.astuple(case)
+        named = " ".join(f"{size.name}={value}" for size, value in zip(self._sizes, shape, strict=True))
+        return f"{named} {dtype}".strip()
+
+
+def _sizes_in(tree: ast.Module) -> list[_Size]:
+    found: dict[str, _Size] = {}
+    for statement in tree.body:
+        if not isinstance(statement, ast.Assign):
+            continue
+        target, value = statement.targets[0], statement.value
+        nodes = value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
+        if isinstance(target, ast.Tuple) and len(target.elts) == len(nodes):
+            names = [*map(ast.unparse, target.elts)]
+        else:
+            names = [ast.unparse(target) + (f"_{i}" if nodes[1:] else "") for i in range(len(nodes))]
+        for name, node in zip(names, nodes, strict=True):
+            is_size = name.isidentifier() and not _NO_SIZE.search(name.lower()) and node.lineno == node.end_lineno
+            if is_size and (number := _integer(node)) and (number >= _SMALLEST or ("batch" in name and number > 2)):
+                found.pop(name, None)
+                found[name] = _Size(name, number, node)
+    return list(found.values())
+
+
+def _integer(node: ast.expr) -> int | None:
+    """The value of arithmetic on literal integers, such as 2048 * 2."""
+    kinds = (ast.Constant, ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Pow, ast.LShift)
+    if not all(isinstance(one, kinds) for one in ast.walk(node)):
+        return None
+    with contextlib.suppress(ArithmeticError, TypeError):
+        value = eval(compile(ast.Expression(node), "a size", "eval"))
+        return value if type(value) is int else None
+    return None
+
+
+def _is_uniform(x: torch.Tensor) -> bool:
+    """Whether it looks like `torch.rand`, and not like a mask or probabilities."""
+    return x.numel() > 16 and bool(x.min() >= 0 and x.max() < 1 and 0.3 < x.float().mean() < 0.7)
+
+
+def _constants(model: torch.nn.Module) -> list[torch.Tensor]:
+    return [x for x in model.parameters() if x.numel() > 1 and x.min() == x.max()]
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, place: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([place] if place.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield

@@ -1,0 +1,210 @@
+"""A CUDA file that was not written for us, as a Kernel. nvcc builds it with one line of C++ that calls into it.
+
+That line follows the file's name, as in "sgemm.cu::naive<<<m, n>>>(a, b, c, k)". For a host function on device
+pointers, as LeetGPU and Tensara have, it is worked out from the function's parameters.
+"""
+
+import contextlib
+import functools
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from warpsmith.runtime import files, registry
+from warpsmith.runtime.binary import Binary, CompileError
+from warpsmith.runtime.cuda import binding, host, nvcc, source
+from warpsmith.runtime.cuda.source import DTYPES, Parameter
+from warpsmith.runtime.device import Device, package_refusal
+from warpsmith.runtime.form import Form
+from warpsmith.runtime.kernel import DeclaredKernel, Settings
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.program import Runner
+from warpsmith.runtime.remarks import remark
+
+_STAND_INS = Path(__file__).with_name("stand_ins")
+_ENTRY = re.compile(
+    r'(extern\s+"C"\s+)?(__\w+__\s+)?\b(?:void|int|cudaError_t)\s+(\w+)\s*\([^(){};]*\*[^(){};]*\)\s*\{'
+)
+_VARIABLE = re.compile(r"(?<![\w.:])[A-Za-z_]\w*\b(?!\s*(?:\(|<<<|::))")
+_HEADERS = {"half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
+_OPTIONS = ("activation", "causal", "b_by_columns")  # integers of a form that are no sizes
+_CEIL_DIV = "const auto ceil_div = [](long long total, long long part) { return int((total + part - 1) / part); };"
+_CALLER = """
+{includes}
+static cudaError_t warpsmith_call({parameters}) {{
+  {helpers}
+#line 1 "the call"
+  {call};
+  return cudaSuccess;
+}}
+"""
+
+
+class CalledKernel(DeclaredKernel):
+    def __init__(self, op: str, name: str, text: str) -> None:
+        self._file, call = files.split_call(name)
+        self.path, self._text, self._code = Path(self._file).resolve(), text, source.without_comments(text)
+        self._kernels = source.kernel_names(self._code)
+        call = call or self._entry()
+        self._call = None if call.isidentifier() else call
+        functions = [one for one in re.findall(r"\w+", call) if self._parameters_of(one) is not None]
+        self._function = next(iter(functions), call)
+        self._declared = self._parameters_of(self._function) or []
+        if self._call is None and (not functions or call in self._kernels):
+            raise ValueError(self._advice(f"defines no host function {call} that takes pointers", call))
+        super().__init__(op, name, f"{self._function} of {self.path.name}", {}, text + call)
+
+    def _entry(self) -> str:
+        hosts = [found for found in _ENTRY.finditer(self._code) if not found[2] and found[3] not in self._kernels]
+        named = [found[3] for found in hosts if found[3] in ("solve", "solution")]
+        if len(names := named or [found[3] for found in hosts if found[1]]) != 1:
+            lack = 'has no `constexpr Launch launch(...)`, and no one host function that is `extern "C"` or `solve`'
+            raise ValueError(self._advice(lack, next(iter(self._kernels), "KERNEL")))
+        return names[0]
+
+    def _advice(self, lack: str, kernel: str) -> str:
+        example = shlex.quote(f"{self._file}::{kernel}<<<grid, block>>>(arguments)")
+        known = f". Its kernels are {', '.join(self._kernels)}" if self._kernels else ""
+        return f"{self._file} {lack}. Say how to launch it: --kernel {example}{known}"
+
+    def _parameters_of(self, function: str) -> list[Parameter] | None:
+        """Of its definition, if it takes a pointer."""
+        for found in re.finditer(rf"\b{function}\s*\(([^(){{}};]*\*[^(){{}};]*)\)\s*\{{", self._code):
+            with contextlib.suppress(SyntaxError):
+                return None if function in ("if", "while", "switch") else source.parameters_in(found[1])
+        return None
+
+    @functools.cached_property
+    def _wanted(self) -> set[str]:
+        if self._call:
+            return {word.lower() for word in _VARIABLE.findall(self._call)}
+        has_floats = any(_kind(one) == "float" for one in self._declared)
+        return {one.name.lower() for one in self._declared} | ({"beta"} if has_floats else set())
+
+    def suits(self, dtype: str) -> bool:
+        spec = registry.find_spec(self.op)
+        first = next((one.type for one in self._declared if one.kind == "pointer"), None)
+        if first not in DTYPES:
+            return dtype == spec.default_dtypes[0]
+        return dtype not in ("tf32", "split") and spec.dtypes[dtype] == DTYPES[first]
+
+    def takes(self, option: str) -> bool:
+        return option in self._wanted
+
+    def refusal_under(self, settings: Settings, problem: Any, device: Device) -> str | None:
+        return package_refusal() or super().refusal_under(settings, problem, device) or host.compiler_refusal(device)
+
+    def plan(self, problem: Any, config: Any, device: Device) -> Plan:
+        spec = registry.find_spec(self.op)
+        in_order = () if self._call else (*spec.op.tensors, *spec.op.outputs)  # which it may take by other names
+        before, form = spec.form(problem, device, self._wanted.union(in_order))
+        call = self._call or self._derive(form)
+        macros = re.findall(r"#\s*define\s+(\w+)", self._code)
+        words = [word for word in dict.fromkeys(_VARIABLE.findall(call)) if word not in macros]
+        parameters = [one for word in words if (one := _offered(word, form))]
+        arguments = {
+            one.name: one if one is host.OURS["stream"] else binding.argument(one, form, None, int)
+            for one in parameters
+        }
+        caller = _CALLER.format(
+            includes="\n".join(f"#include <{_HEADERS[one.type]}>" for one in parameters if one.type in _HEADERS),
+            parameters=", ".join(f"{one.type}{'*' * (one.kind == 'pointer')} {one.name}" for one in parameters),
+            helpers="" if re.search(r"\bceil_div\b", self._code) else f"[[maybe_unused]] {_CEIL_DIV}",
+            call=f"::{call}" if self._function in arguments and call.startswith(self._function) else call,
+        )
+        flags = [*source.nvcc_flags(self._text), f"-I{_STAND_INS}", "--extended-lambda", "--expt-relaxed-constexpr"]
+        flags += ["-lcublas"] if re.search(r"\bcublas[A-Z]\w*\s*\(", self._code) else []
+        plan = _CalledPlan(before, self._text + caller + host.glue("warpsmith_call"), self.path, flags, arguments, {})
+        plan.names = _names(form)
+        plan.launched = [name for name in self._kernels if re.search(rf"\b{name}\b", call)]
+        if not self._call:
+            bare = re.sub(r"\([\w ]+\*\)", "", call)
+            plan.remark = f"was called as {bare}. To call it otherwise: --kernel {shlex.quote(f'{self._file}::{bare}')}"
+        return plan
+
+    def _derive(self, form: Form) -> str:
+        """Pointers, integers and floats are each bound by name if all their names are the op's, and else in order."""
+        offers = {"pointer": form.buffers, "integer": form.integers, "float": form.scalars, "stream": ["stream"]}
+        bound: dict[str, str] = {}
+        for kind, offered in offers.items():
+            names = [one.name for one in self._declared if _kind(one) == kind]
+            in_order = [name for name in offered if name not in _OPTIONS and form.buffers.get(name, True)]
+            if all(name.lower() in offered for name in names):
+                bound |= {name: name.lower() for name in names}
+            elif len(names) == len(in_order):
+                bound |= zip(names, in_order, strict=True)
+            else:
+                example = shlex.quote(f"{self._file}::{self._function}(...)")
+                raise ValueError(
+                    f"{self._function} takes the {kind}s {', '.join(names)}, "
+                    f"and this op has {', '.join(in_order) or 'none'}. "
+                    f"Say how to call it: --kernel {example}, from {_names(form)}"
+                )
+        if (self.op, self._function, [*bound]) == (
+            "gemm",
+            "solve",
+            [*"ABCMNK"],
+        ):  # LeetGPU's A is M x N, and B is N x K
+            bound |= {"N": "k", "K": "n"}
+        arguments = [_cast(one, bound[one.name], form) for one in self._declared]
+        return f"{self._function}({', '.join(arguments)})"
+
+
+class _CalledPlan(host.HostPlan):
+    names = ""  # that the call may use
+    launched: Sequence[str] = ()  # the kernels that the call itself names
+    remark: str | None = None
+
+    def build(self) -> nvcc.Built:
+        try:
+            return super().build()
+        except CompileError as error:
+            if "the call(1): error" not in str(error):
+                raise
+            raise ValueError(f"{error}\nThe call may use {self.names}, stream and ceil_div") from None
+
+    def binaries(self) -> list[Binary]:
+        every = super().binaries()
+        symbols = [rf"{name}$|_Z.*?{len(name)}{name}" for name in self.launched]
+        return [one for one in every if any(re.match(symbol, one.name) for symbol in symbols)] or every
+
+    def load(self) -> Runner:
+        runner = super().load()
+
+        def run(operands: Sequence[Any]) -> None:
+            if self.remark:
+                remark(self.remark)
+            runner(operands)
+
+        return run
+
+
+def _kind(parameter: Parameter) -> str:
+    if parameter.kind == "pointer":
+        return "pointer"
+    return {"float": "float", "double": "float", "cudaStream_t": "stream"}.get(parameter.type, "integer")
+
+
+def _cast(parameter: Parameter, name: str, form: Form) -> str:
+    if parameter.kind != "pointer":
+        return name
+    buffer = form.buffers[name]
+    if buffer and parameter.type in DTYPES and buffer.dtype not in binding.held_by(parameter.type):
+        raise NotImplementedError(f"its {parameter.name} is {DTYPES[parameter.type]}, not {buffer.dtype}")
+    return f"({parameter.type}*){name}"
+
+
+def _offered(word: str, form: Form) -> Parameter | None:
+    name = word.lower()
+    if name in form.buffers:
+        like = form.buffers[name] or next(filter(None, form.buffers.values()))
+        return Parameter(word, "pointer", binding.spelling(like.dtype))
+    if name in form.scalars or name in form.integers:
+        return Parameter(word, "value", "float" if name in form.scalars else "int")
+    return host.OURS["stream"] if word == "stream" else None
+
+
+def _names(form: Form) -> str:
+    return ", ".join([*form.buffers, *form.integers, *form.scalars])

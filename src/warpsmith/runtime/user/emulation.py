@@ -1,0 +1,90 @@
+"""Runs a user's Python with no GPU: its Triton kernels are interpreted, and its CUDA extensions are emulated."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from warpsmith.runtime.arguments import Const, split
+from warpsmith.runtime.binary import Binary
+from warpsmith.runtime.device import SMALL_H100, Device, package_refusal
+from warpsmith.runtime.emulator import hosted
+from warpsmith.runtime.program import KernelFault, Launch
+from warpsmith.runtime.user import extension, pretence
+
+_NOT_INTERPRETED = re.compile(r"libdevice|inline_asm|extra\.cuda")
+
+_recording: ContextVar[list[Launch | Binary] | None] = ContextVar("recording", default=None)
+_compiled: set[Any] = set()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch | Binary]]:
+    """In this block nothing is launched. Gives a list of the Triton launches, and the kernels of extensions."""
+    found: list[Launch | Binary] = []
+    token = _recording.set(found)
+    try:
+        yield found
+    finally:
+        _recording.reset(token)
+
+
+@contextlib.contextmanager
+def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
+    """For the code of the file at `path`. It counts the launches of both kinds."""
+    recorded = _recording.get()
+    use = extension.Use(skips_launches=recorded is not None)
+    if package_refusal():
+        yield use
+        return
+    from torch.utils import cpp_extension
+    from triton.runtime import driver
+
+    from warpsmith.runtime.triton import launches
+
+    def handle(launch: Launch, values: Sequence[Any]) -> None:
+        use.launches += 1
+        if recorded is None:
+            _run_triton(launch, values, device)
+        else:
+            recorded.append(launch)
+
+    def on_address(tensor: torch.Tensor) -> None:
+        if hosted.is_loaded():
+            hosted.share(tensor)
+
+    builders = {name: functools.partial(getattr(extension, name), path) for name in ("load_inline", "load")}
+    with contextlib.ExitStack() as stack:
+        stack.callback(extension.use.reset, extension.use.set(use))
+        stack.enter_context(pretence.pretended_gpu(device.place, on_address))
+        stack.enter_context(pretence.shown(cpp_extension, builders))
+        stack.enter_context(pretence.shown(driver, {"active": pretence.TRITON_DRIVER}))
+        stack.enter_context(launches.intercepted(handle))
+        stack.enter_context(launches.pinned(0))
+        yield use
+    if recorded is not None:
+        recorded += use.binaries
+
+
+def _run_triton(launch: Launch, values: Sequence[Any], device: Device) -> None:
+    """The interpreter takes code that the compiler rejects, so each config is also compiled once."""
+    function = launch.program.function  # type: ignore[attr-defined]
+    if device.interpreted and _NOT_INTERPRETED.search(function.src):
+        device = SMALL_H100
+    if device.interpreted and (launch.program, key := _config(function, launch)) not in _compiled:
+        launch.program.compile(split(launch.arguments, []), SMALL_H100)
+        _compiled.add((launch.program, key))
+    try:
+        launch.program.emulate(launch, values, device)
+    except IndexError as error:
+        raise KernelFault(f"faulted in {function.__name__}: {error}") from None
+
+
+def _config(function: Any, launch: Launch) -> str:
+    named = zip(function.params, launch.arguments, strict=True)
+    return repr([one.value for parameter, one in named if parameter.is_constexpr and isinstance(one, Const)])

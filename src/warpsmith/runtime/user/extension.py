@@ -1,0 +1,198 @@
+"""`load_inline` and `load` with no GPU: the extension is built against this PyTorch, and its kernels are emulated."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.machinery
+import importlib.util
+import re
+import sysconfig
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from warpsmith.runtime import files
+from warpsmith.runtime.binary import Binary, CompileError
+from warpsmith.runtime.cuda import headers, nvcc
+from warpsmith.runtime.device import SMALL_H100
+from warpsmith.runtime.emulator import hosted
+from warpsmith.runtime.torch_state import TorchDispatchMode
+
+_TORCH = Path(torch.__file__).parent
+_POISON = 0xFF
+
+# The tensors are on the CPU, so what the source asks of "CUDA" it must ask of that.
+_REWRITES = {
+    r"#\s*include\s*[<\"](?:c10|ATen)/cuda/(?:CUDA(?:Guard|Stream|Exception|Context|ContextLight|Functions|Blas)|Exceptions)\.h[>\"]": "#include <torch_cuda.h>",  # noqa: E501
+    r"(?:\.type\(\))?\.is_cuda\(\)": ".is_cpu()",
+    r"\.cuda\(\)": ".cpu()",
+    r"\bkCUDA\b(?:\s*,\s*\w+\.get_device\(\))?": "kCPU",
+    r"\bDeviceType::CUDA\b": "DeviceType::CPU",
+}
+# As PyTorch builds extensions, so that what would not compile for a GPU does not here.
+_FLAGS = (
+    "--expt-relaxed-constexpr",
+    *(
+        f"-D__CUDA_NO_{name}__"
+        for name in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+    ),
+)
+_EVERYTHING = re.compile(r"#\s*include\s*<torch/extension\.h>")
+_BEYOND_TENSORS = re.compile(r"torch::(nn|autograd|cuda|fft|linalg|special)|py::|pybind11|PYBIND11")
+_KEPT_FLAG = re.compile(r"-[DUI].|--?(use_fast_math|(expt-)?extended-lambda)$")
+
+
+@dataclass
+class Use:
+    """What the extensions of one call did."""
+
+    skips_launches: bool = False
+    launches: int = 0
+    binaries: list[Binary] = field(default_factory=list)  # of those that it called
+
+
+use: ContextVar[Use] = ContextVar("use")
+
+
+def load_inline(
+    path: Path,
+    name: str,
+    cpp_sources: str | Sequence[str] = (),
+    cuda_sources: str | Sequence[str] | None = None,
+    sycl_sources: Any = None,
+    functions: str | Iterable[str] | None = None,
+    *_: Any,
+    no_implicit_headers: bool = False,
+    **options: Any,
+) -> "_Extension":
+    """`path` is the user's Python file, and the rest are the arguments of PyTorch's function."""
+    cpp, cuda = ("\n".join([one] if isinstance(one, str) else one or ()) for one in (cpp_sources, cuda_sources))
+    cpp, cuda = _located(cpp, path), _located(cuda, path)
+    if not no_implicit_headers:
+        cpp = f"#include <torch/extension.h>\n{cpp}"
+        cuda = f"#include <torch/types.h>\n#include <cuda.h>\n#include <cuda_runtime.h>\n{cuda}"
+    if functions is not None:
+        names = [functions] if isinstance(functions, str) else functions
+        bindings = "".join(f'm.def("{one}", torch::wrap_pybind_function({one}));\n' for one in names)
+        cpp += f'\n#line 1 "the bindings"\nPYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{\n{bindings}}}'
+    return _build(path, cpp, cuda, options)
+
+
+def load(path: Path, name: str, sources: str | Sequence[str], *_: Any, **options: Any) -> "_Extension":
+    paths = [Path(one).absolute() for one in ([sources] if isinstance(sources, str) else sources)]
+    files.watch(path, paths)
+    texts = {one: headers.located(files.read_text(one), one) for one in paths}
+    cuda = "\n".join(text for one, text in texts.items() if one.suffix == ".cu")
+    cpp = "\n".join(text for one, text in texts.items() if one.suffix != ".cu")
+    places = [*(options.get("extra_include_paths") or ()), *(one.parent for one in paths)]
+    return _build(path, cpp, cuda, options | {"extra_include_paths": places})
+
+
+def _located(source: str, path: Path) -> str:
+    """Such that messages name the line of the Python file, if the source stands in that as one piece."""
+    text = files.read_text(path) if path.is_file() else ""
+    lines = source.split("\n")
+    for i, line in enumerate(lines):
+        if len(line.strip()) > 16 and text.count(line) == 1:
+            first = text.count("\n", 0, text.index(line)) + 1 - i
+            return headers.located(source, path).replace("#line 1", f"#line {max(first, 1)}", 1)
+    return source
+
+
+def _build(path: Path, cpp: str, cuda: str, options: dict[str, Any]) -> "_Extension":
+    if not options.get("is_python_module", True):
+        raise NotImplementedError("it registers its extension as operators, which needs a GPU")
+    for pattern, replacement in _REWRITES.items():
+        cpp, cuda = re.sub(pattern, replacement, cpp), re.sub(pattern, replacement, cuda)
+    given = [flag for key in ("extra_cflags", "extra_cuda_cflags") for flag in options.get(key) or ()]
+    name = f"extension_{hashlib.sha256(repr((cpp, cuda, given)).encode()).hexdigest()[:16]}"
+    places = [
+        *(Path(one).absolute() for one in options.get("extra_include_paths") or ()),
+        *(Path(__file__).with_name("include"), _TORCH / "include", _TORCH / "include/torch/csrc/api/include"),
+        sysconfig.get_path("include", scheme="posix_prefix"),
+    ]
+    flags = [
+        *_FLAGS,
+        *filter(_KEPT_FLAG.match, given),
+        f"-DTORCH_EXTENSION_NAME={name}",
+        *(f"-I{one}" for one in places),
+    ]
+    flags += [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    try:
+        built = _compile(path, cpp, cuda, flags)
+    except CompileError as error:
+        if lack := re.search(r"Python\.h: No such file|(?:c10|ATen)/cuda/\S+: No such file", str(error)):
+            raise NotImplementedError(f"its extension cannot be built here: {lack[0]}") from None
+        raise
+    return _Extension(_import(name, built.library), built.binaries, cpp + cuda)
+
+
+def _compile(path: Path, cpp: str, cuda: str, flags: Sequence[str]) -> nvcc.Built:
+    """`torch/extension.h` brings all of PyTorch's C++ API. Most sources need only tensors, at half the cost."""
+    if not _BEYOND_TENSORS.search(cuda):
+        with contextlib.suppress(CompileError):
+            light_cpp = _EVERYTHING.sub("#include <torch_bindings.h>", cpp)
+            return hosted.build(_EVERYTHING.sub("#include <torch/types.h>", cuda), path, flags, SMALL_H100, light_cpp)
+    return hosted.build(cuda, path, flags, SMALL_H100, cpp)
+
+
+@functools.cache
+def _import(name: str, content: bytes) -> ModuleType:
+    loader = importlib.machinery.ExtensionFileLoader(name, str(hosted.library_file(content, f"{name}.so")))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec
+    try:
+        with hosted.session(SMALL_H100):
+            module = importlib.util.module_from_spec(spec)
+            loader.exec_module(module)
+    except ImportError as error:
+        raise CompileError(f"its extension does not compile: {str(error).partition('.so: ')[2] or error}") from None
+    return module
+
+
+class _Extension:
+    def __init__(self, module: ModuleType, binaries: list[Binary], source: str) -> None:
+        self._module, self._binaries, self._source = module, binaries, source
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "_module"), name)
+        return functools.partial(self._call, found) if callable(found) else found
+
+    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        current = use.get()
+        current.binaries += [one for one in self._binaries if one not in current.binaries]
+        _share([args, [*kwargs.values()]])
+        try:
+            with hosted.session(SMALL_H100, current.skips_launches) as launches, _Sharing():
+                result = function(*args, **kwargs)
+        except RuntimeError as error:
+            words = str(error).partition("\n")[0]
+            if type(error) is RuntimeError and words and f'"{words[:24]}' in self._source:  # its own TORCH_CHECK
+                raise AssertionError(words) from None
+            raise
+        current.launches += len(launches)
+        return result
+
+
+class _Sharing(TorchDispatchMode):
+    """Lets kernels reach each tensor that the extension's C++ makes, and poisons those that it leaves empty."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if "empty" in func.__name__:
+            result.untyped_storage().fill_(_POISON)
+        _share(result)
+        return result
+
+
+def _share(value: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        hosted.share(value)
+    elif isinstance(value, list | tuple):
+        for one in value:
+            _share(one)

@@ -1,0 +1,160 @@
+"""Lets a user's code that was written for a GPU run on CPU tensors.
+
+To that code alone, every tensor is on "cuda:0", and `torch.cuda` describes the emulator. PyTorch, Triton and Warpsmith
+are still told the truth, so whoever asks is known by the module of the calling frame.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from warpsmith.runtime.device import SMALL_H100
+from warpsmith.runtime.remarks import remark
+
+_GPU = torch.device("cuda", 0)
+_TOLD_THE_TRUTH = ("torch", "triton", "warpsmith")
+_NO_DRIVER = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "CUDA driver", "active drivers")
+_ATTRIBUTES = {"is_cuda": True, "is_cpu": False, "device": _GPU}
+_ANSWERS = {
+    **{getattr(torch.Tensor, name).__get__: answer for name, answer in _ATTRIBUTES.items()},
+    torch.Tensor.get_device: _GPU.index,
+}
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def pretended_gpu(place: torch.device, on_address: Callable[[torch.Tensor], None] | None = None) -> Iterator[None]:
+    """Tensors that are asked for on a GPU are made on `place`. `on_address` is given those whose address is taken."""
+    if place.type == "cuda":
+        yield
+        return
+    with _lock, shown(torch, _TORCH), shown(torch.cuda, _CUDA), _Tensors(place, on_address):
+        try:
+            yield
+        except (AssertionError, RuntimeError) as error:
+            if any(words in str(error) for words in _NO_DRIVER):
+                raise NotImplementedError(f"it needs a real GPU: {str(error).splitlines()[0]}") from None
+            raise
+
+
+@contextlib.contextmanager
+def shown(owner: Any, stand_ins: Mapping[str, Any]) -> Iterator[None]:
+    """In this block, users' code gets these in place of the attributes of a module or an object."""
+    kind = type(owner)
+
+    def attribute(name: str) -> property:
+        def get(self: Any) -> Any:
+            if _is_users(sys._getframe(1)):
+                return stand_ins[name]
+            return vars(self)[name] if name in vars(self) else getattr(super(facade, self), name)
+
+        return property(get, lambda self, value: vars(self).update({name: value}))
+
+    facade: Any = type(kind.__name__, (kind,), {name: attribute(name) for name in stand_ins})
+    owner.__class__ = facade
+    try:
+        yield
+    finally:
+        owner.__class__ = kind
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _TOLD_THE_TRUTH
+
+
+class _Tensors(TorchFunctionMode):
+    def __init__(self, place: torch.device, on_address: Callable[[torch.Tensor], None] | None) -> None:
+        super().__init__()
+        self._place, self._on_address = place, on_address
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func in _ANSWERS and _is_users(sys._getframe(1)):
+            return _ANSWERS[func]
+        if func is torch.Tensor.data_ptr and self._on_address and _is_users(sys._getframe(1)):
+            self._on_address(args[0])
+        if func is torch.Tensor.cuda:
+            return args[0].to(self._place)
+        if func is torch.Tensor.pin_memory:
+            return args[0]
+        kwargs = dict(kwargs or {})
+        if "device" in kwargs:
+            kwargs["device"] = self._place if type(kwargs["device"]) is int else self._placed(kwargs["device"])
+        if func is torch.Tensor.to or getattr(func, "__name__", "") == "_parse_to":
+            args = [*map(self._placed, args)]
+        return func(*args, **kwargs)
+
+    def _placed(self, value: Any) -> Any:
+        return self._place if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+class _Anything(contextlib.nullcontext[None]):
+    """A stream, an event or a change of device. Work is done as it is asked for, so none has anything to do."""
+
+    cuda_stream = 0
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+    synchronize = record = wait = wait_stream = wait_event = record_event = lambda self, *_: self
+
+
+class _Generator(torch.Generator):
+    def __new__(cls, device: Any = None) -> "_Generator":
+        return super().__new__(cls)
+
+
+def _uncompiled(function: Any = None, **_: Any) -> Any:
+    remark("ran eagerly where it asks for torch.compile, which has no GPU to compile for")
+    return _uncompiled if function is None else function
+
+
+def _constant(value: Any) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
+_PROPERTIES = SimpleNamespace(
+    name=SMALL_H100.name,
+    major=SMALL_H100.arch // 10,
+    minor=SMALL_H100.arch % 10,
+    multi_processor_count=SMALL_H100.sms,
+    max_threads_per_multi_processor=2048,
+    shared_memory_per_block_optin=SMALL_H100.shared_bytes,
+    L2_cache_size=SMALL_H100.l2_bytes,
+    total_memory=16 * 2**30,
+    warp_size=32,
+)
+_TORCH = {"Generator": _Generator, "compile": _uncompiled}
+_CUDA = {
+    **dict.fromkeys(
+        ("Stream", "Event", "stream", "device", "device_of", "current_stream", "default_stream"), _Anything
+    ),
+    **dict.fromkeys(("synchronize", "set_device", "empty_cache", "init"), _constant(None)),
+    **dict.fromkeys(("is_available", "is_bf16_supported"), _constant(True)),
+    "device_count": _constant(1),
+    "current_device": _constant(0),
+    "get_device_name": _constant(_PROPERTIES.name),
+    "get_device_capability": _constant((_PROPERTIES.major, _PROPERTIES.minor)),
+    "get_device_properties": _constant(_PROPERTIES),
+}
+TRITON_DRIVER = SimpleNamespace(
+    get_active_torch_device=_constant(_GPU),
+    get_current_device=_constant(0),
+    get_current_target=_constant(SimpleNamespace(backend="cuda", arch=SMALL_H100.arch, warp_size=32)),
+    utils=SimpleNamespace(
+        get_device_properties=_constant(
+            {
+                "multiprocessor_count": SMALL_H100.sms,
+                "max_shared_mem": SMALL_H100.shared_bytes,
+                "max_num_regs": 65536,
+                "warpSize": 32,
+            }
+        )
+    ),
+)

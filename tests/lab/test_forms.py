@@ -1,0 +1,294 @@
+"""The judge takes kernels and problems as they were written for others, and says what it did."""
+
+import json
+import shutil
+import subprocess
+
+import outside
+import pytest
+import torch
+from support import command
+
+import warpsmith as ws
+from warpsmith.lab import folders
+from warpsmith.lab.correctness.judge import Judge, cases_for
+from warpsmith.lab.worker import InProcess, Worker
+from warpsmith.runtime import registry
+from warpsmith.runtime.cuda import nvcc
+from warpsmith.runtime.device import default_device
+
+ON_GPU = torch.cuda.is_available()
+pytestmark = [pytest.mark.gpu, pytest.mark.heavy] if ON_GPU else []
+needs_nvcc = pytest.mark.skipif(nvcc.version() is None, reason="needs nvcc")
+emulated_only = pytest.mark.skipif(ON_GPU, reason="is about the emulator")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        return str(tmp_path / name)
+
+    return write
+
+
+def judged(op, kernel, shapes=()):
+    """In this process, which saves starting another."""
+    spec, device = registry.find_spec(str(op)), default_device()
+    return Judge(InProcess(), device, 0).examine(spec, kernel, cases_for(spec, kernel, device, shapes))
+
+
+def changed(text, old, new):
+    assert text.count(old) == 1
+    return text.replace(old, new)
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_a_host_function_is_bound_in_order(write):
+    path = write("mine.cpp", outside.SOLVE)
+    judgement = judged("add", path, ["35x79"])
+    assert judgement.passed, judgement
+    assert "was called as solve(x, y, out, count)" in judgement.remarks[0]
+    with pytest.raises(ValueError, match="takes the pointers left, right, sums, and this op has x, out"):
+        judged("softmax", path, ["35x79"])
+
+
+@needs_nvcc
+@emulated_only
+@pytest.mark.slow
+def test_faults_of_host_code_and_of_its_kernels_are_named(write):
+    faults = """if (size == 2) total<<<1, 256>>>(left, right, sums, 3);
+      if (size == 3) sums[0] = 0;
+      if (size == 4) total<<<1, 2048>>>(left, right, sums, size);
+      if (size == 5) cudaMemset(sums, 0, 24);
+      cudaDeviceSynchronize();"""
+    path = write("mine.cu", changed(outside.SOLVE, "cudaDeviceSynchronize();", faults))
+    causes = {
+        "1x2": "at mine.cu:4: thread (2, 0, 0) of block (0, 0, 0) reads out of bounds",
+        "1x3": "host code touches byte 0 of out, which is device memory",
+        "1x4": "total was not launched: its block is (2048, 1, 1)",
+        "1x5": "cudaMemset writes out of bounds",
+    }
+    for shape, cause in causes.items():
+        assert cause in judged("add", path, [shape]).fault
+    assert judged("add", path, ["1x6"]).passed
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_one_kernel_of_many_is_launched_as_its_name_says(write):
+    path = write("many.cu", outside.MANY)
+    with pytest.raises(ValueError, match=r"Say how to launch it.*Its kernels are unrelated, product"):
+        judged("gemm", path)
+    kernel = f"{path}::{outside.LAUNCH}"
+    findings = judged("gemm", kernel, ["16x24x5", "17x24x5"]).findings
+    assert [one.passed for one in findings[:4]] == [True, None, None, None]
+    assert "cudaErrorNotSupported" in findings[2].note
+    a = torch.ones(8, 8, device=default_device().place)
+    assert ws.gemm(a, a, kernel=kernel).eq(8).all()
+    with pytest.raises(ValueError, match=r"(?s)\"rows\" is undefined.*may use a, b, c, m, n, k, .*alpha, beta"):
+        judged("gemm", f"{path}::unrelated<<<rows, 1>>>(c)", ["8"])
+
+
+def test_leetgpus_product_has_n_as_its_inner_size(write):
+    path = write("mine.cu", "void solve(const float* A, const float* B, float* C, int M, int N, int K) {}")
+    spec, device = registry.find_spec("gemm"), default_device()
+    problem = spec.route(spec.make(spec.case((8,), "fp32"), device.place).using("portable")).problem
+    assert "solve(a, b, c, m, k, n)" in registry.find_kernel("gemm", path).plan(problem, (), device).remark
+
+
+@pytest.mark.slow
+def test_a_kernelbench_solution_passes_in_each_config(write):
+    judgement = judged(write("problem.py", outside.PROBLEM), write("mine.py", outside.TRITON_SOLUTION))
+    assert (judgement.passed, judgement.remarks) == (True, [])
+    assert judgement.how == ("run" if ON_GPU else "emulated at reduced sizes")
+    assert "batch_size=131 width=1027 fp32, config 2 of 2" in [one.label for one in judgement.findings]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "passes", "words"),
+    [
+        ("return x.relu()", "return x", False, "was wrong with inputs of both signs"),
+        ("return x.relu()", "return x.relu()[:1]", False, "and should return ("),
+        ("return x.relu()", "return x.relu().half().float()", False, "too inexact"),
+        ("return x.relu()", "return x.relu() * (x.shape[1] % 2 == 0)", True, "sizes that the problem does not ask for"),
+        ("return x.relu()", "return x.relu_()", True, "launched no CUDA or Triton kernel"),
+        ("return x.relu()", "return x.relu().exp().log()", True, "is wrong with inputs 128 times as large"),
+        ("self.norm(relu(x.cuda()))", "torch.layer_norm(relu(x), x.shape[1:])", True, "for its constant parameters"),
+        ("torch.randn(shift_shape)", "torch.rand(shift_shape)", True, "draws other initial weights"),
+        ("return x.relu()", "assert x.shape[1] == 4096, 'only 4096'; return x.relu()", None, "only 4096"),
+        ("import torch", "import torch, no_such_package", None, "needs no_such_package"),
+    ],
+)
+@emulated_only
+def test_a_kernelbench_verdict_tells_wrong_from_unasked(write, old, new, passes, words):
+    judgement = judged(
+        write("problem.py", outside.PROBLEM), write("mine.py", changed(outside.PLAIN_SOLUTION, old, new))
+    )
+    assert judgement.passed is passes
+    assert words in repr(judgement)
+
+
+def test_reduced_sizes_keep_their_tiles_and_stay_apart(write):
+    text = """import torch
+class Model(torch.nn.Module):
+    def forward(self, a, b): return a @ b
+M, N = 2048, 4096
+K = 8192 + 3
+def get_inputs(): return [torch.rand(M, K), torch.rand(K, N)]
+def get_init_inputs(): return []
+"""
+    spec = registry.find_spec(write("product.py", text))
+    m, n, k = spec.small_shapes[0]
+    assert (spec.sizes, spec.default_shapes) == ("MXNXK", [(2048, 4096, 8195)])
+    assert (m % 128, n % 128, k % 128, m < n, 2 * m * n * k <= 2**25) == (0, 0, 3, True, True)
+
+
+@emulated_only
+def test_a_problem_that_cannot_be_reduced_is_only_loaded(write):
+    problem = write("problem.py", changed(outside.PROBLEM, "rand(batch_size, width)", "rand(2**24, width)"))
+    judgement = judged(problem, write("mine.py", outside.PLAIN_SOLUTION))
+    assert (judgement.passed, judgement.how) == (None, "compiled")
+    assert "too large for the emulator" in judgement.reason
+
+
+@needs_nvcc
+@emulated_only
+@pytest.mark.slow
+def test_an_inline_extension_runs_in_the_emulator(write):
+    problem, path = write("problem.py", outside.PROBLEM), write("mine.py", outside.INLINE_SOLUTION)
+    judgement = judged(problem, path)
+    assert ([one.passed for one in judgement.findings], judgement.remarks) == ([True, None], [])
+    assert "the width must be a multiple of 4" in judgement.findings[1].note
+    for more, cause in (
+        (1, "at mine.py:7: thread (0, 0, 0) of block (512, 0, 0) reads out of bounds"),
+        (-1, "gave nan"),
+    ):
+        write("mine.py", changed(outside.INLINE_SOLUTION, "relu(x, 0)", f"relu(x, {more})"))
+        assert cause in judged(problem, path).fault
+
+
+@pytest.mark.parametrize(
+    ("new", "passes", "words"),
+    [
+        ("out.copy_(x * 3)", True, "passed"),
+        ("x.mul_(3)", True, "passed"),
+        ("(x / 7 * 21)", True, "the task's own check rejects it"),
+        ("out.add_(x * 3)", False, "gave nan"),
+        ("x.clamp(-9, 9) * 3", False, "on size=129 spread=wide"),
+        ("None", False, "returned NoneType"),
+    ],
+)
+def test_a_gpu_mode_submission(write, tmp_path, new, passes, words):
+    text = changed(outside.SUBMISSION, 'out.copy_(x * options["gain"])', new)
+    judgement = judged(outside.write_task(tmp_path), write("elsewhere/mine.py", text))
+    assert judgement.passed is passes
+    assert words in repr(judgement)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("tests: [", "is not YAML"), ("- 1", "must list its tests"), ("tests: [3]", "must list its tests")],
+)
+def test_a_task_that_cannot_be_read(tmp_path, text, cause):
+    ((task := outside.write_task(tmp_path)) / "task.yml").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        ws.lab.check(task)
+
+
+def test_solutions_are_paired_by_name_or_number(write, tmp_path):
+    for name in ("1_a", "2_b", "12_c", "3_d"):
+        write(f"level1/{name}.py", outside.PROBLEM)
+    for name in ("1_a", "level_1_problem_12_sample_0", "level_2_problem_12_sample_0", "2_mine"):
+        write(f"mine/{name}.py", "")
+    found = folders.pairs(tmp_path / "level1", tmp_path / "mine")
+    assert [[one.rpartition("/")[2] for one in solutions] for solutions in found.values()] == [
+        ["1_a.py"],
+        ["2_mine.py"],
+        [],
+        ["level_1_problem_12_sample_0.py"],
+    ]
+
+
+@pytest.mark.slow
+def test_a_folder_gives_one_table_and_one_file(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("all/1_broken.py", "def get_inputs(): pass\n")
+    write("all/2_unsolved.py", outside.PROBLEM)
+    outside.write_task(tmp_path / "all")
+    write("mine/1_broken.py", outside.PLAIN_SOLUTION)
+    write("mine/triple.py", outside.SUBMISSION)
+    result = command("check", "all", "--kernel", "mine", "--json", "verdicts.json")
+    assert result.exit_code == 0, result.output
+    assert "Passed: 1. Failed: 0. No verdict: 1. Problems with no solution: 1." in result.output
+    assert "has no Model" in result.output
+    task, *others = json.loads((tmp_path / "verdicts.json").read_text())
+    assert [one["passed"] for one in (task, *others)] == [True, None, None]
+    assert ON_GPU or "the problem's own sizes (16777216), which need a GPU" in task["untried"]
+
+
+def test_a_function_is_judged_and_its_result_can_be_asserted():
+    def unsafe(scores):
+        return scores.exp() / scores.exp().sum(-1, keepdim=True)
+
+    assert ws.lab.check("softmax", lambda x, dim: x.softmax(dim), shapes="35x79")
+    assert ws.lab.check("softmax", torch.nn.Softmax(-1), shapes="35x79")
+    with pytest.raises(AssertionError, match="unsafe FAILED on 35x79 fp32, it was wrong with values near 100"):
+        assert ws.lab.check("softmax", [lambda x: x.softmax(-1), unsafe], shapes="35x79")
+    assert not registry.guests
+    with pytest.raises(ValueError, match="wrap it"):
+        ws.lab.check("softmax", torch.softmax)
+
+
+def test_a_function_that_refuses_everything_has_not_passed():
+    def picky(x):
+        assert x.dim() == 3, "three dimensions"
+
+    result = ws.lab.check("softmax", picky, shapes="35x79")
+    assert not result
+    assert "picky has no verdict" in repr(result)
+
+
+@pytest.mark.slow
+def test_a_config_that_the_tuner_might_not_choose_is_checked(write):
+    text = changed(outside.TRITON_RELU, "tl.program_id(0) * BLOCK", "tl.program_id(0) * 4096")
+    judgement = judged("relu", write("mine.py", text) + "::relu", ["128x128"])
+    assert "never written" in judgement.fault
+    assert ON_GPU or "config 2 of 2" in judgement.fault
+
+
+def test_extra_roundings_pass_with_a_remark_but_a_16_bit_sum_does_not():
+    def llama(x, weight, eps):
+        return weight * (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+    def in_steps(a, b):
+        return sum(a[:, i : i + 16] @ b[i : i + 16] for i in range(0, a.shape[1], 16))
+
+    (judgement,) = ws.lab.check("rms_norm", llama, shapes="37x264", dtypes="bf16")
+    assert judgement.passed
+    assert "extra roundings" in judgement.remarks[0]
+    assert not ws.lab.check(
+        "rms_norm", lambda x, weight, eps: llama(x, weight, eps) * 1.06, shapes="37x264", dtypes="bf16"
+    )
+    assert "too inexact" in repr(ws.lab.check("gemm", in_steps, shapes="32x32x128", dtypes="fp16"))
+
+
+@emulated_only
+def test_pytorch_is_not_told_of_the_pretended_gpu():
+    seen = []
+
+    def function(x):
+        seen.append((x.is_cuda, torch.zeros(1, device="cuda").data_ptr() > 0, torch.cuda.is_available()))
+        return torch.nn.Softmax(-1).cuda().to(x.device)(x)
+
+    assert ws.lab.check("softmax", function, shapes="3x5")
+    assert set(seen) == {(True, True, True)}
+    assert (torch.cuda.is_available(), torch.ones(1).is_cuda, type(torch.cuda)) == (False, False, type(json))
+
+
+def test_time_in_a_compiler_is_not_the_kernels(tmp_path):
+    shutil.copy(shutil.which("sleep"), compiler := tmp_path / "nvcc")
+    with Worker() as worker:
+        assert worker.call(subprocess.call, [compiler, "4"], seconds=2) == 0
