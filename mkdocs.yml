@@ -62,6 +62,7 @@ nav:
       - distributed.md
       - guide.md
       - own-kernels.md
+      - other-forms.md
       - tuning.md
   - Ops:
       - gemm.md

@@ -149,3 +149,22 @@ def roofs():
         for name, peak in zip(("CUDA cores: cuBLAS in fp32", "tensor cores: cuBLAS in fp16"), rates, strict=True)
     ]
     return table("roof|measured:|FLOPs a byte to reach it:", [["memory: a copy", f"{bandwidth:,.0f} GB/s", ""], *rows])
+
+
+def mutants():
+    records = json.loads((RESULTS.parent / "mutants.json").read_text())
+    faults = {key: one["fault"] for key, one in records.items() if "does not compile" not in (one["fault"] or "")}
+    changes = {
+        "index": "an index: `x` for `y`, or `-` for `+`",
+        "guard": "a guard: `<=` for `<`, or the wrong one of *and* and *or*",
+        "barrier": "a barrier, a wait or a fence, left out",
+        "constant": "a constant, one too large",
+        "": "**all**",
+    }
+
+    def row(kind):
+        found = [fault for key, fault in faults.items() if key.endswith(kind)]
+        failed = sum(map(bool, found))
+        return [changes[kind], len(found), failed, f"{failed / len(found):.0%}", len(found) - failed]
+
+    return table("the fault|mutants:|failed:|share:|survived:", map(row, changes))
