@@ -8,6 +8,7 @@ and neither its config nor a registry is changed. One that does not use Transfor
 import dis
 import functools
 import inspect
+import logging
 import sys
 import types
 from collections.abc import Callable
@@ -257,7 +258,8 @@ def _globals_of(function: Any) -> Stock:
     uses = [one for code in codes_of(inner.__code__) for one in dis.get_instructions(code) if "GLOBAL" in one.opname]
     found = {one.argval: vars(home).get(one.argval) for one in uses}
     found |= {one.argval: UNEXPECTED for one in uses if one.opname != "LOAD_GLOBAL"}
-    return tuple((home, name, x) for name, x in found.items())
+    # A logger computes nothing, and in PyTorch 2.11 Dynamo cannot compare two of them.
+    return tuple((home, name, x) for name, x in found.items() if not isinstance(x, logging.Logger))
 
 
 def __getattr__(name: str) -> Any:
