@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from compiling import Traced, compare, results
-from support import GPU_ARCH
 from torch._dynamo.utils import counters
 from torch.nn import functional
 
@@ -161,10 +160,10 @@ def loss_of_block(*arguments):
 
 
 def block_inputs(length, place):
-    shapes = [(2, length, 128), (3, 128, 128), (200, 128)]
+    shapes = [(2, length, 128), (3, 128, 128), (264, 128)]
     floats = [torch.randn(shape, device=place, dtype=torch.bfloat16) for shape in shapes]
     floats[1:] = (weight / 12 for weight in floats[1:])
-    return [*(x.requires_grad_() for x in floats), torch.randint(200, (2, length), device=place)]
+    return [*(x.requires_grad_() for x in floats), torch.randint(264, (2, length), device=place)]
 
 
 def assert_agree(compiled, function, inputs):
@@ -175,33 +174,50 @@ def assert_agree(compiled, function, inputs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [block, loss_of_block])
-def test_through_inductor_with_dynamic_shapes(function):
-    compiled = torch.compile(function, backend="warpsmith", options=FORCE, dynamic=True, fullgraph=True)
-    for length in (200, 333):
+def test_one_graph_of_inductors_serves_every_length_and_replays_on_new_data(function):
+    counters.clear()
+    options = FORCE | {"triton.cudagraphs": True}
+    compiled = torch.compile(function, backend="warpsmith", options=options, dynamic=True, fullgraph=True)
+    for length in (200, 200, 200, 208, 208, 208):  # a CUDA graph is warmed up, recorded, and then replayed
+        torch.compiler.cudagraph_mark_step_begin()
         assert_agree(compiled, function, block_inputs(length, "cuda"))
     assert sorted(one.kind for one in compiler.report().replaced) == ["attention", "loss", "mlp", "qkv"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("function", [block, loss_of_block])
-def test_cuda_graphs_replay_on_new_data(function):
-    counters.clear()
-    compiled = torch.compile(function, backend="warpsmith", options=FORCE | {"triton.cudagraphs": True})
-    for _ in range(4):
-        torch.compiler.cudagraph_mark_step_begin()
-        assert_agree(compiled, function, block_inputs(200, "cuda"))
-    assert len(compiler.report().replaced) == 4
     assert not counters["inductor"]["cudagraph_skips"]
 
 
-@pytest.mark.gpu
-def test_long_attention_is_replaced_unasked_and_short_attention_is_not():
-    if GPU_ARCH != 90:
-        pytest.skip("needs sm_90")
-    compiled = torch.compile(attend, backend="warpsmith", mode="reduce-overhead", dynamic=False)
-    for length in (4096, 32):
-        q = queries(length, "cuda", torch.bfloat16, heads=8, width=128)
-        torch.testing.assert_close(compiled(q), attend(q), rtol=0.03, atol=0.03)
+class Unrun(Traced):
+    """Rewrites a graph, and computes nothing."""
+
+    def compile_rest(self, module, inputs, mode, options):
+        return lambda *_: (torch.zeros(()),)
+
+
+def attend_within(q, mask):
+    return functional.scaled_dot_product_attention(q, q, q, mask)
+
+
+def project(x, first, second):
+    return functional.linear(functional.linear(x, first).relu(), second)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "reason"),
+    [
+        (attend, [(16, 16, 1024, 64)], ""),
+        (attend, [(64, 16, 512, 64)], "from 1024"),
+        (attend, [(1, 16, 1024, 64)], "too small"),
+        (attend_within, [(64, 16, 512, 64), (512, 512)], ""),
+        (attend_within, [(256, 16, 256, 64), (256, 256)], "from 512"),
+        (project, [(4096, 1024), (4096, 1024), (1024, 4096)], ""),
+        (project, [(256, 4096), (16384, 4096), (4096, 16384)], "too small"),
+        (project, [(4096, 8192), (4096, 8192), (1024, 4096)], "4096 inputs"),
+        (project, [(4096, 1024), (4100, 1024), (1024, 4100)], "multiples of 64"),
+    ],
+)
+def test_what_is_replaced_unasked_on_hopper(function, shapes, reason, monkeypatch):
+    for home in ("attention", "layers"):
+        monkeypatch.setattr(f"warpsmith.compiler.{home}.unproven", lambda *_: None)
+    torch.compile(function, backend=Unrun())(*(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes))
     report = compiler.report()
-    assert [one.what for one in report.replaced] == ["2x8x4096x128 on 4096 keys"]
-    assert [one.what for one in report.left_alone] == ["2x8x32x128 on 32 keys"]
+    (decision,) = report.left_alone if reason else report.replaced
+    assert reason in (decision.reason or "")

@@ -27,6 +27,7 @@ from warpsmith.ops.attention.api import attention
 from warpsmith.ops.attention.operators import widest_head
 
 _LEAST_TOKENS = 1024  # with fewer, a block's start and end outweigh its loop, and cuDNN's are quicker
+_LEAST_MASKED_TOKENS = 512  # a mask slows cuDNN's kernels far more than ours, and it has none with a soft cap or sinks
 
 
 def find(node: Node, shadow: Shadow) -> Proposal | None:
@@ -94,8 +95,10 @@ def _chosen_by_user(shadow: Shadow) -> str | None:
 
 def _slower(found: Attention) -> str | None:
     q, k, v = (value(one) for one in found[:3])
-    if min(typical(q.shape[2:3]), typical(k.shape[2:3])) < _LEAST_TOKENS:
-        return f"our kernels win only from {_LEAST_TOKENS} queries and keys"
+    is_plain = not any((found.added, found.shown, found.hidden, found.softcap, found.sinks))
+    least = _LEAST_TOKENS if is_plain else _LEAST_MASKED_TOKENS
+    if min(typical(q.shape[2:3]), typical(k.shape[2:3])) < least:
+        return f"our kernels win only from {least} queries and keys"
     if 2 * typical((*q.shape[:3], k.shape[2], q.shape[3] + v.shape[3])) < LEAST_FLOPS:
         return "it is too small to pay for the call"
     return None

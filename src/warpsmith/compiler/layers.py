@@ -20,6 +20,8 @@ from warpsmith.ops.fused.api import Layer, linears, mlp
 from warpsmith.ops.fused.operators import MOST_LAYERS
 
 _MOST_OPS = 20  # between two layers. GELU's tanh form, written out, has 8
+_LEAST_ROWS = 1024  # with fewer, reading the weights takes the time, and the activations stay in L2
+_MOST_INPUTS = 4096  # the pass that is saved shrinks beside the product as K grows
 _ALIGNMENT = 64  # elements: rows that start on 128 bytes are what TMA reads fastest
 
 
@@ -129,8 +131,11 @@ def _slower(products: Sequence[Node]) -> str | None:
     weights = [value(one.args[1]) for one in products]
     if reason := unproven(first, first.dtype):
         return reason
-    if 2 * typical(first.shape[:-1]) * sum(typical(weight.shape) for weight in weights) < LEAST_FLOPS:
+    rows = typical(first.shape[:-1])
+    if rows < _LEAST_ROWS or 2 * rows * sum(typical(weight.shape) for weight in weights) < LEAST_FLOPS:
         return "it is too small to pay for the call"
+    if typical(weights[0].shape[1:]) > _MOST_INPUTS:
+        return f"with more than {_MOST_INPUTS} inputs, fusing saves too little"
     if any(typical([size]) % _ALIGNMENT for weight in weights for size in weight.shape):
         return f"its widths are not multiples of {_ALIGNMENT}"
     return None
