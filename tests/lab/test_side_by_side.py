@@ -1,5 +1,6 @@
 """Jobs in worker processes, and how they share a GPU."""
 
+import contextlib
 import os
 import re
 import sys
@@ -78,23 +79,33 @@ def test_a_job_with_no_room_waits_for_another_to_end_unless_all_would_wait():
     assert answers == [True]
 
 
-@pytest.mark.parametrize("others", [0, 2])
-def test_work_that_runs_out_of_memory_goes_again_with_the_whole_gpu_and_after_each_other_job(others, monkeypatch):
-    questions, held = [], []
+@pytest.mark.parametrize(
+    ("rooms", "tried", "fits"),
+    [([10, 11, 12, 20, 40], [10, 20, 40], True), ([10, 11, 30, 31], [10, 30, 31], False), ([10, 10], [10], False)],
+)
+def test_work_that_runs_out_of_memory_goes_again_when_there_is_clearly_more(rooms, tried, fits, monkeypatch):
+    """Each room is what is free after one more job has ended. The last is free once no other would."""
+    held, tries, left = [], [], list(rooms)
 
     def answer(question):
-        questions.append(question)
-        return question[0] == "outlast" and questions.count(question) <= others
+        if question[0] == "hold":
+            return held.append(question[1])
+        left.pop(0)
+        return len(left) > 1
 
     def work():
-        held.append(questions[-1])
-        raise RuntimeError("CUDA out of memory")
+        tries.append((held[-1], left[0]))
+        if left[0] < 40:
+            raise RuntimeError("CUDA out of memory")
+        return "done"
 
     monkeypatch.setattr(worker, "has_listener", lambda: True)
     monkeypatch.setattr(worker, "ask_parent", answer)
-    with pytest.raises(ValueError, match=worker.OUT_OF_MEMORY):
-        turns.with_room(turns.share(1 / 4), work)
-    assert held == [("hold", 1 / 4)] + [("hold", 1)] * (1 + others)
+    monkeypatch.setattr(turns, "_room", lambda: left[0])
+    with contextlib.nullcontext() if fits else pytest.raises(ValueError, match=worker.OUT_OF_MEMORY):
+        assert turns.with_room(work, turns.share(1 / 4)) == "done"
+    assert tries == [(1 / 4, 10)] + [(1, room) for room in tried]
+    assert held[-1] == 0
 
 
 def act(job):

@@ -19,6 +19,8 @@ from warpsmith.lab.worker import Worker
 
 T = TypeVar("T")
 
+_MORE_ROOM = 1.25  # times the memory that was too little: with less, another try would likely waste the GPU's time
+
 
 @contextlib.contextmanager
 def share(part: float) -> Iterator[None]:
@@ -58,23 +60,42 @@ def share_between_compiles(part: float) -> Iterator[None]:
         _hold(0)
 
 
-def with_room(first: contextlib.AbstractContextManager[None], work: Callable[[], T]) -> T:
-    """Does the work in the share `first`. If memory runs out, it tries the whole GPU, and again after each job's end.
+def with_room(work: Callable[[], T], first: contextlib.AbstractContextManager[None] | None = None) -> T:
+    """Does the work in the share `first`, or else with the whole GPU. If memory runs out, it waits for more.
 
-    The others keep their weights while they wait. Starting the job anew would lose all that it has compiled.
+    The other jobs keep their weights on the GPU until they end. Starting this one anew would lose what it has compiled.
     """
-    turn = first
-    while True:
-        try:
-            with turn:
-                return work()
-        except Exception as error:
-            if not worker.is_out_of_memory(error) or not worker.has_listener():
-                raise
+    if not worker.has_listener():
+        with first or contextlib.nullcontext():
+            return work()
+    if first is not None:
+        with _unless_out_of_memory(), first:
+            return work()
         _hold(0)  # only now that the error is gone, whose traceback held the tensors
-        if turn is not first and not worker.ask_parent(("outlast", None)):
+    too_little, is_last = 0, False
+    while True:
+        with share(1), _unless_out_of_memory():
+            room = _room()
+            if room >= too_little * _MORE_ROOM or (is_last and room > too_little):
+                too_little = room
+                return work()
+        if is_last:
             raise ValueError(worker.OUT_OF_MEMORY)
-        turn = share(1)
+        is_last = not worker.ask_parent(("outlast", None))
+
+
+@contextlib.contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not worker.is_out_of_memory(error):
+            raise
+
+
+def _room() -> int:
+    """The bytes that are free on the GPU."""
+    return torch.cuda.mem_get_info()[0]
 
 
 @contextlib.contextmanager

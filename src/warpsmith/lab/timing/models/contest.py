@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import math
 import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ from warpsmith.runtime.dispatch import emulate, strict
 OP = "model"
 
 _ROUNDING = 2.0**-9  # of bf16: for the loss, a single number, the peer's own error may be nothing by luck
-_RUNS = 8  # of a step that is timed by the wall clock, in two turns
+_TURN_SECONDS = 0.3  # of steps that are timed by the wall clock. Each contender has two turns
+_FEWEST_STEPS, _MOST_STEPS = 2, 9  # in a turn
 
 
 class ModelJob(NamedTuple):
@@ -49,6 +51,7 @@ class _Contender:
     fault: str | None = None  # why it takes no further part
     compiling_s: float | None = None  # of an eager model's kernels
     first_step_s: float | None = None
+    step_s: float = 0.0  # roughly
     graph_breaks: int | None = None
     peak_bytes: int | None = None
 
@@ -99,13 +102,13 @@ def _on_gpu(job: ModelJob, device: Device, method: timer.Method) -> list[Record]
     batch = make_batch(case, place)
     field = [_Contender(name) for name in (job.ours, *job.peers) if contenders.can_run(name, case)]
     for one in field:
-        if one.name not in (*contenders.COMPILED, "torch") and case.job != "decode":
+        if one.name not in (*contenders.COMPILED, "torch"):
             _compile_kernels(one, case, batch, place)
-    stock = turns.with_room(contextlib.nullcontext(), lambda: make_model(case, place))
+    stock = turns.with_room(lambda: make_model(case, place), contextlib.nullcontext())
     for one in _sound(field):
         with one.on_its_own():
             _prepare(one, case, stock, batch)
-    outcome = turns.with_room(turns.share(1), lambda: _measure(field, case, stock, batch, place, method))
+    outcome = turns.with_room(lambda: _measure(field, case, stock, batch, place, method))
     return [record for peer in field[1:] for record in _records(job, field[0], peer, outcome, device)]
 
 
@@ -125,18 +128,19 @@ def _compile_kernels(one: _Contender, case: ModelCase, batch: Batch, place: torc
         finally:
             one.compiling_s = (one.compiling_s or 0) + turns.clock() - start
 
-    turns.with_room(turns.share(1 / 8), first_step)
+    turns.with_room(first_step, turns.share(1 / 8))
 
 
 def _prepare(one: _Contender, case: ModelCase, stock: Any, batch: Batch) -> None:
     """Makes its step, and compiles that if it is to be compiled."""
     from torch._dynamo.utils import counters
 
-    turn = turns.share(1) if case.job == "decode" else contextlib.nullcontext()  # such a step runs as it is captured
-    one.step = turns.with_room(turn, lambda: contenders.step_of(one.name, case, stock, batch))
+    is_captured = case.job == "decode"  # and so it runs as it is made
+    turn = turns.share(1 / 8) if is_captured else contextlib.nullcontext()
+    one.step = turns.with_room(lambda: contenders.step_of(one.name, case, stock, batch), turn)
     if one.name in contenders.COMPILED:
         before = counters["graph_break"].total()
-        turns.with_room(turns.share_between_compiles(1 / 2 if case.trains else 1 / 4), lambda: _finish(one.step))
+        turns.with_room(lambda: _finish(one.step), turns.share_between_compiles(1 / 2 if case.trains else 1 / 4))
         one.graph_breaks = counters["graph_break"].total() - before
 
 
@@ -149,7 +153,9 @@ def _measure(
         with one.on_its_own():
             if one.compiling_s is not None and one.first_step_s is None:
                 one.first_step_s = round(one.compiling_s + _seconds(one.step), 1)
-            one.peak_bytes = _peak_bytes(one.step)
+            torch.cuda.reset_peak_memory_stats()
+            one.step_s = _seconds(one.step)
+            one.peak_bytes = torch.cuda.max_memory_allocated()  # with the weights, so before float32's are made
     # Recomputing each layer gives eager PyTorch's own result in less memory.
     eager = next((one.step for one in _sound(field) if one.name == "torch"), None)
     results = (eager or contenders.step_of("recomputing", case, stock, batch))()
@@ -161,7 +167,7 @@ def _measure(
         return None if field[0].fault else steps.errors(case, batch, field[0].step(), truth)
 
     first = check()
-    timings = _time(case, {one.name: one.step for one in _sound(field)}, place, method)
+    timings = _time(case, _sound(field), place, method)
     last = check()
     return _Outcome(timings, None if first is None or last is None else torch.maximum(first, last), allowed)
 
@@ -193,25 +199,21 @@ def _finish(step: Step) -> None:
     torch.cuda.synchronize()
 
 
-def _peak_bytes(step: Step) -> int:
-    """Of all that the process holds, the weights included. So it comes before the float32 model is made."""
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return torch.cuda.max_memory_allocated()
-
-
-def _time(case: ModelCase, work: dict[str, Step], place: torch.device, method: timer.Method) -> dict[str, Any]:
+def _time(case: ModelCase, field: list[_Contender], place: torch.device, method: timer.Method) -> dict[str, Any]:
     """By the wall clock, so that the host's share counts. A decoding step is a CUDA graph, and has none."""
     if case.job == "decode":
         with turns.alone():
-            return timer.time_on_gpu(work, place, method)
-    finished = {name: functools.partial(_finish, step) for name, step in work.items()}
+            return timer.time_on_gpu({one.name: one.step for one in field}, place, method)
+    finished = {one.name: functools.partial(_finish, one.step) for one in field}
+    slowest = max((one.step_s for one in field), default=_TURN_SECONDS)
+    turn = min(max(math.ceil(_TURN_SECONDS / slowest), _FEWEST_STEPS), _MOST_STEPS)
     if not method.runs and not method.budget:  # every step has run by now
-        method = method._replace(runs=_RUNS, warmup=method.warmup or 0)
+        method = method._replace(runs=2 * turn, warmup=method.warmup or 0)
+    torch.cuda.empty_cache()
     retries = _allocator_retries()
     with turns.alone():
-        timings = timer.time_on_host(finished, method, calls=1, turn=_RUNS // 2)
-    if _allocator_retries() > retries + 1:  # the first only gives back what the float32 model left
+        timings = timer.time_on_host(finished, method, calls=1, turn=turn)
+    if _allocator_retries() > retries + 1:  # one may fall in the steps that warm up
         raise torch.OutOfMemoryError("CUDA ran out of memory in a timed step, and had to empty PyTorch's cache")
     return timings
 
