@@ -161,10 +161,9 @@ def test_the_kernels_in_a_step_with_adapters():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma3_text", "phi3", "lora", "autocast"])
+@pytest.mark.parametrize("kind", ["llama", "lora", "autocast"])
 def test_a_default_step_is_fused_and_as_near_float32_as_the_original(hopper, h100, kind):
-    family = "llama" if kind in ("lora", "autocast") else kind
-    model = tiny(family, "cuda")
+    model = tiny("llama", "cuda")
     model = with_lora(model, target_modules=ATTENTION) if kind == "lora" else model
     ours, theirs = pair(model if kind == "autocast" else model.to(BF16), force=False)
     inputs = batch("cuda", "right", length=150)

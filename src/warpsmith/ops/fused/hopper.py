@@ -106,7 +106,7 @@ class Fused(Unfused):
         problem = _widened(_product(Term(x, weights[0]), hidden), len(weights) * hidden.shape[1], False)
         config = self._choose(problem, Needs(is_heavy=True, is_paired=is_gated))
         kind = f"Gate<Activation::{activation}, {_spell(bool(saved))}, {'Matrix<Element>' if biases else 'Absent'}>"
-        addends = _two([bias.unsqueeze(0) for bias in biases]) if biases else (ABSENT, ABSENT)
+        addends = [_argument(biases[i].unsqueeze(0)) if biases else ABSENT for i in (0, -1)]
         members = (_argument(hidden), *_two(saved or [hidden]), *addends)
         epilogue = Epilogue(kind, members, _VECTOR, "gate.cuh", partner=config.tile_n // 2 if is_gated else 0)
         self._launch(problem, config, Pieces([[_piece(x)]]), Pieces([list(map(_piece, weights))], is_gated), epilogue)
@@ -114,7 +114,7 @@ class Fused(Unfused):
     def add_gate_backward(
         self, grad: Term | Operand, saved: Factors, activation: str, grads: Factors, hidden: Operand | None
     ) -> None:
-        if not isinstance(grad, Term):
+        if not (isinstance(grad, Term) and all(one.is_dense for one in saved)):
             return super().add_gate_backward(grad, saved, activation, grads, hidden)
         problem = _product(grad, grads[0])
         config = self._choose(problem, Needs(is_heavy=True))
@@ -209,7 +209,7 @@ def _argument(x: Operand) -> tuple[Any, ...]:
 
 def _two(factors: Factors) -> tuple[Any, ...]:
     """An epilogue never touches the second, if there is only one."""
-    return _argument(factors[0]), _argument(factors[-1])
+    return factors[0].pointer, factors[-1].pointer
 
 
 def _spell(flag: bool) -> str:

@@ -3,12 +3,19 @@
 
 #include "epilogue.cuh"
 
+// The matrices that one of these reads and writes are laid out alike, so they share the work of an address.
+__device__ __forceinline__ Matrix<Element> like(Matrix<Element> model, Element* base) {
+  model.base = base;
+  return model;
+}
+
 // Of the first products. If there are two, their weights are stacked in each tile, and it is paired.
 // With SAVES, it keeps the factors for the backward pass.
 template <Activation ACTIVATION, bool SAVES, typename Bias>
 struct Gate {
   using Staged = Element;
-  Matrix<Element> hidden, gate, up;
+  Matrix<Element> hidden;
+  Element *gate, *up;
   Bias gate_bias, up_bias;
 
   struct Inputs {
@@ -32,14 +39,14 @@ struct Gate {
   __device__ __forceinline__ void apply(const Pair<Element>& values, const Inputs& inputs, Place at) const {
     const auto g = biased(values.own, inputs.gate_bias), u = biased(values.partner, inputs.up_bias);
     hidden.store(at, Values<Element>::of([&](int i) { return activate<ACTIVATION>(g[i]) * u[i]; }));
-    if (SAVES) gate.store(at, g);
-    if (SAVES) up.store(at, u);
+    if (SAVES) like(hidden, gate).store(at, g);
+    if (SAVES) like(hidden, up).store(at, u);
   }
 
   __device__ __forceinline__ void apply(const Values<Element>& values, const Inputs& inputs, Place at) const {
     const auto g = biased(values, inputs.gate_bias);
     hidden.store(at, Values<Element>::of([&](int i) { return activate<ACTIVATION>(g[i]); }));
-    if (SAVES) gate.store(at, g);
+    if (SAVES) like(hidden, gate).store(at, g);
   }
 };
 
@@ -48,16 +55,17 @@ template <Activation ACTIVATION, bool GATED, bool AGAIN>
 struct GateBackward {
   using Staged = Element;
   using Inputs = Pair<Element>;
-  Matrix<Element> hidden, gate, up, gate_grad, up_grad;
+  Matrix<Element> hidden;
+  Element *gate, *up, *gate_grad, *up_grad;
 
   __device__ __forceinline__ void prefetch(Box box) const {
-    gate.prefetch(box);
-    if (GATED) up.prefetch(box);
+    like(hidden, gate).prefetch(box);
+    if (GATED) like(hidden, up).prefetch(box);
   }
 
   __device__ __forceinline__ Inputs fetch(Place at) const {
-    const auto g = gate.load(at);
-    return {g, GATED ? up.load(at) : g};
+    const auto g = like(hidden, gate).load(at);
+    return {g, GATED ? like(hidden, up).load(at) : g};
   }
 
   __device__ __forceinline__ void apply(const Values<Element>& grad, const Inputs& inputs, Place at) const {
@@ -65,8 +73,8 @@ struct GateBackward {
     Tangent activated[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) activated[i] = tangent<ACTIVATION>(inputs.own[i]);
-    gate_grad.store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].slope * u(i); }));
-    if (GATED) up_grad.store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].value; }));
+    like(hidden, gate_grad).store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].slope * u(i); }));
+    if (GATED) like(hidden, up_grad).store(at, Values<Element>::of([&](int i) { return grad[i] * activated[i].value; }));
     if (AGAIN) hidden.store(at, Values<Element>::of([&](int i) { return activated[i].value * u(i); }));
   }
 };
