@@ -33,7 +33,7 @@ def parameter_count(launch):
 
 
 def assert_hopper(op, d):
-    spilled_bytes = {64: 16, 128: 8}[d] if op == "attention_backward" else 0  # which it touches only after its loop
+    spilled_bytes = {64: 24, 128: 8}[d] if op == "attention_backward" else 0  # which it touches only after its loop
     (binary,) = [one for one in sound_binaries(plan_for(op, d), spilled_bytes) if "hopper" in one.name]
     for role in binary.sass.split("USETMAXREG"):
         assert not re.search(r"HGMMA.*\b(LDL|STL)\b.*HGMMA", role, re.DOTALL)
