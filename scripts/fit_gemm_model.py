@@ -37,7 +37,7 @@ _INERTIA = 0.03  # keeps a rate that the timings say little about near its prese
 _COLUMNS = (*cost.Features._fields, *HopperConfig._fields, "microseconds")
 
 
-def random_cases(count: int, seed: int = 0) -> list[GemmCase]:
+def random_cases(count: int, seed: int = 1) -> list[GemmCase]:
     """Layers of 512 to 16384 features on 1 to 16384 tokens: the forward product, and those of both gradients."""
     draw = random.Random(seed)
     cases: list[GemmCase] = []

@@ -53,8 +53,10 @@ def promising_configs(problem: GemmProblem, device: Device) -> list[HopperConfig
 
 
 def in_order(problem: GemmProblem, config: HopperConfig, device: Device, settings: Settings) -> HopperConfig:
+    """One wave measures several percent faster with its clusters along the bands than across them."""
     if count_tiles(problem, config) <= device.sms:
-        settings = {"band": _ONE_WAVE_BAND, **settings}
+        order = {} if config.cluster_m == config.cluster_n else {"order": "mn"[config.cluster_n > config.cluster_m]}
+        settings = {"band": _ONE_WAVE_BAND, **order, **settings}
     return config._replace(**raster(problem, config.tile_m, config.tile_n, settings))
 
 
@@ -80,6 +82,7 @@ def features_of(problem: GemmProblem) -> Features:
         pitch(problem.a),
         pitch(problem.b.transposed()),
         int(is_heavy) if width_of(problem.out) > 1 else 2,
+        raster(problem, 1, 1, {})["order"] == "m",
     )
 
 

@@ -22,6 +22,7 @@ class Features(NamedTuple):
     a_pitch: int  # the alignment of rows in bytes, negative if they run along M or N rather than K
     b_pitch: int
     heavy_epilogue: int  # 0 if it only stores, 1 if it computes too, and 2 if it takes the elements one by one
+    by_rows: bool  # whether tiles that take several waves go in bands of rows
 
 
 class Table(NamedTuple):
@@ -45,35 +46,45 @@ class Table(NamedTuple):
 class Rates(NamedTuple):
     """In microseconds and megabytes, but for the ratios."""
 
-    launch: float = 5.2
-    cluster_launch: float = 0.1  # for each doubling of the blocks
-    cycle: float = 0.000585  # of the tensor cores
-    shared: float = 2.6  # for each MB that passes through an SM's shared memory, from TMA or to wgmma
-    step: float = 0.002  # the barriers
-    lone_step: float = 0.002  # more, when no second warpgroup covers for them
-    shallow: float = 1.05  # how much longer a step takes with only three stages
-    l2_power: float = 0.8  # for each MB that a step loads, when every SM is loading: traffic lowers the clock
-    idle_power: float = 0.178  # and the share of the idle SMs' time that the others win back, once power is the limit
-    l2: float = 0.0942  # for each MB that all the SMs load
-    fill: float = 4.59  # for each MB that reaches one SM
-    latency: float = 0.953  # of a load from memory, which the stages share among them
-    missing_row: float = 5.27  # TMA's extra cost for a row beyond the matrix, in real rows
-    off_line: float = 1.17  # the cost of a row that starts off a 128-byte line
-    off_sector: float = 1.6  # or off a 32-byte sector
-    narrow_box: float = 1.24  # or of a transposed operand that comes in boxes of less than 128 bytes
-    memory: float = 1.03  # the time of the bytes, over that at the memory's peak rate
-    memory_sms: float = 1.0  # how much longer that takes when few SMs load: 1 + this over their number
-    next_tile: float = 0.245  # the gap between two tiles that one warpgroup takes
-    store: float = 20.0  # for each MB of a tile, shared among the warpgroups that hold it
-    heavy_store: float = 1.6  # how much longer that takes with a heavy epilogue
-    hidden_store: float = 0.02  # the share of it that shows in pingpong
-    sum_launch: float = 2.15  # the second kernel of split-K
-    sum: float = 0.448  # for each MB of its partial sums
-    join: float = 0.7  # in a cluster
-    send: float = 20.0  # for each MB that a block receives there
-    stream: float = 3.0
-    stream_sum: float = 13.6  # for each MB of sums that a block of stream-K sends or adds
-    stream_step: float = 1.12  # how much slower its steps are, as the blocks no longer read the same part of K
+    launch: float = 5.41
+    warpgroup_launch: float = 0.0112  # for each consumer
+    first_load: float = 0.347  # for each MB of the first stage, which nothing hides
+    cluster_launch: float = 0.477
+    cycle: float = 0.000598  # of the tensor cores
+    shared: float = 3.27  # for each MB that passes through an SM's shared memory, from TMA or to wgmma
+    step: float = 0.0146  # the barriers
+    chain: float = 0.00416  # for each wgmma, if a lone warpgroup adds them all to one accumulator
+    shallow: float = 1.01  # how much longer a step takes with only three stages
+    l2_power: float = 0.0204  # for each MB that a step loads, when every SM is loading: traffic lowers the clock
+    idle_power: float = 0.448  # and the share of the idle SMs' time that the others win back, once power is the limit
+    l2: float = 0.107  # for each MB that all the SMs load
+    unison: float = 0.667  # the share of those that count when neighbouring SMs make them at the same time
+    across: float = 1.08  # and how much more they count when clusters lie across the bands
+    tma: float = 9.56  # for each MB that one SM asks for
+    latency: float = 1.27  # of a load from memory, which the stages share among them
+    missing: float = 49.7  # and for each MB of zeros that TMA makes up for rows beyond the matrix
+    off_line: float = 1.22  # the cost of a row that starts off a 128-byte line
+    off_sector: float = 2.05  # or off a 32-byte sector
+    narrow_box: float = 1.81  # or of a transposed operand that comes in boxes of less than 128 bytes
+    memory: float = 1.09  # the time of the bytes, over that at the memory's peak rate
+    reread: float = 0.461  # more, for bytes that several clusters read, since each half of L2 then wants a copy
+    write: float = 0.947  # less, for the result, much of which is still in L2 at the end
+    memory_sms: float = 0.694  # how much longer that takes when few SMs load: 1 + this over their number
+    next_tile: float = 0.027  # the gap between two tiles that one warpgroup takes
+    store: float = 27.2  # for each MB of a tile
+    lone_store: float = 1.07  # how much longer that takes one warpgroup than several
+    heavy_store: float = 2.41  # how much longer that takes with a heavy epilogue
+    hidden_store: float = 0.376  # the share of it that shows in pingpong
+    sum_launch: float = 3.58  # the second kernel of split-K
+    sum: float = 0.0188  # for each MB of its partial sums
+    join: float = 0.508  # in a cluster
+    send: float = 21.7  # for each MB that a block receives there
+    stream: float = 3.87
+    stream_sum: float = 16.3  # for each MB of sums that a block of stream-K sends or adds
+    stream_step: float = 1.06  # how much slower its steps are, as the blocks no longer read the same part of K
+    multiply_edge: float = 9.8  # see `_slower`, for these three
+    load_edge: float = 8.7
+    memory_edge: float = 4.01
 
 
 RATES = Rates()
@@ -89,11 +100,11 @@ def resident_clusters(blocks: Any, device: Device) -> Any:
 
 def estimate(features: Features, table: Table, device: Device, rates: Rates = RATES) -> Any:
     """Microseconds from a cold L2."""
-    batch, m, n, depth, _, out_itemsize, _, _, heavy_epilogue = features
+    batch, m, n, depth, _, out_itemsize, _, _, heavy_epilogue, _ = features
     blocks = table.cluster_m * table.cluster_n * table.cluster_k
     workers = resident_clusters(blocks, device)
-    patches = np.ceil(m / (table.tile_m * table.cluster_m)) * np.ceil(n / (table.tile_n * table.cluster_n))
-    units = batch * patches * table.slices
+    patches_m, patches_n = np.ceil(m / (table.tile_m * table.cluster_m)), np.ceil(n / (table.tile_n * table.cluster_n))
+    units = batch * patches_m * patches_n * table.slices
     waves = np.ceil(units / workers)
     last_wave = units / workers - (waves - 1)  # how full it is
     is_streamed = table.stream & (last_wave < 1)
@@ -102,44 +113,66 @@ def estimate(features: Features, table: Table, device: Device, rates: Rates = RA
     # The main loops.
     steps = np.ceil(np.ceil(depth / table.step_bytes) / (table.slices * table.cluster_k))
     tail = np.where(is_streamed, np.maximum(last_wave, 1 / MOST_STREAM_SLICES) * rates.stream_step, 1)
-    products = (waves - 1 + tail) * steps * _step_time(features, table, busy_sms, device, rates)
+    step = _step_time(features, table, busy_sms, (waves == 1) & ~is_streamed, device, rates)
+    products = (waves - 1 + tail) * steps * step
     idle = 1 - units * blocks / ((waves - 1 + tail) * device.sms)
     products *= 1 - rates.idle_power * idle * products / (products + _POWER_LIMITED)
 
     # The epilogues, all but the last of which pingpong hides.
     tile = table.tile_m * table.tile_n / 1e6
     store = rates.store * tile * np.where(table.slices > 1, 4, out_itemsize * rates.heavy_store**heavy_epilogue)
-    store *= np.where(table.pingpong, 2, 2 / table.warpgroups)
+    store *= np.where(table.pingpong | (table.warpgroups == 1), rates.lone_store, 1)
     stores = (waves - 1) * store
     in_turn = products + stores + (waves - 1) * rates.next_tile
-    busy = np.where(table.pingpong, _slower(products, stores) + rates.hidden_store * stores, in_turn)
+    busy = np.where(
+        table.pingpong, _slower(rates.multiply_edge, products, stores) + rates.hidden_store * stores, in_turn
+    )
 
     bandwidth = device.bandwidth or H100.bandwidth  # a GPU may report no memory clock
-    memory = batch * ((m + n) * depth + m * n * out_itemsize) / bandwidth * 1e6
+    reads = m * (1 + rates.reread * (1 - 1 / patches_n)) + n * (1 + rates.reread * (1 - 1 / patches_m))
+    memory = batch * (reads * depth + m * n * out_itemsize * rates.write) / bandwidth * 1e6
     memory *= rates.memory * (1 + rates.memory_sms / busy_sms)
     joining = (table.slices > 1) * (rates.sum_launch + rates.sum * table.slices * batch * m * n * 4 / 1e6)
     joining += (table.cluster_k > 1) * waves * (rates.join + rates.send * table.inbox_bytes / 1e6)
     joining += (table.cluster_k > 1) * (waves - 1) * rates.launch / 2  # such blocks are not persistent
     joining += is_streamed * (rates.stream + rates.stream_sum * tile * 4 * (1 + 1 / tail))
-    return rates.launch + np.log2(blocks) * rates.cluster_launch + _slower(busy, memory) + store + joining
+    start = (
+        rates.launch
+        + rates.cluster_launch * (table.cluster_m * table.cluster_n > 1)
+        + rates.warpgroup_launch * np.where(table.pingpong, 1, table.warpgroups)
+    )
+    start += rates.first_load * (table.tile_m + table.tile_n) * table.step_bytes / 1e6
+    return start + _slower(rates.memory_edge, busy, memory) + store + joining
 
 
-def _step_time(features: Features, table: Table, busy_sms: Any, device: Device, rates: Rates) -> Any:
+def _step_time(features: Features, table: Table, busy_sms: Any, is_one_wave: Any, device: Device, rates: Rates) -> Any:
     """The slowest of the tensor cores, shared memory, and the loads' latency and bandwidth."""
     tile_m, tile_n, step_megabytes = table.tile_m, table.tile_n, table.step_bytes / 1e6
     a_cost = _row_cost(features.a_pitch, tile_m * features.itemsize, rates)
     b_cost = _row_cost(features.b_pitch, tile_n * features.itemsize, rates)
     rows_of_a, rows_of_b = np.minimum(tile_m, features.m), np.minimum(tile_n, features.n)
-    from_l2 = (rows_of_a * a_cost / table.cluster_n + rows_of_b * b_cost / table.cluster_m) * step_megabytes
-    missing = (tile_m - rows_of_a) / table.cluster_n + (tile_n - rows_of_b) / table.cluster_m
-    filled = (tile_m + tile_n + rates.missing_row * missing) * step_megabytes
-    load = _slower(_slower(rates.latency / (table.stages - 1), rates.fill * filled), rates.l2 * from_l2 * busy_sms)
+    own_a, own_b = step_megabytes / table.cluster_n, step_megabytes / table.cluster_m  # of each row, that this SM loads
+    missing = (tile_m - rows_of_a) * own_a + (tile_n - rows_of_b) * own_b
+    tma = rates.tma * (rows_of_a * own_a * a_cost + rows_of_b * own_b * b_cost) + rates.missing * missing
+    latency = rates.latency / (table.stages - 1)
+
+    # In one wave, the bands lie along the clusters, and the SMs of a GPC then ask for the other operand in unison.
+    is_wide, is_tall = table.cluster_n > table.cluster_m, table.cluster_m > table.cluster_n
+    from_l2 = rows_of_a * own_a * np.where(is_one_wave & ~is_wide, rates.unison, 1)
+    from_l2 += rows_of_b * own_b * np.where(is_one_wave & is_wide, rates.unison, 1)
+    from_l2 *= busy_sms * np.where(~is_one_wave & (is_wide if features.by_rows else is_tall), rates.across, 1)
 
     cycles = tile_m * tile_n * table.step_bytes / 4096
     shared = (tile_m * tile_n * (1 / 64 + 1 / table.mma_n) + tile_m + tile_n) * step_megabytes
-    multiply = _slower(rates.cycle * cycles, rates.shared * shared) + rates.l2_power * from_l2 * busy_sms / device.sms
-    multiply += rates.step + rates.lone_step * (table.pingpong | (table.warpgroups == 1))
-    return _slower(multiply, load) * np.where(table.stages > 3, 1, rates.shallow)
+    is_chain = (table.pingpong | (table.warpgroups == 1)) & (tile_m * tile_n == 64 * table.mma_n)
+    multiply = (
+        _slower(rates.multiply_edge, rates.cycle * cycles, rates.shared * shared)
+        + rates.l2_power * from_l2 / device.sms
+    )
+    multiply += rates.step + rates.chain * table.step_bytes / 32 * is_chain
+    return _slower(rates.load_edge, multiply, latency, tma, rates.l2 * from_l2) * np.where(
+        table.stages > 3, 1, rates.shallow
+    )
 
 
 def _row_cost(pitch: int, tile_bytes: Any, rates: Rates) -> Any:
@@ -147,6 +180,6 @@ def _row_cost(pitch: int, tile_bytes: Any, rates: Rates) -> Any:
     return cost if pitch > 0 else np.where(tile_bytes % 128, cost * rates.narrow_box, cost)
 
 
-def _slower(one: Any, other: Any) -> Any:
-    """A maximum that is soft, since two limits that are close never overlap perfectly."""
-    return np.sqrt(np.hypot(one * one, other * other))
+def _slower(edge: float, *times: Any) -> Any:
+    """A maximum that is soft, since limits that are close never overlap perfectly. A larger `edge` makes it harder."""
+    return sum(time**edge for time in times) ** (1 / edge)
