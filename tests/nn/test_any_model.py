@@ -198,3 +198,12 @@ def test_a_rotation_that_kernelize_has_replaced_is_left_alone():
         wrapper.forward = types.MethodType(lambda _, q, k, cos, sin: (q, k), wrapper)
     assert_same_step(ours, theirs, batch())
     assert None not in outcomes(ours, "rope")
+
+
+def test_tracing_installs_no_device_guard(monkeypatch):
+    """In a CUDA build of PyTorch with no GPU, that guard would be freed with the tracer's thread, and then be used."""
+    calls = []
+    monkeypatch.setattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: calls.append(1))
+    (model := Scale()).floor = 0.123  # which no earlier trace has had
+    assert ws.accelerate(model).replaced
+    assert not calls

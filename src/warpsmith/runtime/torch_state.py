@@ -54,10 +54,14 @@ def fake_mode_with_symbols(examples: Sequence[int]) -> tuple[Any, list[Any]]:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+    class Mode(FakeTensorMode):
+        # Else a CUDA build with no GPU installs a device guard that dies with this thread, and then PyTorch crashes.
+        avoid_device_init = False
+
     sizes = ShapeEnv()
     symbols = [sizes.create_symbol(one, ConstantSource(f"size{one}"), DimDynamic.DYNAMIC) for one in examples]
     made = [sizes.create_symintnode(symbol, hint=one) for symbol, one in zip(symbols, examples, strict=True)]
-    return FakeTensorMode(shape_env=sizes), made
+    return Mode(shape_env=sizes), made
 
 
 def example_size(size: Any) -> Any:
