@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn import fusion, projections, rotating
+from warpsmith.nn import copying, fusion, projections, rotating
 from warpsmith.nn.attending import SDPA, Interception, attention_refusal
 from warpsmith.nn.calls import COMPILING, UNEXPECTED, Stock, Tally, code_refusal, declines, settle, stock_of, takes
 from warpsmith.nn.hf import eager, flash, masks
@@ -56,6 +56,8 @@ class Attention(Mixin, fusion.Fusing):
             with_both = _rebound(original, **rotations, **interfaces)
         else:
             with_attention, with_both = _intercepting(original), _intercepting(with_rope)
+        if copying.may_split_heads(original):
+            with_attention, with_both = copying.with_our_copies(with_attention), copying.with_our_copies(with_both)
 
         @functools.wraps(original)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
