@@ -20,6 +20,8 @@ struct Direct {
 
   __device__ __forceinline__ void prefetch(Box box) const {
     const int x = threadIdx.x % WARPGROUP * (128 / sizeof(Bias));
+    for (const auto& map : maps)
+      if (x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
     if (BIASED && x < box.cols) asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + box.corner.col + x));
   }
 

@@ -27,6 +27,7 @@ struct Arguments {
   Operands<M_SOURCES, false> m;
   Operands<N_SOURCES, N_STACKED> n;
   SCHEDULE schedule;
+  int step_bytes;  // less than a stage if A has fewer rows than a tile: the rest is never written, and never stored
   float alpha;
   Workspace workspace;
   Scaling scaling;
@@ -98,7 +99,7 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared& shar
       Stage& stage = shared.stages[cursor.slot];
       Barrier& full = shared.full[cursor.slot];
       shared.empty[cursor.slot].wait(cursor.lap - 1);
-      full.expect((MMA_M + MMA_N) * TILE_K * sizeof(Element));
+      full.expect(arguments.step_bytes);
       const auto [batch, k] = schedule.corner(work, step);
       if (of_m.take_turn()) arguments.m.load(stage.m, source, batch, work.m.start, k, full, of_m.blocks);
       if (of_n.take_turn()) arguments.n.load(stage.n, source, batch, work.n.start, k, full, of_n.blocks);

@@ -142,9 +142,11 @@ def add_hopper(
     workspace = _add_workspace(plan, config, workers * math.prod(cluster)) if tail else (_NULL, _NULL)
     batched = problem.batch > 1 or grouped is not None
     m_pieces, n_pieces = pieces_of(*m_operand), pieces_of(*n_operand)
+    can_trim = isinstance(a[1], int) and a[0].row_major and not grouped  # TMA is slow to make up zeros for missing rows
+    loaded = min(config.tile_m, a[0].rows) if can_trim else config.tile_m, config.tile_n
     operands = [
         pieces.argument(rows, config.tile_k, batched, problem.tf32)
-        for pieces, rows in ((m_pieces, config.mma_m), (n_pieces, config.mma_n))
+        for pieces, rows in zip((m_pieces, n_pieces), loaded[::-1] if swap else loaded, strict=True)
     ]
     ring_bytes = config.stages * config.stage_bytes(problem.a.dtype.itemsize)
     spare_subtiles = config.spare_bytes(problem.a.dtype.itemsize, plan.device) // SUBTILE_BYTES
@@ -186,6 +188,7 @@ def add_hopper(
             (
                 *operands,
                 (schedule, *grouped.members) if grouped else schedule,
+                sum(loaded) * config.tile_k * problem.a.dtype.itemsize,
                 alpha,
                 workspace,
                 scaling,
