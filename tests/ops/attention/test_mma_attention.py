@@ -150,7 +150,7 @@ def test_its_code(op, arch):
     gpu = KNOWN_GPUS[arch]
     _, choice, problem, _, _ = route(op, AttentionCase(4, 16, 2048, 128, causal=True), gpu)
     binaries = sound_binaries(
-        choice.plan(problem, gpu), spilled_bytes=48 if (op, arch) == ("attention_backward", 75) else 0
+        choice.plan(problem, gpu), spilled_bytes=24 if (op, arch) == ("attention_backward", 75) else 0
     )
     assert [one.matrix_instruction for one in binaries if "HMMA" in one.sass] == [
         f"HMMA.{1688 if arch < 80 else 16816}.F32"

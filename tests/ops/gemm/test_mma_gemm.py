@@ -100,7 +100,7 @@ def test_an_ordinary_call_takes_it_with_a_tile_that_fits(gpu):
     ("arch", "instruction"), [(75, "HMMA.1688.F32"), (80, "HMMA.16816.F32"), (120, "HMMA.16816.F32")]
 )
 def test_its_code(arch, instruction):
-    (binary,) = sound_binaries(plan_of(*unplaced(4096, 4096, 4096), KNOWN_GPUS[arch]), spilled_bytes=8 * (arch == 75))
+    (binary,) = sound_binaries(plan_of(*unplaced(4096, 4096, 4096), KNOWN_GPUS[arch]))
     assert binary.matrix_instruction == instruction
     assert "LDSM" in binary.sass
     assert ("LDGSTS" in binary.sass) == (arch >= 80)

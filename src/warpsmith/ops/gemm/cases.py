@@ -56,7 +56,7 @@ _MODELS = {
 _POSED = [GemmCase(*shape, "fp16") for shape in ((4096, 4096, 4096), (1500, 5120, 1280), (8192, 6144, 4096))]
 _CUTLASS_CONFIGS = tuple(
     "tile_m={},tile_n={},tile_k={},stages={}".format(*config)
-    for config in ((128, 128, 32, 5), (128, 128, 64, 3), (128, 256, 32, 4), (128, 256, 64, 3))
+    for config in ((128, 128, 64, 3), (128, 256, 32, 4), (256, 128, 32, 4), (128, 256, 64, 3))
 )
 
 SUITES: dict[str, Suite[GemmCase]] = {

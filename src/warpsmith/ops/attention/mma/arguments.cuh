@@ -29,7 +29,7 @@ template <int WIDTH>
 __device__ __forceinline__ void start_rows(auto& copy, auto& tile, const Element* head, int pitch, int top, int first,
                                            int end) {
   __builtin_assume(top >= 0);
-  copy.start(tile, head + int64_t(top) * pitch, pitch, {end - top, WIDTH, first - top});
+  copy.start(tile, head + int64_t(top) * pitch + copy.offset(pitch), pitch, {end - top, WIDTH, first - top});
 }
 
 // Stores a warp's results, which it turns through its own rows of `tile` so that each lane writes 16 bytes.

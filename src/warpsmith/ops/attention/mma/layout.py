@@ -135,27 +135,28 @@ class Backward(_Mma):
 
 
 def _forward_config(work: Workload, device: Device) -> ForwardConfig:
-    """Two strips halve what a warp reads of K and V, if its registers hold their O. Two blocks should share an SM."""
+    """Two strips halve what a warp reads of K and V, if its registers hold their O beside the scores."""
     strips = 2 if work.dv <= 128 and work.queries > 64 else 1
-    ladder = [ForwardConfig(4, strips, 64), ForwardConfig(4, strips, 32), ForwardConfig(8, 1, 32)]
-    if strips * work.dv > 128:  # O leaves too few registers for the scores of 64 keys
-        del ladder[0]
-    for blocks in (2, 1):
-        for config in ladder:
-            shared_bytes = _forward_bytes(work, config)
-            is_full = resident_blocks(config.warps, shared_bytes, device) * config.warps >= 4 * blocks
-            if shared_bytes <= device.shared_bytes and is_full:
-                return config
-    return ForwardConfig(4, 1, 32)
+    ladder = [ForwardConfig(4, strips, 64)] if strips * work.dv <= 128 else []
+    ladder += [ForwardConfig(4, strips, 32), ForwardConfig(8, 1, 64), ForwardConfig(8, 1, 32)]
+    if device.arch < 80 and max(work.d, work.dv) > 128:  # the copies would take too many registers
+        ladder = []
+    filling = (one for one in ladder if _fills_an_sm(one.warps, _forward_bytes(work, one), device))
+    return next(filling, ForwardConfig(4, 1, 32))
 
 
 def _backward_config(work: Workload, device: Device) -> BackwardConfig:
-    """A warp's dK and dV take up to 128 registers a lane. The longest step that leaves eight warps on an SM."""
-    strips = 2 if max(work.d, work.dv) <= 64 else 1
-    config = BackwardConfig(8 // strips, strips, 64, 32 // strips)
-    shared_bytes = _backward_bytes(work, config, device)
-    is_full = shared_bytes <= device.shared_bytes and resident_blocks(config.warps, shared_bytes, device) == strips
-    return config if is_full and device.arch >= 80 else config._replace(streamed=32)
+    """A warp's dK and dV take up to 128 registers a lane, and its scores what is left."""
+    ladder = [BackwardConfig(8, 1, 64, 32)]
+    if max(work.d, work.dv) <= 64:
+        ladder = [BackwardConfig(4, 2, 64, 16), BackwardConfig(4, 2, 32, 16), BackwardConfig(8, 1, 64, 64)]
+    filling = (one for one in ladder if _fills_an_sm(one.warps, _backward_bytes(work, one, device), device))
+    return next(filling, BackwardConfig(8, 1, 32, 32 if device.arch >= 80 else 16))
+
+
+def _fills_an_sm(warps: int, shared_bytes: int, device: Device) -> bool:
+    """With two warps for each scheduler, so that one multiplies while the other does its softmax."""
+    return shared_bytes <= device.shared_bytes and warps * resident_blocks(warps, shared_bytes, device) == 8
 
 
 def _row_bytes(width: int) -> int:

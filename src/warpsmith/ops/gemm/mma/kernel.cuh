@@ -57,18 +57,19 @@ template <int SIDE, bool ALONG_K>
 struct Stream {
   using Tile = SwizzledTile<Element, ALONG_K ? SIDE : TILE_K, ALONG_K ? TILE_K : SIDE>;
   TileCopy<Tile, THREADS> copy;
-  const Element* corner;
   int pitch, room;
+  const Element* next;
 
   __device__ __forceinline__ Stream(const Matrices<const Element>& x, int batch, int length, int start, int depth)
-      : corner(x.base + x.offset(batch) + start * x.row + depth * x.col),
-        pitch(ALONG_K ? x.row : x.col),
-        room(length - start) {}
+      : pitch(ALONG_K ? x.row : x.col),
+        room(length - start),
+        next(x.base + x.offset(batch) + start * x.row + depth * x.col + copy.offset(pitch)) {}
 
   // With `remaining` of K left, the rest arrives as zeros.
   __device__ __forceinline__ void start(Tile& tile, int remaining, int part, int parts) {
-    copy.start(tile, corner, pitch, ALONG_K ? Bounds{room, remaining} : Bounds{remaining, room}, part, parts);
-    if (part == parts - 1) corner += ALONG_K ? TILE_K : TILE_K * pitch;
+    copy.start(tile, next, pitch, ALONG_K ? Bounds{room, remaining} : Bounds{remaining, room}, part, parts);
+    if (part == parts - 1) next += ALONG_K ? TILE_K : TILE_K * pitch;
+    asm("" : "+l"(next));  // or the compiler would keep the corner, and add the thread's offset in every step
   }
 };
 
@@ -184,19 +185,23 @@ __global__ __launch_bounds__(THREADS) void gemm_mma(const __grid_constant__ Argu
   await(stages[0]);
   read(stages[0], 0);
 
-  // Main loop. `spent` is the stage that was read last, and so the next to be refilled.
-#pragma unroll 1
-  for (int done = 0, stage = 0, spent = STAGES - 1; done < depth; done += TILE_K) {
+  // Main loop. It is unrolled over the stages, so that the instructions hold their addresses as constants.
+  auto multiply_stage = [&](Stage& spent, Stage& stage, Stage& next) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-      if (step == STEPS - 1) {
-        spent = stage;
-        stage = stage == STAGES - 1 ? 0 : stage + 1;
-        await(stages[stage]);
-      }
-      read(stages[stage], (step + 1) % STEPS);
-      if (SM_80 && step < STEPS - 1) fetch(stages[spent], step, STEPS - 1);
+      if (step == STEPS - 1) await(next);
+      read(step == STEPS - 1 ? next : stage, (step + 1) % STEPS);
+      if (SM_80 && step < STEPS - 1) fetch(spent, step, STEPS - 1);
       multiply<Element>(acc, from_a[step % 2], from_b[step % 2]);
+    }
+  };
+#pragma unroll 1
+  for (int remaining = depth; remaining > 0;) {
+#pragma unroll
+    for (int i = 0; i < STAGES; ++i) {
+      multiply_stage(stages[(i + STAGES - 1) % STAGES], stages[i], stages[(i + 1) % STAGES]);
+      remaining -= TILE_K;
+      if (remaining <= 0) break;
     }
   }
 

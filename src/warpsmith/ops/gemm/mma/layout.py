@@ -1,5 +1,6 @@
 """Chooses the tile of the GEMM on mma.sync, and lays out any copies, the matmul, and any sum of slices."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -183,7 +184,13 @@ def _candidates(problem: GemmProblem, device: Device, settings: Settings) -> lis
             reason = refusal
             continue
         most = max(1, min(_slots(config, device) // max(1, count_tiles(problem, config)), problem.k // _LEAST_SLICE))
-        config = config._replace(**raster(problem, tile_m, tile_n, settings))
+        order = raster(problem, tile_m, tile_n, settings)["order"]
+        side = math.sqrt(
+            _slots(config, device) * tile_m * tile_n
+        )  # the blocks that run together read least in a square
+        config = config._replace(
+            order=order, band=settings.get("band", max(1, round(side / (tile_m if order == "m" else tile_n))))
+        )
         for slices in dict.fromkeys([settings["split_k"]] if "split_k" in settings else [1, most]):
             configs.append(config._replace(split_k=min(slices, _MOST_SLICES)))
     if not configs:

@@ -33,8 +33,10 @@ __device__ __forceinline__ uint32_t opaque(uint32_t value) {
 template <Float16 T, int ROWS, int COLS>
 __device__ __forceinline__ uint32_t address_in(SwizzledTile<T, ROWS, COLS>& tile, unsigned row, unsigned col, int down,
                                                int across) {
-  constexpr int SPAN = SwizzledTile<T, ROWS, COLS>::SPREAD * 8;  // the swizzle repeats beyond it
-  const uint32_t own = opaque(2 * (tile.at(row, col) - tile.elements)) ^ 2 * (across % SPAN);
+  using Tile = SwizzledTile<T, ROWS, COLS>;
+  constexpr int SPAN = Tile::SPREAD * 8;  // the swizzle repeats beyond it
+  const uint32_t own =
+      opaque(2 * COLS * row + (2 * col ^ row / Tile::ROWS_A_LINE % Tile::SPREAD * 16)) ^ 2 * (across % SPAN);
   return opaque(shared_address(&tile) + own) + 2 * (down * COLS + across / SPAN * SPAN);
 }
 
@@ -89,11 +91,13 @@ struct TileCopy<Layout<T, ROWS, COLS>, THREADS> {
   static constexpr int PASSES = ceil_div(ROWS, DOWN) * (COLS / ACROSS);
   ChunkCopy chunks[PASSES];
 
-  // `corner` is the tile's first element. What lies outside the bounds is not read, and arrives as zeros. A kernel can
+  // How far this thread's first chunk lies from the tile's first element.
+  static __device__ __forceinline__ int offset(int pitch) { return row() * pitch + col(); }
+
+  // `first` is that chunk. What lies outside the bounds is not read, and arrives as zeros. A kernel can
   // spread the instructions among its others by starting one `part` of `parts` at a time.
-  __device__ __forceinline__ void start(Tile& tile, const T* corner, int pitch, Bounds bounds, int part = 0,
+  __device__ __forceinline__ void start(Tile& tile, const T* first, int pitch, Bounds bounds, int part = 0,
                                         int parts = 1) {
-    const T* first = corner + (row() * pitch + col());
     each_chunk(tile, [&](int pass, int down, int across, uint32_t to) {
       if (pass * parts / PASSES != part) return;
       const T* from = first;
@@ -163,34 +167,19 @@ __device__ __forceinline__ void round_to_fragment(Fragment& to, Sums& sums) {
   for (int i = 0; i < 4; ++i) to[i] = pack<T>(sums.at(i % 2, i / 2 * 2), sums.at(i % 2, i / 2 * 2 + 1));
 }
 
-// Turing's mma is half as deep, so a block takes two passes.
-constexpr int MMA_PASSES = SM_80 ? 1 : 2;
-
-template <Float16 T>
-__device__ __forceinline__ void multiply(Sums& sums, const Fragment& a, const Fragment& b, int pass) {
-  static_assert(SM_80 || same<T, half>, "Turing's tensor cores take no bfloat16");
-#pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    float (&own)[4] = sums.halves[j];
-    if constexpr (SM_80) mma<T>(own, a, b[2 * j], b[2 * j + 1]);
-    else shallow_mma(own, a[2 * pass], a[2 * pass + 1], b[2 * j + pass]);
-  }
-}
-
-// sums[i][first + j] += a[i] @ b[j]
+// sums[i][first + j] += a[i] @ b[j]. It goes back and forth along the rows of 16 x 8 results, so that each mma shares
+// an operand with the last, and takes that from the reuse cache instead of the register file.
 template <Float16 T, int DOWN, int WIDTH, int ACROSS>
 __device__ __forceinline__ void multiply(Sums (&sums)[DOWN][WIDTH], const Fragment (&a)[DOWN],
                                          const Fragment (&b)[ACROSS], int first = 0) {
+  static_assert(SM_80 || same<T, half>, "Turing's tensor cores take no bfloat16");
 #pragma unroll
-  for (int pass = 0; pass < MMA_PASSES; ++pass)
+  for (int i = 0; i < DOWN; ++i)
 #pragma unroll
-    for (int j = 0; j < ACROSS; ++j)
-#pragma unroll
-      for (int turn = 0; turn < DOWN; ++turn) {
-        const int i =
-            (first + j) % 2 ? DOWN - 1 - turn : turn;  // back and forth, so each shares an operand with the last
-        multiply<T>(sums[i][first + j], a[i], b[j], pass);
-      }
+    for (int turn = 0; turn < 2 * ACROSS; ++turn) {
+      const int col = i % 2 ? 2 * ACROSS - 1 - turn : turn, j = col / 2, side = col % 2;
+      mma<T>(sums[i][first + j].halves[side], a[i], b[j][2 * side], b[j][2 * side + 1]);
+    }
 }
 
 // sums += a @ b, for one step of K, where b is the tile from `first_side` and at `depth`. It holds one block of b at a
