@@ -84,9 +84,19 @@ def test_our_cast_rounds_as_pytorchs_does(device, dtype):
     ties = 1 + torch.arange(64) * torch.finfo(dtype).eps / 2
     ends = torch.tensor([0.0, 1e-40, 3e-8, 6e-6, 65519.0, 65520.0, 3.4e38, torch.inf])
     x = torch.cat([ties, ends, -ties, -ends]).to(device.place)
-    assert same_bits(shortcut._caster(x, dtype)(x), x.to(dtype))
-    assert same_bits(shortcut._caster(x.to(dtype), FP32)(x.to(dtype)), x.to(dtype).float())
-    assert shortcut._caster(x, dtype)(x * torch.nan).isnan().all()
+    square = x.view(12, 12)
+    xs = (
+        x,
+        x.to(dtype),
+        x.repeat(15)[1:],
+        square.T,
+        square[:, ::2],
+        x * torch.nan,
+    )  # those with no gaps share a launch
+    dtypes = (dtype, FP32, *[dtype] * 4)
+    *results, nans = shortcut._caster(xs, dtypes)(xs)
+    assert all(same_bits(result, one.to(target)) for result, one, target in zip(results, xs, dtypes, strict=False))
+    assert nans.isnan().all()
 
 
 def test_a_shared_weights_gradient_is_summed_in_float32_from_the_first_call_on(device):

@@ -51,7 +51,7 @@ def gpu_stand_in(monkeypatch):
     }.items():
         monkeypatch.setattr(launcher.cu, name, function)
     monkeypatch.setattr(driver, "primary_context", lambda index: OURS)
-    monkeypatch.setattr(driver, "load", lambda binary: binary.name)
+    monkeypatch.setattr(driver, "load", lambda binary, from_ptx: binary.name)
     monkeypatch.setattr(driver, "tensor_map", lambda *facts: b"m" * 128)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM, raising=False)
     return seen

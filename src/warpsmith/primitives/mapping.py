@@ -34,3 +34,19 @@ def map_elements(
 @triton.jit
 def copy(x: tl.tensor) -> tl.tuple:
     return (x,)
+
+
+@triton.jit
+def copy_arrays(sources: tl.tuple, targets: tl.tuple, counts: tl.tuple, TILE: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Several flat copies in one launch. The programs of each follow those of the last."""
+    index = tl.program_id(0)
+    wait_for_previous_kernel(PDL)
+    for i in tl.static_range(len(sources)):
+        start = index.to(tl.int64) * TILE
+        places = start + tl.arange(0, TILE)
+        if (index >= 0) & (start + TILE <= counts[i]):
+            tl.store(targets[i] + places, tl.load(sources[i] + places).to(tl.float32))
+        elif (index >= 0) & (start < counts[i]):
+            inside = places < counts[i]
+            tl.store(targets[i] + places, tl.load(sources[i] + places, mask=inside).to(tl.float32), mask=inside)
+        index -= tl.cdiv(counts[i], TILE).to(tl.int32)

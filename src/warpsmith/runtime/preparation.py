@@ -138,11 +138,27 @@ def cast_once(x: Tensor, dtype: torch.dtype, cast: Callable[[Tensor], Tensor]) -
         return cast(x)
     casts = _casts_of_region(x)
     key = (id(x), dtype)
-    stamp = (version(x), x.data_ptr(), _epoch)
+    stamp = _stamp(x)
     entry = casts.get(key)
     if entry is None or entry[0] != stamp or (torch.is_grad_enabled() and not entry[1].requires_grad):
         entry = casts[key] = (stamp, cast(x), x)  # x stays alive, so its id is not given to another
     return entry[1]
+
+
+def cast_together(xs: Sequence[Tensor], dtype: torch.dtype, cast: Callable[[Sequence[Tensor]], Any]) -> Any:
+    """`cast(xs)`, filed as `cast_once` would file each; or None if this region has already cast one of them."""
+    weights = [(place, x, (id(x), dtype), _stamp(x)) for place, x in enumerate(xs) if _is_cacheable(x)]
+    casts = _casts_of_region(xs[0]) if weights else {}
+    if casts and any(key in casts and casts[key][0] == stamp for _, _, key, stamp in weights):
+        return None
+    results = cast(xs)
+    for place, x, key, stamp in weights:
+        casts[key] = (stamp, results[place], x)
+    return results
+
+
+def _stamp(x: Tensor) -> tuple[Any, ...]:
+    return version(x), x.data_ptr(), _epoch
 
 
 def expire_casts() -> None:

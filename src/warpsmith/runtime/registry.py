@@ -19,7 +19,7 @@ _ops: dict[str, Op] = {}
 
 # What is imported only when it is needed, each as "MODULE:NAME". The layers above add theirs.
 #   "lessons": a catalogue with `names(op, courses)` and `find(op, name)`
-#   "copy": from a Device and two Operands to a Runner that copies the first into the second
+#   "copy": from a Device and pairs of Operands to a Runner that copies the first of each into the second
 #   "spec file", "task": from a user's `.py` file, or the folder of a GPU MODE task, to its Spec
 #   "python", "cuda": from an op's name and a user's file in this language to its Kernel
 providers = {"python": f"{__package__}.user.python_kernel:read", "cuda": f"{__package__}.cuda.reading:read"}

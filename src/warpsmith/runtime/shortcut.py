@@ -5,6 +5,7 @@ it did under a key of all that decided it, and does nothing else for the next ca
 Its backward pass is filed likewise, as the ops that its derivative called.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -21,7 +22,16 @@ from warpsmith.runtime.device import device_at, host
 from warpsmith.runtime.dispatch import mode
 from warpsmith.runtime.op import FLOATS, Op, Request, Results, as_results
 from warpsmith.runtime.plan_cache import PlanCache
-from warpsmith.runtime.preparation import Step, autocast_dtype, cast_once, derive, is_autocast, logged, trace_back
+from warpsmith.runtime.preparation import (
+    Step,
+    autocast_dtype,
+    cast_once,
+    cast_together,
+    is_autocast,
+    log_step,
+    logged,
+    trace_back,
+)
 from warpsmith.runtime.problem import describe_tensor
 from warpsmith.runtime.program import Runner
 from warpsmith.runtime.torch_state import (
@@ -38,11 +48,12 @@ from warpsmith.runtime.torch_state import (
 
 Key = tuple[Any, ...]
 Shortcut = Callable[[Sequence[Any], Sequence[float]], Any]  # from a call's arrays and scalars to its outputs
+Caster = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
 
 _VALUE_TYPES = (type(None), bool, int, float, str, torch.dtype)
 
 shortcuts: PlanCache[Shortcut] = PlanCache()
-_casters: PlanCache[Callable[[Tensor], Tensor]] = PlanCache()
+_casters: PlanCache[Caster] = PlanCache()
 
 
 def call_key(function: Any, arrays: Sequence[Any], modes: tuple[Any, ...]) -> Key | None:
@@ -56,6 +67,7 @@ def call_key(function: Any, arrays: Sequence[Any], modes: tuple[Any, ...]) -> Ke
             key += map(type, value)
         elif type(value) is float:  # and so are 0.0 and -0.0
             key.append(math.copysign(1, value))
+    records = is_grad_enabled()
     try:
         for x in arrays:
             if x is None:
@@ -64,7 +76,7 @@ def call_key(function: Any, arrays: Sequence[Any], modes: tuple[Any, ...]) -> Ke
                 return None
             elif address := x.data_ptr():
                 key += (x.shape, x.stride(), x.dtype, x.is_cuda, x.get_device(), address % ALIGNMENT)
-                if x.requires_grad and is_grad_enabled():
+                if records and x.requires_grad:
                     key.append("grad")
             else:  # it is empty, or it is one of autograd's zeros, which have no memory
                 return None
@@ -104,7 +116,9 @@ def make_shortcut(
     layouts = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results]
     allocate = allocator(request.first.device, layouts)
     if is_recorded:
-        recorder = _CastingRecorder(request, own_scalars, casts) if casts else _TracingRecorder(request, own_scalars)
+        recorder = (
+            _CastingRecorder(request, own_scalars, casts, arrays) if casts else _TracingRecorder(request, own_scalars)
+        )
         shortcut = _recording(recorder, runner, allocate)
     else:
         shortcut = _plain(request.op, runner, allocate, own_scalars)
@@ -183,7 +197,6 @@ class _Cast(NamedTuple):
 
     source: torch.dtype
     target: torch.dtype
-    cast: Callable[[Tensor], Tensor]
     is_transposed: bool
 
     @classmethod
@@ -192,19 +205,7 @@ class _Cast(NamedTuple):
         others = [step.function for step in chain[1:]]
         if not (chain and is_autocast(chain[0]) and others in ([], [Tensor.t])):
             return None
-        array, target = chain[0].source, chain[0].result.dtype
-        return cls(array.dtype, target, _caster(array, target), bool(others))
-
-    def forward(self, array: Tensor) -> Tensor:
-        """A tensor of its own, though other calls may share its memory."""
-        x = cast_once(array, self.target, self.cast)
-        return (x.t() if self.is_transposed else x).detach()
-
-    def backward(self, grad: Tensor) -> Tensor:
-        grad = grad.t() if self.is_transposed else grad
-        if torch.is_grad_enabled():
-            return grad.to(self.source)
-        return derive(grad, _caster(grad, self.source))
+        return cls(chain[0].source.dtype, chain[0].result.dtype, bool(others))
 
 
 class _CastingRecorder(_TracingRecorder):
@@ -213,54 +214,85 @@ class _CastingRecorder(_TracingRecorder):
     A cast that is saved is also an output of the node. Nobody sees it, but a second derivative flows through it.
     """
 
-    def __init__(self, request: Request, scalars: tuple[float, ...], casts: dict[int, _Cast]) -> None:
+    def __init__(
+        self, request: Request, scalars: tuple[float, ...], casts: dict[int, _Cast], arrays: Sequence[Any]
+    ) -> None:
         super().__init__(request, scalars)
         self.casts = casts  # by the tensor's place
         self.kept = [place for place in casts if place in self.places and self.op.tensors[place] in self.facts["needs"]]
+        self.pick = _picking(list(casts))
+        self.target = next(iter(casts.values())).target
+        self.cast_all = _caster(self.pick(list(arrays)), (self.target,) * len(casts))
 
     def forward(self, ctx: Any, tensors: Sequence[Any], solver: Solver, scalars: Sequence[float]) -> Results:
         tensors = list(tensors)
-        for place, cast in self.casts.items():
-            tensors[place] = cast.forward(tensors[place])
+        arrays = self.pick(tensors)
+        narrow = cast_together(arrays, self.target, self.cast_all)
+        if narrow is None:
+            narrow = [cast_once(x, self.target, lambda x: _caster((x,), (self.target,))((x,))[0]) for x in arrays]
+        for (place, cast), x in zip(self.casts.items(), narrow, strict=True):
+            tensors[place] = (x.t() if cast.is_transposed else x).detach()  # its own, though calls may share its memory
         return (*super().forward(ctx, tensors, solver, scalars), *[tensors[place] for place in self.kept])
 
     def derivative(self, tensors: Sequence[Any], scalars: Sequence[float]) -> Results:
         found = list(super().derivative(tensors, scalars))
-        for place, cast in self.casts.items():
-            if (grad := found[place]) is not None:
-                found[place] = cast.backward(grad)
+        for place, grad in self._widened({place: found[place] for place in self.casts}).items():
+            found[place] = grad
         return tuple(found)
 
     def backward(self, ctx: Any, grads: Results, scalars: Sequence[float]) -> Results:
-        found = list(super().backward(ctx, grads, scalars)) or [None] * len(self.op.tensors)
-        for place, grad in zip(self.kept, grads[self.differentiable :], strict=True):
-            if grad is not None:
-                own, wide = found[place], self.casts[place].backward(grad)
-                found[place] = wide if own is None else own + wide
-        return tuple(found)
+        found = super().backward(ctx, grads, scalars)
+        of_casts = grads[self.differentiable :]
+        if all(grad is None for grad in of_casts):
+            return found
+        sums = list(found) or [None] * len(self.op.tensors)
+        for place, grad in self._widened(dict(zip(self.kept, of_casts, strict=True))).items():
+            own = sums[place]
+            sums[place] = grad if own is None else own + grad
+        return tuple(sums)
+
+    def _widened(self, grads: dict[int, Tensor | None]) -> dict[int, Tensor]:
+        """From the casts' gradients to those of their arrays, by place."""
+        given = {place: x.t() if self.casts[place].is_transposed else x for place, x in grads.items() if x is not None}
+        narrow, dtypes = tuple(given.values()), tuple(self.casts[place].source for place in given)
+        cast = _caster(narrow, dtypes) if narrow and not is_grad_enabled() else _in_pytorch(dtypes)
+        return dict(zip(given, cast(narrow), strict=True))
 
 
-def _caster(x: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """`Tensor.to(dtype)` for tensors that are laid out like `x`: as a launch of ours, which costs the host less."""
-    key = call_key(dtype, (x,), ()) if x.dtype in FLOATS and x.dtype != dtype else None
+def _caster(xs: Sequence[Tensor], dtypes: tuple[torch.dtype, ...]) -> Caster:
+    """`Tensor.to` for tensors that are laid out like these: as one launch of ours, which costs the host less."""
+    is_ours = all(
+        x.dtype in FLOATS and x.dtype != dtype and dtype in FLOATS for x, dtype in zip(xs, dtypes, strict=True)
+    )
+    key = call_key(dtypes, xs, ()) if is_ours else None
     if key is None:
-        return lambda x: x.to(dtype=dtype)
-    return _casters.get(key) or _casters.keep(key, _load_caster(x, dtype))
+        return _in_pytorch(dtypes)
+    return _casters.get(key) or _casters.keep(key, _load_caster(xs, dtypes))
 
 
-def _load_caster(x: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    model = x.detach().to(dtype)  # a plan that reads the cast was made for the strides that PyTorch gives it
+def _in_pytorch(dtypes: tuple[torch.dtype, ...]) -> Caster:
+    return functools.partial(_cast_each, dtypes)
+
+
+def _cast_each(dtypes: tuple[torch.dtype, ...], xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple([x.to(dtype=dtype) for x, dtype in zip(xs, dtypes, strict=True)])
+
+
+def _load_caster(xs: Sequence[Tensor], dtypes: tuple[torch.dtype, ...]) -> Caster:
+    models = _cast_each(dtypes, [x.detach() for x in xs])  # a plan that reads a cast was made for PyTorch's strides
+    pairs = [(describe_tensor(i, x), describe_tensor(len(xs) + i, models[i])) for i, x in enumerate(xs)]
     try:
-        runner = registry.provider("copy")(device_at(x.get_device()), describe_tensor(0, x), describe_tensor(1, model))
+        runner = registry.provider("copy")(device_at(xs[0].get_device()), pairs)
     except CompileError as error:
         recovery.give_up("autocast", error, None)
-        return lambda x: x.to(dtype=dtype)
-    allocate = allocator(x.device, [(tuple(x.shape), model.stride(), dtype)])
+        return _in_pytorch(dtypes)
+    allocate = allocator(xs[0].device, [(tuple(x.shape), x.stride(), x.dtype) for x in models])
 
-    def cast(x: Tensor) -> Tensor:
-        (result,) = allocate()
-        runner((x, result))
-        return result
+    def cast(xs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        results = tuple(allocate())
+        runner((*xs, *results))
+        log_step(xs, results, cast)
+        return results
 
     return cast
 

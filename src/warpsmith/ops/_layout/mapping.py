@@ -1,5 +1,6 @@
 """Lays out a launch of the elementwise kernel."""
 
+import math
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops._layout.tiled import TileConfig, add_launch, warps_for
 from warpsmith.ops._layout.walk import Walk, scratch
-from warpsmith.primitives.mapping import copy, map_elements
-from warpsmith.runtime.arguments import ALIGNMENT, Const
+from warpsmith.primitives.mapping import copy, copy_arrays, map_elements
+from warpsmith.runtime.arguments import ALIGNMENT, Const, Int
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
@@ -18,6 +19,7 @@ from warpsmith.runtime.program import Runner
 NO_SETTINGS: Settings = MappingProxyType({})
 
 _THREADS = 128
+_FLAT_TILE = 8 * _THREADS
 _TRANSPOSED_RUN, _TRANSPOSED_COLS = 256, 64  # the bytes that it reads of a column, and the elements it writes of a row
 
 
@@ -47,9 +49,16 @@ def add_dense_copy(plan: Plan, operand: Operand, note: str) -> Operand:
     return dense
 
 
-def load_copy(device: Device, source: Operand, target: Operand) -> Runner:
-    plan = Plan(device, 2)
-    add_map(plan, copy, [source], [target])
+def load_copies(device: Device, pairs: Sequence[tuple[Operand, Operand]]) -> Runner:
+    """From each source to its target, which has no gaps. Those whose two are laid out alike share one launch."""
+    plan = Plan(device, 2 * len(pairs))
+    flat = [(x.pointer, y.pointer, Int(math.prod(x.shape), wide=True)) for x, y in pairs if x.strides == y.strides]
+    if flat:
+        grid = (sum(ceil_div(count.value, _FLAT_TILE) for _, _, count in flat), 1, 1)
+        add_launch(plan, copy_arrays, _THREADS // 32, grid, (*zip(*flat, strict=True), Const(_FLAT_TILE)))
+    for source, target in pairs:
+        if source.strides != target.strides:
+            add_map(plan, copy, [source], [target])
     return plan.load()
 
 
