@@ -28,7 +28,7 @@ import warpsmith as ws
 from warpsmith.nn import accelerating
 from warpsmith.nn.attending import attention_refusal
 from warpsmith.nn.behaviour import UNKNOWN
-from warpsmith.nn.hf import loss
+from warpsmith.nn.hf import loss, masks
 from warpsmith.nn.hf.logits import Head
 from warpsmith.runtime import calibration
 from warpsmith.runtime.call import solve
@@ -562,3 +562,16 @@ def test_a_shared_summary_gives_the_bits_of_each_layers_own(implementation):
             expected = model.eval()(**inputs).logits
         with torch.no_grad():
             assert torch.equal(model(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_an_eager_mask_hides_by_minus_infinity_except_in_rows_that_see_nothing(place, family, autocast, monkeypatch):
+    seen, attention = [], masks.attention
+    monkeypatch.setattr(masks, "attention", lambda *args, **more: seen.append(args[3]) or attention(*args, **more))
+    (model := tiny(family, place, num_hidden_layers=3, num_experts_per_tok=4)).set_attn_implementation("eager")
+    with torch.autocast(place, BF16, autocast):
+        ours, theirs = (one(**batch(place, "left", length=20)).logits[2, :7] + 0 for one in pair(model))
+    assert_near(ours, theirs, 0.1 if autocast else 1e-4)
+    assert seen[0] is seen[2]
+    assert seen[0][2, 0].isinf().any(-1).tolist() == [False] * 7 + [True] * 13

@@ -101,7 +101,8 @@ def attend(found: Eager, function: Any, module: Any, args: Arguments, kwargs: di
     mask = functools.reduce(torch.add, masks) if masks else None
     sinks = None if found.sinks is None else argument(found.sinks, module, args, kwargs)
     options = {"scale": found.scale, "softcap": found.softcap, "sinks": sinks, "enable_gqa": True}
-    output = attention(q, k, v, mask, found.dropout, found.is_causal, **options).transpose(1, 2).contiguous()
+    with torch.autocast(q.device.type, enabled=False):  # it would round a mask's least float32 to -inf
+        output = attention(q, k, v, mask, found.dropout, found.is_causal, **options).transpose(1, 2).contiguous()
     if found.weights is None:
         return output, None
     more, dtype = found.weights

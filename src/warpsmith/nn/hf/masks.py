@@ -1,12 +1,13 @@
-"""The layers of a model share the summary of a mask that the model built, within one forward pass.
+"""Prepares a mask for our attention, once for all the layers of a forward pass if the model built that mask.
 
-A tensor's version misses a write through `.data` or NumPy. So a summary is not shared where the user's code could reach
+A tensor's version misses a write through `.data` or NumPy. So nothing is shared where the user's code could reach
 the mask between two layers: if it was an argument of the model, or if a layer has a hook.
 """
 
 import contextvars
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,20 +22,38 @@ from warpsmith.runtime.torch_state import tree_leaves, version, view_base
 _FEWEST_QUERIES = 17  # fewer need no summary
 
 
+class _Prepared(NamedTuple):
+    mask: Tensor | None  # None for the model's own, which this must not keep alive
+    summaries: Summaries
+
+
+def _prepare(mask: Tensor) -> _Prepared:
+    """Transformers hides a key by adding the least float, and the kernels skip only what is hidden by -inf.
+
+    The weight is zero either way, unless the whole row is lowered alike. So such rows stay as they are.
+    """
+    is_small = mask.dim() == 4 and mask.shape[1] == 1 and mask.numel() > 0  # beside the scores of all the heads
+    if not (is_small and mask.is_floating_point()) or mask.requires_grad:
+        return _Prepared(None, {})
+    least = torch.finfo(mask.dtype).min
+    is_hidden = (mask == least) & (mask.amax(-1, keepdim=True) > least / 2)
+    return _Prepared(mask.masked_fill(is_hidden, -math.inf), {})
+
+
 class _Pass:
     def __init__(self, backbone: Any, arguments: Any) -> None:
         self.backbone = backbone
         self.arguments = arguments
-        self.masks = WeakIdKeyDictionary()  # each with its version and its summaries
+        self.masks = WeakIdKeyDictionary()  # each with its version, and what is shared of it
 
-    def summaries_of(self, mask: Tensor) -> Summaries | None:
+    def shared(self, mask: Tensor) -> _Prepared | None:
         if mask.is_inference():  # it has no version
             return None
-        seen_at, summaries = self.masks.get(mask, (None, None))
+        seen_at, prepared = self.masks.get(mask, (None, None))
         if seen_at != version(mask):
-            summaries = {} if self._is_private(mask) else None
-            self.masks[mask] = version(mask), summaries
-        return summaries
+            prepared = _prepare(mask) if self._is_private(mask) else None
+            self.masks[mask] = version(mask), prepared
+        return prepared
 
     def _is_private(self, mask: Tensor) -> bool:
         if mask.is_cuda and torch.cuda.is_current_stream_capturing():  # each layer may be a graph of its own
@@ -76,13 +95,16 @@ class Backbone(Mixin):
         return {"forward": forward, "_stock": ((base, "forward", base.forward),)}
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """`attention`, for a layer."""
-    current = None if attn_mask is None or is_compiling() else _current.get()
-    if current is None or q.shape[-2] < _FEWEST_QUERIES:
-        return attention(q, k, v, attn_mask, *args, **kwargs)
-    token = known_summaries.set(current.summaries_of(attn_mask))
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, **more: Any
+) -> Any:
+    """`attention`, for a layer. Causality could hide the only keys that a mask has not lowered."""
+    if attn_mask is None or is_compiling() or is_causal or q.shape[-2] < _FEWEST_QUERIES:
+        return attention(q, k, v, attn_mask, dropout_p, is_causal, **more)
+    current = _current.get()
+    mask, summaries = (current and current.shared(attn_mask)) or (_prepare(attn_mask).mask, None)
+    token = known_summaries.set(summaries)
     try:
-        return attention(q, k, v, attn_mask, *args, **kwargs)
+        return attention(q, k, v, attn_mask if mask is None else mask, dropout_p, **more)
     finally:
         known_summaries.reset(token)
