@@ -1,6 +1,6 @@
 // Writes out a 4-bit weight in floats. Four fifths of the traffic is stores, so the threads are laid out for those:
 // each has 8 neighbouring columns of two rows, and gathers their codes from four lanes' words, through L1.
-#include "weights.cuh"
+#include <warpsmith/int4.cuh>
 using namespace warpsmith;
 
 constexpr int THREADS = 128, TILES = 4;  // a block's tiles follow one another along K

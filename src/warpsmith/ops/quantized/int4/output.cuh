@@ -2,8 +2,7 @@
 #pragma once
 
 #include <warpsmith/activations.cuh>
-
-#include "weights.cuh"
+#include <warpsmith/int4.cuh>
 
 namespace warpsmith {
 

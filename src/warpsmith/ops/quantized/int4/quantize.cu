@@ -1,7 +1,7 @@
 // Quantizes a matrix with any strides to 4 bits. A warp makes a tile, and four lanes share each of its rows.
 //
 // fitting.py explains the steps. To give its bits, no product here may be fused into a sum: hence __fmul_rn.
-#include "weights.cuh"
+#include <warpsmith/int4.cuh>
 using namespace warpsmith;
 
 constexpr int WARPS = 4, SHARE = 32;  // a lane's elements of a group

@@ -1,6 +1,7 @@
 // Clusters (sm_90): blocks that run at the same time on neighbouring SMs, and reach each other's shared memory.
 #pragma once
 
+#include <warpsmith/dependent_launch.cuh>
 #include <warpsmith/ptx.cuh>
 
 namespace warpsmith {
@@ -23,9 +24,6 @@ __device__ __forceinline__ void cluster_sync() {
 
 // An arrival that orders none of this thread's accesses, and so waits for none.
 __device__ __forceinline__ void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-
-// In a kernel that may start while the one before it is ending, this must come before any access to global memory.
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // The same shared variable, in the block of that rank. That block must be running when it is accessed.
 template <typename T>

@@ -1,6 +1,7 @@
-// A 4-bit weight as the kernels read it. packing.py describes the format.
+// A 4-bit weight as the kernels read it. ops/quantized/int4/packing.py describes the format.
 #pragma once
 
+#include <warpsmith/dependent_launch.cuh>
 #include <warpsmith/ptx.cuh>
 #include <warpsmith/vector.cuh>
 
@@ -14,11 +15,6 @@ struct alignas(16) WeightTile {
   uint32_t scales[STRIP / 2];          // pairs of bfloat16
   uint8_t zero_points[STRIP];
 };
-
-// The GEMMs may be launched while the kernel before them is ending, so this comes before they touch global memory.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  if constexpr (SM_90) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
 
 // a * b + c, for two pairs of 16-bit elements.
 template <Float16 T>

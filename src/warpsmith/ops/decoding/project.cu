@@ -1,0 +1,191 @@
+// A few rows times up to three weights, with all that a decoder's layer does around the products, from sm_80:
+//
+//     out[i] = residual + activation(rms_norm(x) @ weight[i].T + bias[i])      or, gated,
+//     out[0] = activation(rms_norm(x) @ weight[0].T + bias[0]) * (rms_norm(x) @ weight[1].T + bias[1])
+//
+// The weight is the tensor cores' A operand, so 8 rows of x fill an mma. A block has TILE_N rows of a weight and all of
+// K, along which TEAMS of its warps take turns. So a small matrix still gives every SM a block, with no second pass.
+// The norm's factor is one number a row, so it is applied after the product, and the sum of squares costs no pass either.
+#include <warpsmith/activations.cuh>
+
+#include "formats.cuh"
+using namespace warpsmith;
+
+enum class Norm { none, times_gain, times_one_plus_gain };
+
+template <Float16 T>
+struct Matrix {
+  const void* data;
+  const float* scale;  // for each row, or null
+  const T* bias;       // or null
+  T* out;
+  int64_t pitch;
+  int first, n;  // its rows that are used
+};
+
+template <Float16 T>
+struct Arguments {
+  Matrix<T> matrices[3];
+  const T *x, *gain, *residual;  // the last two may be null
+  int x_pitch, m, k, ahead;
+  float eps;
+};
+
+template <Float16 T, template <Float16> class Format, Norm NORM, Activation ACTIVATION, bool IS_GATED, int TILE_M,
+          int TILE_N, int TEAMS, int STAGES, int STRIPS>
+struct Projection {
+  using Reader = Format<T>;
+  using Tile = typename Reader::Tile;
+  static constexpr int TEAM_WARPS = TILE_N / STRIP / STRIPS, THREADS = TEAMS * TEAM_WARPS * WARP;
+  static constexpr int DEPTH = TEAMS * GROUP, PITCH = DEPTH + 8;  // the padding spreads x's rows over the banks
+  static constexpr int OPERANDS = ceil_div(TILE_M, 8), OPERAND_ROWS = at_most(TILE_M, 8);
+  static constexpr int COLS = IS_GATED ? TILE_N / 2 : TILE_N;  // of the result. The first half of a tile is the gate's
+  static constexpr int ROWS_A_PASS = THREADS / COLS, PASSES = ceil_div(TILE_M, ROWS_A_PASS);
+
+  struct Stage {
+    Tile weights[TEAMS][TILE_N / STRIP];
+    T x[TILE_M + (NORM != Norm::none)][PITCH];  // and then the gain
+  };
+
+  struct Sums {
+    float products[TEAMS][8 * OPERANDS][TILE_N + 4];
+    float squares[TEAMS][8 * OPERANDS];
+  };
+
+  // What the epilogue needs of one row of a weight.
+  struct Affine {
+    float scale = 1, bias = 0;
+
+    __device__ __forceinline__ void read(const Matrix<T>& matrix, int col) {
+      if (col < matrix.n && matrix.scale) scale = matrix.scale[matrix.first + col];
+      if (col < matrix.n && matrix.bias) bias = float(matrix.bias[matrix.first + col]);
+    }
+  };
+
+  // The whole block copies `rows` rows of DEPTH from column `left`. Beyond the matrix it gets zeros.
+  template <int ROWS>
+  __device__ __forceinline__ static void fetch_rows(T (*to)[PITCH], const T* from, int pitch, int rows, int left, int k) {
+    constexpr int CHUNKS = DEPTH / 8;
+    const int col = threadIdx.x % CHUNKS * 8;
+#pragma unroll
+    for (int down = 0; down < ROWS; down += THREADS / CHUNKS)
+      if (const int row = down + threadIdx.x / CHUNKS; row < ROWS)
+        cp_async(&to[row][col], from + row * pitch + left + col, row < rows && left + col < k);
+  }
+
+  __device__ __forceinline__ static void run(const Arguments<T>& given) {
+    let_next_kernel_start();
+    const int m = given.m, k = given.k, steps = ceil_div(k, DEPTH);
+    const int lane = threadIdx.x % WARP, team = threadIdx.x / WARP / TEAM_WARPS;
+    const int first_strip = threadIdx.x / WARP % TEAM_WARPS * STRIPS;
+    Stage* stages = dynamic_shared<Stage>();
+
+    // The blocks of one matrix follow those of another.
+    int which = 0, left = blockIdx.x * COLS;
+    while (!IS_GATED && left >= given.matrices[which].n) left -= ceil_div(given.matrices[which++].n, COLS) * COLS;
+    const Matrix<T>& matrix = given.matrices[which];
+    Strip strips[STRIPS];
+#pragma unroll
+    for (int s = 0; s < STRIPS; ++s) {
+      const int row = (first_strip + s) * STRIP;
+      const Matrix<T>& own = given.matrices[which + row / COLS];
+      strips[s] = Tile::locate(own.data, own.pitch, own.first + left + row % COLS, own.first + own.n);
+    }
+
+    auto fetch_constants = [&](int step, Stage& stage) {
+      for (int s = 0; s < STRIPS; ++s) stage.weights[team][first_strip + s].fetch(strips[s], step * TEAMS + team, k);
+      if constexpr (NORM != Norm::none) fetch_rows<1>(stage.x + TILE_M, given.gain, 0, 1, step * DEPTH, k);
+    };
+    auto announce = [&](int step) {
+      for (int s = 0; s < STRIPS; ++s) Tile::announce(strips[s], step * TEAMS + team, k);
+    };
+    auto fetch_x = [&](int step, Stage& stage) { fetch_rows<TILE_M>(stage.x, given.x, given.x_pitch, m, step * DEPTH, k); };
+
+    // Prologue: the weights are on their way before the kernel that makes x has ended.
+    for (int step = 0; step < at_most(STAGES, steps); ++step) fetch_constants(step, stages[step]);
+    for (int step = STAGES; step < at_most(STAGES + given.ahead, steps); ++step) announce(step);
+    const int col = threadIdx.x % COLS, top = threadIdx.x / COLS;
+    Affine affine, up_affine;
+    affine.read(matrix, left + col);
+    if constexpr (IS_GATED) up_affine.read(given.matrices[1], left + col);
+
+    wait_for_previous_kernel();
+    for (int step = 0; step < STAGES; ++step) {
+      if (step < steps) fetch_x(step, stages[step]);
+      cp_async_commit();  // an empty group too, so that the wait below counts right
+    }
+    T residuals[PASSES] = {};
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass)
+      if (const int row = top + pass * ROWS_A_PASS; !IS_GATED && given.residual && row < m && left + col < matrix.n)
+        residuals[pass] = given.residual[row * matrix.n + left + col];
+
+    // Main loop.
+    float products[STRIPS][OPERANDS][4] = {}, squares[OPERANDS][4] = {};
+    for (unsigned step = 0; step < steps; ++step) {
+      Stage& stage = stages[step % STAGES];
+      cp_async_wait<STAGES - 1>();
+      __syncthreads();  // the stage is whole
+      Reader readers[STRIPS];
+      for (int s = 0; s < STRIPS; ++s) readers[s].start(stage.weights[team][first_strip + s]);
+#pragma unroll
+      for (int along = 0; along < GROUP; along += 32) {
+        uint32_t weights[STRIPS][2][4], gain[4], x[4];
+        for (int s = 0; s < STRIPS; ++s) readers[s].weights(weights[s], along);
+        if constexpr (NORM != Norm::none) Reader::inputs(gain, &stage.x[TILE_M][team * GROUP + along], 0, 1);
+#pragma unroll
+        for (int j = 0; j < OPERANDS; ++j) {
+          Reader::inputs(x, &stage.x[8 * j][team * GROUP + along], PITCH, OPERAND_ROWS);
+          if constexpr (NORM != Norm::none) {
+            // The sums of squares are the diagonal of x @ x.T, and a B operand is also the top half of an A operand.
+            for (int i = 0; i < 4; i += 2) mma<T>(squares[j], {x[i], 0, x[i + 1], 0}, x[i], x[i + 1]);
+            for (int i = 0; i < 4; ++i) x[i] = fma_pairs<T>(x[i], gain[i], NORM == Norm::times_gain ? 0 : x[i]);
+          }
+          for (int i = 0; i < 2; ++i)
+            for (int s = 0; s < STRIPS; ++s) mma<T>(products[s][j], weights[s][i], x[2 * i], x[2 * i + 1]);
+        }
+      }
+      __syncthreads();  // the stage has been read
+      if (step + STAGES < steps) {
+        fetch_constants(step + STAGES, stage);
+        fetch_x(step + STAGES, stage);
+        if (given.ahead) announce(step + STAGES + given.ahead);
+      }
+      cp_async_commit();
+    }
+
+    // Epilogue: the teams' sums take the place of the stages, transposed, and are added in a fixed order.
+    Sums& sums = *dynamic_shared<Sums>();
+#pragma unroll
+    for (int j = 0; j < OPERANDS; ++j) {
+      for (int s = 0; s < STRIPS; ++s)
+        for (int i = 0; i < 2; ++i)
+          store(&sums.products[team][8 * j + lane % 4 * 2 + i][(first_strip + s) * STRIP + lane / 4 * 2],
+                Vector<float, 2>{products[s][j][i], products[s][j][i + 2]});
+      if (NORM != Norm::none && first_strip == 0 && lane % 4 == lane / 8)
+        sums.squares[team][8 * j + lane / 4] = lane / 4 % 2 ? squares[j][1] : squares[j][0];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const int row = top + pass * ROWS_A_PASS;
+      if (row >= m || left + col >= matrix.n) break;
+      float product = 0, up = 0, square = 0;
+#pragma unroll
+      for (int one = 0; one < TEAMS; ++one) {
+        product += sums.products[one][row][col];
+        if constexpr (IS_GATED) up += sums.products[one][row][COLS + col];
+        if constexpr (NORM != Norm::none) square += sums.squares[one][row];
+      }
+      const float factor = NORM == Norm::none ? 1 : rsqrtf(square / k + given.eps);
+      float result = activate<ACTIVATION>(product * factor * affine.scale + affine.bias);
+      if constexpr (IS_GATED) result *= up * factor * up_affine.scale + up_affine.bias;
+      matrix.out[row * matrix.n + left + col] = T(result + float(residuals[pass]));
+    }
+  }
+};
+
+template <Float16 T, typename Kind>
+__global__ __launch_bounds__(Kind::THREADS, 1) void project(const __grid_constant__ Arguments<T> given) {
+  Kind::run(given);
+}

@@ -1,0 +1,228 @@
+"""The kernels of a decoding step, each against float64."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import warpsmith as ws
+from warpsmith.ops.decoding.attending import Cache, Projected, Rope, attend
+from warpsmith.ops.decoding.projecting import Matrix, RmsNorm, project
+from warpsmith.ops.decoding.sampling import FAILED, RUNNING, Sequences, Settings
+from warpsmith.ops.quantized.int4.spec import int4_by_pytorch
+from warpsmith.runtime.dispatch import mode
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+@pytest.fixture
+def normal(device):
+    return lambda *shape, dtype=BF16: torch.randn(shape, device=device.place).to(dtype)
+
+
+def assert_near(found, exact, dtype, units=2):
+    """Within a few roundings of each element and of a typical one."""
+    bound = units * torch.finfo(dtype).eps * (exact.abs() + exact.square().mean(-1, keepdim=True).sqrt())
+    assert found.dtype == dtype
+    assert ((found.double() - exact).abs() <= bound).all()
+
+
+def stored(weight, kind):
+    """In that format, and the values that it then stands for."""
+    if kind == "dense":
+        return weight, weight.double()
+    if kind == "int4":
+        packed = int4_by_pytorch(weight)
+        return packed, packed.dequantize().double()
+    packed = ws.quantize(weight, kind, "row")
+    return packed, packed.data.double() * packed.scale
+
+
+def normed(x, norm):
+    if norm is None:
+        return x.double()
+    return functional.rms_norm(x.double(), x.shape[-1:], norm.gain.double() + norm.offset, norm.eps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "m", "k", "widths", "offset"),
+    [
+        ("dense", BF16, 1, 2184, (48, 19, 16), 0),
+        ("dense", BF16, 13, 520, (260, 32), 1),
+        ("dense", FP16, 64, 136, (35,), None),
+        ("int8", BF16, 3, 1168, (40, 24), 0),
+        ("int8", FP16, 17, 272, (150,), None),
+        ("e4m3", BF16, 2, 400, (33,), 1),
+        ("e4m3", FP16, 8, 144, (16,), None),
+        ("int4", BF16, 5, 1160, (72, 16, 30), 0),
+        ("int4", FP16, 33, 384, (200,), None),
+    ],
+)
+def test_projections_share_a_norm(normal, kind, dtype, m, k, widths, offset):
+    x = 3 * normal(m, 1, k, dtype=dtype)
+    norm = None if offset is None else RmsNorm(normal(k), 0.5, offset)
+    weights = [stored(normal(n, k, dtype=dtype) / 8, kind) for n in widths]
+    biases = [normal(n, dtype=dtype) if i != 1 else None for i, n in enumerate(widths)]
+    results = project(x, [Matrix(weight, bias) for (weight, _), bias in zip(weights, biases, strict=True)], norm)
+    for found, (_, values), bias in zip(results, weights, biases, strict=True):
+        assert_near(found, normed(x, norm) @ values.T + (0 if bias is None else bias.double()), dtype)
+
+
+@pytest.mark.parametrize(("kind", "m", "n"), [("dense", 1, 144), ("dense", 16, 19), ("int8", 4, 40), ("int4", 9, 48)])
+def test_a_gate_and_its_factor_may_share_a_weight(normal, kind, m, n):
+    x, norm, bias = normal(m, 656), RmsNorm(normal(656), 1e-6), normal(2 * n)
+    weight, values = stored(normal(2 * n, 656) / 25, kind)
+    halves = [Matrix(weight, bias, range(n, 2 * n)), Matrix(weight, bias, range(n))]
+    (found,) = project(x, halves, norm, "silu", is_gated=True)
+    up, gate = (normed(x, norm) @ values.T + bias.double()).chunk(2, -1)
+    assert_near(found, functional.silu(gate) * up, BF16, units=4)
+
+
+@pytest.mark.parametrize("m", [1, 20])
+def test_a_residual_is_added_last(normal, m):
+    x, weight, residual = normal(m, 2 * 1032)[:, 1:1033], normal(70, 1032) / 32, normal(m, 70)
+    (found,) = project(x, [Matrix(weight)], activation="relu", residual=residual)
+    assert_near(found, (x.double() @ weight.double().T).relu() + residual, BF16, units=1)
+
+
+def rotated(x, norm, rope):
+    x = normed(x, norm)
+    if rope is None:
+        return x
+    cos, sin, width = rope.cos[:, None].double(), rope.sin[:, None].double(), rope.cos.shape[1]
+    part = x[..., :width]
+    if rope.pairs_neighbours:
+        partner = torch.stack([-part[..., 1::2], part[..., 0::2]], -1).flatten(-2)
+    else:
+        partner = torch.cat([-part[..., width // 2 :], part[..., : width // 2]], -1)
+    return torch.cat([part * cos + partner * sin, x[..., width:]], -1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lengths", "heads", "group", "width", "features"),
+    [
+        (BF16, [299], 1, 4, 64, "halves shown"),
+        (BF16, [0, 1, 130], 2, 3, 32, "norm neighbours added"),
+        (FP16, [170], 1, 1, 80, "partial window sinks softcap"),
+        (torch.float32, [70, 70], 1, 18, 8, "shown"),
+    ],
+)
+def test_attention_appends_to_the_cache(normal, dtype, lengths, heads, group, width, features):
+    batch, capacity = len(lengths), 300
+    packed = normal(batch, heads * (group + 2), width, dtype=dtype)
+    q, k, v = packed.split([heads * group, heads, heads], 1)
+    turning = 48 if "partial" in features else width
+    tables = normal(2, batch, turning, dtype=dtype).clamp(-1, 1)
+    rope = None if features == "shown" else Rope(*tables, "neighbours" in features)
+    norms = [RmsNorm(normal(width, dtype=dtype) / 4, 0.1, 1) if "norm" in features else None for _ in "qk"]
+    keys, values = normal(2, batch, heads, capacity, width, dtype=dtype)
+    lengths = torch.tensor(lengths, device=q.device)
+    age = lengths[:, None] - torch.arange(capacity, device=q.device)
+    keys[(age <= 0)[:, None].expand(-1, heads, -1)] = values[(age <= 0)[:, None].expand(-1, heads, -1)] = math.nan
+    window = 100 if "window" in features else None
+    mask = normal(batch, capacity) > 0 if "shown" in features else normal(1, capacity) if "added" in features else None
+    sinks = 3 + normal(heads * group) if "sinks" in features else None
+    softcap = 2.0 if "softcap" in features else None
+    before = keys.clone()
+
+    operands = Projected(q, norms[0], rope), Projected(k, norms[1], rope), Projected(v)
+    found = attend(*operands, Cache(keys, values, lengths, window), 0.2, mask, softcap, sinks)
+
+    sequences = torch.arange(batch, device=q.device)
+    assert_near(keys[sequences, :, lengths], rotated(k, norms[1], rope), dtype)
+    assert torch.equal(values[sequences, :, lengths], v)
+    before[sequences, :, lengths] = keys[sequences, :, lengths]
+    torch.testing.assert_close(keys, before, rtol=0, atol=0, equal_nan=True)
+    scores = 0.2 * rotated(q, norms[0], rope).unflatten(1, (heads, group)) @ keys.double().mT
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    sees = (age >= 0) & (age < (window or capacity)) & (mask if "shown" in features else True)
+    scores = (scores + mask if "added" in features else scores).where(sees[:, None, None], -math.inf)
+    sink = scores.new_full((*scores.shape[:-1], 1), -math.inf)
+    weights = torch.cat([scores, sink if sinks is None else sinks.view(sink.shape)], -1).softmax(-1)[..., :-1]
+    assert_near(found, (weights @ values.double().nan_to_num()).flatten(1, 2), dtype, units=8 if dtype.itemsize == 4 else 4)
+
+
+def started(logits, settings, seen=(), ends=(), capacity=4):
+    sequences = Sequences.blank(*logits.shape, capacity, logits.device)
+    seen, ends = (torch.tensor(one, dtype=torch.int64, device=logits.device) for one in (seen, ends))
+    sequences.start(settings, seen.expand(len(logits), -1), ends, 0, sequences.lengths + 7)
+    return sequences
+
+
+@pytest.mark.parametrize(("dtype", "vocabulary"), [(BF16, 8200), (torch.float32, 1027)])
+def test_greedy_is_argmax(normal, dtype, vocabulary):
+    logits = normal(4, vocabulary, dtype=dtype).round()
+    logits[1] = -logits[1].abs() - 1
+    logits[2, 1025], logits[3] = math.nan, -math.inf
+    sequences = started(logits, Settings())
+    sequences.advance(logits)
+    assert sequences.tokens.tolist() == sequences.history[:, 1].tolist() == logits.argmax(-1).tolist()
+    assert (sequences.lengths.tolist(), sequences.positions.tolist()) == ([1] * 4, [8] * 4)
+
+
+def test_a_sequence_ends_and_is_padded(device):
+    logits = torch.tensor([[5.0, 4, 3, 2.9, -1, 4.5]], device=device.place)
+    sequences = started(logits, Settings(penalty=2, shortest=3, pad=99), seen=[0, 77], ends=[5, 6])
+    ends = []
+    for _ in range(4):
+        sequences.advance(logits)
+        ends.append(sequences.ends.item())
+    assert sequences.history[0, 1:].tolist() == [1, 2, 5, 99]
+    assert ends == [RUNNING, RUNNING, 3, 3]
+
+
+def test_nothing_is_drawn_from_nan(normal):
+    logits = normal(3, 16)
+    logits[0, 3], logits[1] = math.nan, -math.inf
+    sequences = started(logits, Settings(temperature=1))
+    sequences.advance(logits)
+    assert sequences.ends.tolist() == [FAILED, FAILED, RUNNING]
+
+
+def distribution(logits, settings):
+    """By a sort, in float64. Tokens that tie share what is kept of them."""
+    scores = logits.double() / settings.temperature
+    if settings.top_k < len(scores):
+        scores = scores.where(scores >= scores.topk(settings.top_k).values[-1], -math.inf)
+    ordered, order = scores.softmax(0).sort(descending=True)
+    kept = ordered * (ordered.cumsum(0) - ordered < settings.top_p) * (ordered >= settings.min_p * ordered[0])
+    _, tie, counts = ordered.unique(return_inverse=True, return_counts=True)
+    kept = (torch.zeros_like(kept).index_add(0, tie, kept)[: len(counts)] / counts)[tie]
+    return torch.zeros_like(kept).index_copy(0, order, kept / kept.sum())
+
+
+def seeds_for(points):
+    """Those whose first random numbers are these, from 0 to 1: SplitMix64 run backwards."""
+    seeds = []
+    for point in points:
+        bits = int(point * 2**64)
+        for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+            bits = (bits ^ bits >> shift ^ bits >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
+        seeds.append((bits - 0x9E3779B97F4A7C15 + 2**63) % 2**64 - 2**63)
+    return torch.tensor(seeds)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Settings(1.5),
+        Settings(2, top_k=4),
+        Settings(1, top_p=0.7),
+        Settings(3, min_p=0.5),
+        Settings(0.7, top_k=9, top_p=0.9, min_p=0.01),
+        Settings(1, top_p=0),
+    ],
+    ids=lambda settings: "-".join(map(str, settings[:4])),
+)
+def test_draws_follow_the_distribution(normal, settings):
+    """With evenly spaced random numbers, each token is drawn as often as it is likely, to within one."""
+    draws, vocabulary = (24, 200) if mode.emulating else (2000, 128256)
+    logits = (4 * normal(vocabulary)).round() / 2
+    logits[17] = logits.max() + 0.5
+    sequences = started(logits.expand(draws, -1), settings)
+    sequences.seeds.copy_(seeds_for((i + 0.5) / draws for i in range(draws)))
+    sequences.advance(logits.expand(draws, -1))
+    expected = draws * distribution(logits, settings._replace(top_p=max(settings.top_p, 1e-9)))
+    counts = sequences.tokens.bincount(minlength=vocabulary)
+    assert ((counts - expected).abs() < 1).all()
