@@ -9,7 +9,7 @@ from torch.nn import functional
 import warpsmith as ws
 from warpsmith.ops.decoding.attending import Cache, Projected, Rope, attend
 from warpsmith.ops.decoding.projecting import Matrix, RmsNorm, project
-from warpsmith.ops.decoding.sampling import FAILED, RUNNING, Sequences, Settings
+from warpsmith.ops.decoding.sampling import FAILED, Sequences, Settings
 from warpsmith.ops.quantized.int4.spec import int4_by_pytorch
 from warpsmith.runtime.dispatch import mode
 
@@ -145,7 +145,7 @@ def test_attention_appends_to_the_cache(normal, dtype, lengths, heads, group, wi
 
 def started(logits, settings, seen=(), ends=(), capacity=4):
     sequences = Sequences.blank(*logits.shape, capacity, logits.device)
-    seen, ends = (torch.tensor(one, dtype=torch.int64, device=logits.device) for one in (seen, ends))
+    seen = torch.tensor(seen, dtype=torch.int64, device=logits.device)
     sequences.start(settings, seen.expand(len(logits), -1), ends, 0, sequences.lengths + 7)
     return sequences
 
@@ -167,9 +167,9 @@ def test_a_sequence_ends_and_is_padded(device):
     ends = []
     for _ in range(4):
         sequences.advance(logits)
-        ends.append(sequences.ends.item())
+        ends.append(sequences.has_ended.item())
     assert sequences.history[0, 1:].tolist() == [1, 2, 5, 99]
-    assert ends == [RUNNING, RUNNING, 3, 3]
+    assert ends == [0, 0, 1, 1]
 
 
 def test_nothing_is_drawn_from_nan(normal):
@@ -177,7 +177,8 @@ def test_nothing_is_drawn_from_nan(normal):
     logits[0, 3], logits[1] = math.nan, -math.inf
     sequences = started(logits, Settings(temperature=1))
     sequences.advance(logits)
-    assert sequences.ends.tolist() == [FAILED, FAILED, RUNNING]
+    assert sequences.lengths.tolist() == [1, 1, 1]
+    assert (sequences.history[:, 1] == FAILED).tolist() == [True, True, False]
 
 
 def distribution(logits, settings):

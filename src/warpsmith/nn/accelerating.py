@@ -39,7 +39,7 @@ def accelerate(
         offload: With `weights`, the originals stay on the CPU, so that only the copies take the GPU's memory.
         precision: For linear layers in float32, as for `gemm`.
         skip: Kinds to leave alone, as the report names them: "linear", "conv", "norm", "activation", "attention",
-            "rope", "mlp", "experts", "loss" and "lora".
+            "rope", "mlp", "experts", "loss", "lora" and "generate".
 
     Returns:
         A report that prints what was replaced and what was not, with the reasons, and what has run since. It has

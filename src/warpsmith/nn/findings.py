@@ -11,7 +11,7 @@ from warpsmith.nn.patches import Patch
 from warpsmith.runtime import calibration
 from warpsmith.runtime.device import Device
 
-Kind = Literal["linear", "conv", "norm", "activation", "attention", "rope", "mlp", "experts", "loss", "lora"]
+Kind = Literal["linear", "conv", "norm", "activation", "attention", "rope", "mlp", "experts", "loss", "lora", "generate"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 ALREADY = "it runs our kernels already"
@@ -79,7 +79,7 @@ class Finding(NamedTuple):
     reason: str
     patch: Patch | None = None  # None if it cannot be replaced
     pays: bool = False  # whether it is replaced by default
-    is_asked_for: bool = False  # by an option, which no measurement overrules
+    is_asked_for: bool = False  # by an option, or no part of a timed step: no measurement overrules it
 
 
 def if_measured(setting: Setting, finding: Finding) -> Finding:

@@ -19,6 +19,7 @@ from warpsmith.nn.gated import MLP, GatedMlp
 from warpsmith.nn.graphs.formulas import Norm
 from warpsmith.nn.hf import rules as hf_rules
 from warpsmith.nn.hf.attention import Attention
+from warpsmith.nn.hf.generation import Generating
 from warpsmith.nn.hf.modules import Conv1D
 from warpsmith.nn.patches import ClassPatch, Mixin, has_device_hook, own_class
 from warpsmith.nn.residual import Residual, program_of
@@ -43,7 +44,7 @@ def survey(setting: Setting) -> Iterator[tuple[str, nn.Module, Finding]]:
 
 def _examine(module: nn.Module, setting: Setting) -> list[Finding]:
     kind = type(module)
-    if isinstance(module, Attention):  # it has two kinds, of which one may still be left
+    if isinstance(module, Attention | Generating):  # it has two kinds, of which one may still be left
         kind = own_class(module)
     elif isinstance(module, Mixin) or (kind.__module__ == modules.__name__ and kind is not modules.Linear):
         return [Finding(None, ALREADY)]

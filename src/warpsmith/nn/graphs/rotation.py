@@ -111,7 +111,7 @@ def _evaluate(node: Any, known: dict[Node, Any], dtypes: set[torch.dtype], gener
         known[node] = torch.randint(1, _LARGEST, shape, generator=generator, dtype=torch.float64, device="cpu")
     elif is_identity(node, dtypes):
         known[node] = operand(node.args[0])
-    elif _is_polynomial(node):
+    elif is_polynomial(node):
         args, kwargs = map_aggregate((node.args, node.kwargs), operand)
         known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     else:
@@ -119,7 +119,7 @@ def _evaluate(node: Any, known: dict[Node, Any], dtypes: set[torch.dtype], gener
     return known[node]
 
 
-def _is_polynomial(node: Any) -> bool:
+def is_polynomial(node: Any) -> bool:
     """A cut must be of a dimension whose size is fixed, or one run would not speak for all sizes."""
     if is_op(node, *_CUTS):
         dim = arguments(node)[_CUTS[node.target.overloadpacket]]  # type: ignore[union-attr]

@@ -123,17 +123,17 @@ def _shares(a: Any, b: torch.Tensor) -> bool:
     return isinstance(a, torch.Tensor) and is_alias_of(a, b)
 
 
-def trace(run: Callable[[Tracer], Any], modes: Modes) -> tuple[Graph, Any]:
+def trace(run: Callable[[Tracer], Any], modes: Modes, kind: type[Tracer] = Tracer) -> tuple[Graph, Any]:
     """The graph of `run`, which asks the tracer for its inputs; and its result, with nodes in place of tensors.
 
     It runs on a thread of its own, which none of the caller's modes, transforms and hooks for saved tensors reach.
     """
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(_trace, run, modes).result()
+        return pool.submit(_trace, run, modes, kind).result()
 
 
-def _trace(run: Callable[[Tracer], Any], modes: Modes) -> tuple[Graph, Any]:
-    tracer = Tracer(modes)
+def _trace(run: Callable[[Tracer], Any], modes: Modes, kind: type[Tracer]) -> tuple[Graph, Any]:
+    tracer = kind(modes)
     autocast = contextlib.nullcontext() if modes.autocast is None else torch.autocast(*modes.autocast)
     thread = threading.get_ident()
 

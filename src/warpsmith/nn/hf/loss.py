@@ -24,8 +24,9 @@ from warpsmith.nn.calls import (
     tensor_refusal,
 )
 from warpsmith.nn.findings import computes_in_16_bits
+from warpsmith.nn.hf.generation import Generating
 from warpsmith.nn.hf.logits import Head, LazyLogits, head_of, lazy_logits, through_logits
-from warpsmith.nn.patches import Mixin, StandIn, is_plain_linear, is_unwatched
+from warpsmith.nn.patches import StandIn, is_plain_linear, is_unwatched
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request, what_to_keep
 from warpsmith.runtime.call import solve
@@ -35,11 +36,10 @@ from warpsmith.runtime.torch_state import is_eager
 _ROWS = 256
 
 
-class CausalLoss(Mixin):
+class CausalLoss(Generating):
     fuses_float32 = False  # where the logits' second computation costs more than fusing saves
     _head = "lm_head"  # the path of its output layer, if it has one
     _has_function = True  # whether it calls its `loss_function`, and not `cross_entropy` itself
-    _steps_aside = True  # `Trainer` wraps `forward`, and so holds on to ours after an undo
 
     @staticmethod
     def members(base: Any) -> dict[str, Any]:
@@ -60,7 +60,8 @@ class CausalLoss(Mixin):
             finally:
                 step.end()
 
-        return {"forward": forward, "_stock": ((base, "forward", base.forward),), "_loss_stock": loss_of()}
+        own = {"forward": forward, "_stock": ((base, "forward", base.forward),), "_loss_stock": loss_of()}
+        return Generating.members(base) | own
 
 
 def loss_of() -> Stock:

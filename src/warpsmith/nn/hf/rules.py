@@ -12,6 +12,7 @@ from warpsmith.nn.findings import ALREADY, FASTER, FUSED, Finding, Setting, if_m
 from warpsmith.nn.hf.attention import Attention, AttentionPatch, RopePatch, registries_of, rotations_of
 from warpsmith.nn.hf.experts import Experts, recognise_gate, uses_the_interface
 from warpsmith.nn.hf.loss import CausalLoss, loss_of, loss_refusal
+from warpsmith.nn.hf.model import GeneratePatch, LossPatch
 from warpsmith.nn.patches import ClassPatch, Mixin, has_device_hook, own_class
 
 _OLDEST = (5, 17)
@@ -21,8 +22,10 @@ _LOSS_TAKES = "logits labels vocab_size num_items_in_batch ignore_index shift_la
 def find(module: Any, kind: Any, setting: Setting) -> list[Finding]:
     if uses_the_interface(kind):
         return [_find_experts(module, kind, setting)]
-    if _has_a_loss(module, kind):
-        return [_find_loss(module, setting)]
+    found = [_find_loss(module, setting)] if _has_a_loss(module, kind) else []
+    found += [_find_generate(module)] if _is_decoder(module) else []
+    if found:
+        return found
     found = [_find_rope(module)] if rotations_of(kind) else []
     if registries_of(kind):
         return [*found, _find_attention(module, setting, _release_refusal())]
@@ -103,6 +106,8 @@ def _path_of_head(model: Any) -> str | None:
 
 
 def _find_loss(model: Any, setting: Setting) -> Finding:
+    if isinstance(model, CausalLoss):
+        return Finding("loss", ALREADY)
     has_function = _calls_loss_function(type(model))
     if reason := _release_refusal() or loss_refusal(model, loss_of(), has_function):
         return Finding("loss", reason)
@@ -111,7 +116,20 @@ def _find_loss(model: Any, setting: Setting) -> Finding:
         return Finding("loss", "in this release of Transformers, the loss has options that we do not know")
     options = {"fuses_float32": setting.force, "_head": _path_of_head(model) or "", "_has_function": has_function}
     reason = "it joins the output layer, so in 16 bits a training step makes the logits only if they are used"
-    return Finding("loss", reason, ClassPatch(model, CausalLoss, **options), pays=True)
+    return Finding("loss", reason, LossPatch(model, **options), pays=True)
+
+
+def _is_decoder(module: Any) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    is_model = library is not None and isinstance(module, library.PreTrainedModel)
+    return is_model and hasattr(type(module), "_sample") and not module.config.is_encoder_decoder
+
+
+def _find_generate(model: Any) -> Finding:
+    if reason := ALREADY if getattr(model, "_generation", None) else _release_refusal():
+        return Finding("generate", reason)
+    reason = "each token is one CUDA graph of fused kernels"
+    return Finding("generate", reason, GeneratePatch(model), pays=True, is_asked_for=True)
 
 
 def _find_experts(module: Any, kind: Any, setting: Setting) -> Finding:

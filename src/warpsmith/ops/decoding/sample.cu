@@ -9,6 +9,7 @@ using namespace warpsmith;
 
 constexpr int THREADS = 1024;
 constexpr uint8_t SEEN = 1, END = 2;
+constexpr int64_t FAILED = 1ull << 63;
 
 // They lie in device memory, so that one CUDA graph serves any.
 struct Settings {
@@ -24,9 +25,7 @@ struct Arguments {
   const Settings* settings;
   const int64_t* seeds;
   uint8_t* marks;  // SEEN and END, for each token of each sequence
-  int64_t *tokens, *positions, *lengths;
-  int64_t* ends;  // the place of its end token; -1 until then, and -2 if its logits gave nothing to draw from
-  int64_t* history;
+  int64_t *tokens, *positions, *lengths, *has_ended, *history;
   int64_t logits_pitch, history_pitch;
   int vocabulary;
 };
@@ -206,29 +205,27 @@ __global__ __launch_bounds__(THREADS, 1) void sample(const __grid_constant__ Arg
   const int64_t sequence = blockIdx.x, place = given.lengths[sequence] + 1;
   const Settings settings = *given.settings;
   uint8_t* marks = given.marks + sequence * given.vocabulary;
-  int64_t end = given.ends[sequence];
-  int token = settings.pad;
+  const bool has_ended = given.has_ended[sequence];
+  int64_t token = settings.pad;
 
-  if (end == -1) {
+  if (!has_ended) {
     Row<T, VECTOR> row = {given.logits + sequence * given.logits_pitch, marks, given.vocabulary,
                           float(settings.penalty), place >= settings.shortest};
     token = row.find_best();
     if (settings.temperature > 0) {
       row.coldness = 1 / settings.temperature;
-      if (isfinite(row.best)) token = row.draw(settings, random_bits(given.seeds[sequence], place));
-      else end = -2;
+      token = isfinite(row.best) ? row.draw(settings, random_bits(given.seeds[sequence], place)) : FAILED;
     }
   }
 
   __syncthreads();  // every thread has read what changes here
   if (threadIdx.x > 0) return;
-  if (end == -1) {
-    if (marks[token] & END) end = place;
-    marks[token] |= SEEN;
+  if (0 <= token && token < given.vocabulary) {  // else the model could not look it up
+    given.has_ended[sequence] = has_ended || marks[token] & END;
     given.tokens[sequence] = token;
+    marks[token] |= SEEN;
   }
   given.history[sequence * given.history_pitch + place] = token;
-  given.ends[sequence] = end;
   given.lengths[sequence] = place;
   given.positions[sequence] += 1;
 }

@@ -12,7 +12,7 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Launch
 
-RUNNING, FAILED = -1, -2  # in `ends`
+FAILED = -(2**63)  # in place of a token, where the logits gave nothing to draw from
 
 _SEEN, _END = 1, 2
 _THREADS = 1024
@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """All that changes from one step to the next, but for the cache. It stays on the device, at fixed addresses."""
+    """All that changes from one step to the next, but for the cache. It stays at fixed addresses."""
 
     settings: Tensor
     seeds: Tensor
@@ -39,8 +39,8 @@ class Sequences(NamedTuple):
     tokens: Tensor  # the newest, which is not yet in the cache
     positions: Tensor  # of that token, for the model
     lengths: Tensor  # how many come before it, padding included
-    ends: Tensor  # the place of its end token, RUNNING or FAILED
-    history: Tensor  # (batch, capacity + 1): each new token, in its place
+    has_ended: Tensor
+    history: Tensor  # (batch, capacity + 1): each new token in its place. The GPU writes it to the host's memory
 
     @classmethod
     def blank(cls, batch: int, vocabulary: int, capacity: int, place: torch.device) -> "Sequences":
@@ -48,9 +48,14 @@ class Sequences(NamedTuple):
             return torch.zeros(shape, dtype=dtype, device=place)
 
         settings, marks = zeros(len(Settings._fields), dtype=torch.float64), zeros(batch, vocabulary, dtype=torch.uint8)
-        return cls(settings, zeros(batch), marks, *(zeros(batch) for _ in range(4)), zeros(batch, capacity + 1))
+        return cls(settings, zeros(batch), marks, *(zeros(batch) for _ in range(4)), zeros(0)).with_capacity(capacity)
 
-    def start(self, settings: Settings, seen: Tensor, end_tokens: Tensor, length: int, positions: Tensor) -> None:
+    def with_capacity(self, capacity: int) -> "Sequences":
+        """With a new history."""
+        shape = (len(self.tokens), capacity + 1)
+        return self._replace(history=torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=self.tokens.is_cuda))
+
+    def start(self, settings: Settings, seen: Tensor, end_tokens: list[int], length: int, positions: Tensor) -> None:
         """For the logits of a prompt's last token, which has these positions, and `length` tokens before it."""
         vocabulary = self.marks.shape[1]
         self.settings.copy_(torch.tensor(settings, dtype=torch.float64, device="cpu"))
@@ -59,11 +64,12 @@ class Sequences(NamedTuple):
         marks = self.marks.new_zeros(len(self.marks), vocabulary + 1)  # the last takes what is no token
         if settings.penalty != 1:
             marks.scatter_(1, seen.long().clamp(max=vocabulary), _SEEN)
-        marks[:, end_tokens.where((end_tokens >= 0) & (end_tokens < vocabulary), vocabulary)] |= _END
+        for token in end_tokens:
+            marks[:, token if 0 <= token < vocabulary else vocabulary] |= _END
         self.marks.copy_(marks[:, :-1])
         self.positions.copy_(positions)
         self.lengths.fill_(length)
-        self.ends.fill_(RUNNING)
+        self.has_ended.zero_()
 
     def advance(self, logits: Tensor) -> None:
         """Appends a token to each, from logits of shape (batch, vocabulary)."""
