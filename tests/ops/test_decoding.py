@@ -140,7 +140,9 @@ def test_attention_appends_to_the_cache(normal, dtype, lengths, heads, group, wi
     scores = (scores + mask if "added" in features else scores).where(sees[:, None, None], -math.inf)
     sink = scores.new_full((*scores.shape[:-1], 1), -math.inf)
     weights = torch.cat([scores, sink if sinks is None else sinks.view(sink.shape)], -1).softmax(-1)[..., :-1]
-    assert_near(found, (weights @ values.double().nan_to_num()).flatten(1, 2), dtype, units=8 if dtype.itemsize == 4 else 4)
+    assert_near(
+        found, (weights @ values.double().nan_to_num()).flatten(1, 2), dtype, units=8 if dtype.itemsize == 4 else 4
+    )
 
 
 def started(logits, settings, seen=(), ends=(), capacity=4):

@@ -11,7 +11,9 @@ from warpsmith.nn.patches import Patch
 from warpsmith.runtime import calibration
 from warpsmith.runtime.device import Device
 
-Kind = Literal["linear", "conv", "norm", "activation", "attention", "rope", "mlp", "experts", "loss", "lora", "generate"]
+Kind = Literal[
+    "linear", "conv", "norm", "activation", "attention", "rope", "mlp", "experts", "loss", "lora", "generate"
+]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 ALREADY = "it runs our kernels already"

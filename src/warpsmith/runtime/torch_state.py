@@ -266,3 +266,8 @@ def flop_registries() -> Iterator[dict[Any, Any]]:
             active = torch._C._get_dispatch_stack_at(level)
             if isinstance(active, module._FlopCounterMode):
                 yield active.counter.flop_registry
+
+
+def increment_all(counters: list[torch.Tensor]) -> None:
+    """In one launch."""
+    torch._foreach_add_(counters, 1)

@@ -6,6 +6,8 @@ import torch
 import transformers.cache_utils as library
 from torch import Tensor
 
+from warpsmith.ops.decoding.launching import is_aligned
+
 _FULL = (library.DynamicLayer, library.StaticLayer)
 _SLIDING = (library.DynamicSlidingWindowLayer, library.StaticSlidingWindowLayer)
 
@@ -20,6 +22,12 @@ def windows_of(cache: Any, longest: int) -> tuple[int | None, ...] | str:
     if any(getattr(layer, "record_past", False) for layer in cache.layers):
         return "its cache records its past"
     return tuple(layer.get_max_length() if type(layer) in _SLIDING else None for layer in cache.layers)
+
+
+def fits(layer: Any, batch: int, capacity: int, heads: int, width: int, dtype: torch.dtype) -> bool:
+    """Whether the kernels can use a static layer in place."""
+    form = ((batch, heads, capacity, width), dtype)
+    return all((x.shape, x.dtype) == form and x.is_contiguous() and is_aligned(x) for x in (layer.keys, layer.values))
 
 
 def copy_in(layer: Any, keys: Tensor, values: Tensor, length: int) -> None:

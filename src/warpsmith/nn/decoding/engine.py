@@ -2,28 +2,33 @@
 
 import contextlib
 import threading
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StaticCache
+from torch.nn import functional
 from transformers.cache_utils import StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from warpsmith.nn.calls import Tally, declines, settle, subclass_refusal
-from warpsmith.nn.decoding import generating
+from warpsmith.nn.decoding import caches, generating
 from warpsmith.nn.decoding.decoder import Decoder
-from warpsmith.nn.decoding.step import Step, state_of
+from warpsmith.nn.decoding.step import Run, Step, state_of
 from warpsmith.nn.decoding.tracing import Call
 from warpsmith.nn.graphs.tracing import UntraceableError
 from warpsmith.ops.decoding.attending import Cache
-from warpsmith.ops.decoding.launching import is_aligned
 from warpsmith.ops.decoding.projecting import MOST_ROWS
 from warpsmith.runtime.device import device_at
 from warpsmith.runtime.dispatch import mode, operand_refusal
-from warpsmith.runtime.torch_state import has_function_mode, is_any_autocast_enabled, is_eager
+from warpsmith.runtime.torch_state import has_function_mode, increment_all, is_any_autocast_enabled, is_eager
 
 _MOST_STEPS = 8
+_TENSORS = ("input_ids", "position_ids", "attention_mask", "past_key_values")
+_UNREADY = "it was captured in a CUDA graph before it had run once"
+
+# What a user's CUDA graph reads of ours must last as long as the cache that it reads.
+_captured: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class Engine:
@@ -35,15 +40,18 @@ class Engine:
         self.state: list[Any] = []
         self.steps: dict[Any, Step | str] = {}
         self.idle: dict[Any, Decoder] = {}  # at most one. A call takes it out, so threads never share it
+        self.sized: dict[Any, tuple[Run, Tensor]] = {}  # for the last static cache
 
-    def step(self, model: Any, call: Call) -> Step | str:
+    def step(self, model: Any, call: Call, may_trace: bool = True) -> Step | str:
         """Traced again if anything has changed since it last was."""
         device = device_at(-1 if call.place.type == "cpu" else call.place.index)
         with self.lock:
             state = state_of(model)
             if state != self.state or len(self.steps) >= _MOST_STEPS:
-                self.state, self.steps, self.idle = state, {}, {}
+                self.state, self.steps, self.idle, self.sized = state, {}, {}, {}
             if (call, device) not in self.steps:
+                if not may_trace:
+                    return _UNREADY
                 try:
                     self.steps[call, device] = Step(model, call, device.for_cuda)
                 except UntraceableError as error:
@@ -71,6 +79,62 @@ class Engine:
         if decoder.is_worth_keeping:
             self.idle = {key: decoder}
         return result
+
+    def forward(self, model: Any, given: dict[str, Any]) -> Any:
+        """As the model's `forward`, for one token and a static cache; or None if that must run.
+
+        This is for those who write their own loop, and may capture it in a CUDA graph.
+        """
+        tokens, cache = given["input_ids"], given["past_key_values"]
+        positions, mask = given.get("position_ids"), given.get("attention_mask")
+        reason = _context_refusal(tokens) or _forward_refusal(model, given)
+        call = Call(tokens.device, positions is not None, mask is not None, (None,) * len(cache.layers))
+        is_capturing = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
+        step = reason or self.step(model, call, may_trace=not is_capturing)
+        if isinstance(step, Step):
+            capacity = cache.layers[0].max_cache_len
+            key = (step, len(tokens), capacity)
+            if not all(caches.fits(cache.layers[i], *key[1:], *layer) for i, layer in step.layers.items()):
+                step = "its cache is not of the model's shape"
+            elif is_capturing and key not in self.sized:
+                step = _UNREADY
+        step = settle(self.tally, step)
+        if step is None:
+            return None
+
+        with torch.inference_mode(False), torch.no_grad():
+            run, places = self.sized.get(key) or (step.sized(*key[1:]), torch.arange(capacity, device=tokens.device))
+        self.sized = {key: (run, places)}
+        if is_capturing:
+            _captured.setdefault(cache, []).append((run, places))
+        counts = [layer.cumulative_length for layer in cache.layers]
+        lengths = places.index_select(0, counts[0].expand(len(tokens)))  # which fails if the cache is full
+        held = {index: Cache(layer.keys, layer.values, lengths) for index, layer in enumerate(cache.layers)}
+        padding = None if mask is None else functional.pad(mask != 0, (0, capacity - mask.shape[1]))
+        logits = run(tokens, None if positions is None else positions.expand_as(tokens), padding, held)
+        increment_all(counts)
+        return CausalLMOutputWithPast(logits=logits, past_key_values=cache)
+
+
+def _forward_refusal(model: Any, given: dict[str, Any]) -> str | None:
+    tokens, cache = given["input_ids"], given["past_key_values"]
+    positions, mask = given.get("position_ids"), given.get("attention_mask")
+    defaults = {"return_dict": model.config.return_dict, "use_cache": True, "logits_to_keep": 0}
+    options = defaults | {name: x for name, x in given.items() if name not in _TENSORS and x is not None}
+    if options.keys() != defaults.keys() or type(options["logits_to_keep"]) is not int or not options["return_dict"]:
+        return "its forward pass has an argument that we do not know"
+    is_plain = all(type(layer) is StaticLayer and layer.is_initialized for layer in cache.layers)
+    if not is_plain or cache.offloading or cache.layers[0].keys.device != tokens.device:
+        return "its cache is empty or elsewhere, or has a window"
+    if not 0 < len(tokens) <= MOST_ROWS:
+        return f"the kernels take from 1 to {MOST_ROWS} sequences"
+    if positions is not None and positions.shape not in (tokens.shape, (1, 1)):
+        return "its positions have another shape than its tokens"
+    if mask is not None and not (
+        isinstance(mask, Tensor) and mask.shape[:-1] == (len(tokens),) and mask.shape[1] <= cache.get_max_length()
+    ):
+        return "its mask is not one of padding"
+    return subclass_refusal([positions, mask])
 
 
 def _context_refusal(tokens: Tensor) -> str | None:

@@ -176,7 +176,7 @@ def _matrix(node: Any, device: Device) -> tuple[Matrix, str] | None:
 
 
 def _fuse_products(graph: Graph, device: Device) -> None:
-    """The layers that read one input in one format share a launch. A gate's two, or a lone one, also take an epilogue."""
+    """The layers that read one input in one format share a launch. A gate's pair or a lone one has an epilogue."""
     groups: dict[Any, dict[Node, Matrix]] = {}
     for node in graph.nodes:
         if found := _matrix(node, device):
@@ -231,7 +231,9 @@ def _residual(total: Node, layer: Node) -> Node | None:
     return others[0] if other.dtype == value(layer).dtype and is_same_shape(other.shape, value(layer).shape) else None  # type: ignore[return-value]
 
 
-def _replace(ends: list[Node], layer: Node, matrices: list[Matrix], residual: Node | None = None, **epilogue: Any) -> None:
+def _replace(
+    ends: list[Node], layer: Node, matrices: list[Matrix], residual: Node | None = None, **epilogue: Any
+) -> None:
     """`ends` are the nodes that the launch gives, and `layer` is one of its products."""
     x = source(layer.args[0])
     norm = _rms_norm(x, value(x).shape[-1])

@@ -87,7 +87,9 @@ def _settings_of(processors: Any, config: Any, end_tokens: list[int]) -> tuple[S
             length = one.min_length if hasattr(one, "min_length") else one.prompt_length_to_skip + one.min_new_tokens
             shortest = max(shortest, length)
         elif name:
-            is_plain = getattr(one, "min_tokens_to_keep", 1) == 1 and getattr(one, "filter_value", -math.inf) == -math.inf
+            is_plain = (
+                getattr(one, "min_tokens_to_keep", 1) == 1 and getattr(one, "filter_value", -math.inf) == -math.inf
+            )
             is_known = is_plain and all(_ORDER.index(earlier) < _ORDER.index(name) for earlier in values)
             values[name] = getattr(one, name)
             ignored = getattr(one, "prompt_ignore_length", None) or ignored

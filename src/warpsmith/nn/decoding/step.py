@@ -56,7 +56,9 @@ class Step:
                 rest.append(node)
         last_user = {one: node for node in rest for one in node.all_input_nodes}
 
-        def run(tokens: Tensor, positions: Tensor | None, padding: Tensor | None, caches: Mapping[int, Cache]) -> Tensor:
+        def run(
+            tokens: Tensor, positions: Tensor | None, padding: Tensor | None, caches: Mapping[int, Cache]
+        ) -> Tensor:
             length = next(iter(caches.values())).lengths[0]
             inputs = {"tokens": tokens, "positions": positions, "padding": padding, "caches": caches, "length": length}
             known = dict(constants)

@@ -1,6 +1,7 @@
 """The hook by which a language model generates with our loop."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -39,10 +40,22 @@ class Generating(Mixin):
 
     @staticmethod
     def members(base: Any) -> dict[str, Any]:
-        from transformers import GenerationMixin
+        from transformers import GenerationMixin, StaticCache
 
+        @functools.wraps(base.forward)  # `generate` and `Trainer` read its signature
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            is_static = not torch.compiler.is_compiling() and type(kwargs.get("past_key_values")) is StaticCache
+            if is_static and getattr(self, "_generation", None) and not torch.is_grad_enabled():
+                given = kwargs | {"input_ids": args[0]} if takes_tokens and len(args) == 1 else {} if args else kwargs
+                if getattr(given.get("input_ids"), "shape", ())[1:] == (1,):
+                    result = self._generation.engine.forward(self, given)
+                    if result is not None:
+                        return result
+            return base.forward(self, *args, **kwargs)
+
+        takes_tokens = list(inspect.signature(base.forward).parameters)[1:2] == ["input_ids"]
         if not issubclass(base, GenerationMixin):
-            return {}
+            return {"forward": forward}
 
         def _sample(
             self: Any,
@@ -73,7 +86,7 @@ class Generating(Mixin):
 
         ((_, _, stock),) = stock_of(GenerationMixin, "_sample")
         others = {name: counting(name, reason) for name, reason in _OTHER_SEARCHES.items() if hasattr(base, name)}
-        return {"_sample": _sample, "_sample_stock": ((base, "_sample", stock),), **others}
+        return {"forward": forward, "_sample": _sample, "_sample_stock": ((base, "_sample", stock),), **others}
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """A model that leaves the GPU leaves nothing there."""

@@ -44,12 +44,13 @@ class CausalLoss(Generating):
     @staticmethod
     def members(base: Any) -> dict[str, Any]:
         position = list(inspect.signature(base.forward).parameters).index("labels") - 1
+        inherited = Generating.members(base)
 
         @functools.wraps(base.forward)  # `generate` and `Trainer` read its signature
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             labels = args[position] if len(args) > position else kwargs.get("labels")
             if CausalLoss not in type(self).__mro__ or labels is None:
-                return base.forward(self, *args, **kwargs)
+                return inherited["forward"](self, *args, **kwargs)
             reason = code_refusal(self._stock) or loss_refusal(self, self._loss_stock, self._has_function)
             if declines(self._tally, reason):
                 return base.forward(self, *args, **kwargs)
@@ -61,7 +62,7 @@ class CausalLoss(Generating):
                 step.end()
 
         own = {"forward": forward, "_stock": ((base, "forward", base.forward),), "_loss_stock": loss_of()}
-        return Generating.members(base) | own
+        return inherited | own
 
 
 def loss_of() -> Stock:

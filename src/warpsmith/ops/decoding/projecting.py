@@ -86,7 +86,13 @@ class Problem(NamedTuple):
 def format_of(weight: Tensor | Quantized, dtype: torch.dtype, device: Device) -> str | None:
     """As `formats.cuh` names it; or None if `project` cannot multiply rows of `dtype` by this weight."""
     n, k = weight.shape
-    if device.arch < 80 or dtype not in (torch.float16, torch.bfloat16) or not 0 < max(n, k) * MOST_ROWS < WIDE or not n or k % 8:
+    if (
+        device.arch < 80
+        or dtype not in (torch.float16, torch.bfloat16)
+        or not 0 < max(n, k) * MOST_ROWS < WIDE
+        or not n
+        or k % 8
+    ):
         return None
     if isinstance(weight, Tensor):
         return "Dense" if weight.dtype == dtype and is_aligned(weight) else None
@@ -176,7 +182,9 @@ def plan_projection(device: Device, problem: Problem, config: Config | None = No
         )
     inputs = pointer(_X, dtype), pointer(_GAIN, dtype, problem.norm != "none")
     sizes = problem.x_pitch, problem.m, problem.k, config.ahead
-    arguments = Struct((tuple(matrices), *inputs, pointer(_RESIDUAL, dtype, problem.has_residual), *sizes, Scalar(_EPS)))
+    arguments = Struct(
+        (tuple(matrices), *inputs, pointer(_RESIDUAL, dtype, problem.has_residual), *sizes, Scalar(_EPS))
+    )
 
     kind = [TYPES[dtype], problem.format, f"Norm::{problem.norm}", f"Activation::{problem.activation or 'none'}"]
     kind += [str(problem.is_gated).lower(), *map(str, config[:5])]

@@ -53,7 +53,9 @@ class Sequences(NamedTuple):
     def with_capacity(self, capacity: int) -> "Sequences":
         """With a new history."""
         shape = (len(self.tokens), capacity + 1)
-        return self._replace(history=torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=self.tokens.is_cuda))
+        return self._replace(
+            history=torch.zeros(shape, dtype=torch.int64, device="cpu", pin_memory=self.tokens.is_cuda)
+        )
 
     def start(self, settings: Settings, seen: Tensor, end_tokens: list[int], length: int, positions: Tensor) -> None:
         """For the logits of a prompt's last token, which has these positions, and `length` tokens before it."""
