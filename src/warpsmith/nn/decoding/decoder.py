@@ -1,6 +1,8 @@
 """The memory of one batch of sequences, and the CUDA graph that takes them one token further."""
 
 import collections
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,8 @@ _KEPT_SHARE = 1 / 128  # of the GPU's memory: a cache up to this size stays, wit
 _USUAL_CAPACITY = 4096
 _LEAST_GROWTH = 256
 _AHEAD = 2  # steps that the GPU has queued while the host reads an earlier one's tokens
+
+capturing = threading.Lock()  # PyTorch lets no thread draw random numbers during a capture
 
 
 class Decoder:
@@ -98,10 +102,16 @@ class Decoder:
         self._launch()
         if self.place.type == "cuda":
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(torch.cuda.Stream()):
+            with capturing, torch.cuda.stream(_stream_for_captures(self.place)):
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
                     self._launch()
                 finally:
                     graph.capture_end()
             self.graph = graph
+
+
+@functools.cache
+def _stream_for_captures(place: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(place)

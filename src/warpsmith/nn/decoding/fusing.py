@@ -65,8 +65,15 @@ def fuse(traced: Traced, call: Call, device: Device) -> dict[int, Layer]:
     if call.windows and sorted(layers) != list(range(len(call.windows))):
         raise UntraceableError("it does not use every layer of its cache")
     _fuse_products(graph, device)
+    for node in graph.nodes:
+        if is_op(node, aten.matmul) and _is_outer_product(*map(value, node.args)):  # as of RoPE's angles
+            node.target = aten.mul.Tensor
     _prune(graph)
     return layers
+
+
+def _is_outer_product(a: Tensor, b: Tensor) -> bool:
+    return min(a.dim(), b.dim()) > 1 and is_same_shape(a.shape[-1:], (1,))
 
 
 def _prune(graph: Graph) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import generation
 
 from warpsmith.nn.decoding import caches
-from warpsmith.nn.decoding.decoder import Decoder
+from warpsmith.nn.decoding.decoder import Decoder, capturing
 from warpsmith.nn.decoding.tracing import Call
 from warpsmith.ops.decoding.projecting import MOST_ROWS
 from warpsmith.ops.decoding.sampling import FAILED, Settings
@@ -147,7 +147,8 @@ def generate(model: Any, decoder: Decoder, job: Job, prompt: Tensor, config: Any
         if mask is not None:
             decoder.padding[:, :length] = mask != 0
         last = prompt.new_tensor(length - 1) if positions is None else positions[:, -1]
-        decoder.sequences.start(job.settings, prompt[:, job.ignored :], job.end_tokens, length - 1, last)
+        with capturing:
+            decoder.sequences.start(job.settings, prompt[:, job.ignored :], job.end_tokens, length - 1, last)
 
         has_ended = np.zeros(len(prompt), dtype=bool)
         with contextlib.closing(decoder.tokens(logits, length, job.longest - 1, job.safe)) as steps:
