@@ -71,7 +71,7 @@ def _backbone_led_by(module: Any, setting: Setting) -> Any:
     is_free = isinstance(backbone, sys.modules["transformers"].PreTrainedModel) and not _has_a_loss(
         backbone, type(backbone)
     )
-    return backbone if is_free else None
+    return backbone if is_free and not _is_decoder(backbone) else None
 
 
 def _find_rope(module: Any) -> Finding:
