@@ -48,6 +48,7 @@ nav:
       - Attention: learn/attention.md
       - Attention in the library: learn/attention-kernels.md
       - Convolution: learn/convolution.md
+      - Decoding: learn/decoding.md
       - GEMM on Hopper: learn/hopper.md
       - CUTLASS: learn/cutlass.md
       - Ideas:
@@ -57,6 +58,7 @@ nav:
           - learn/occupancy.md
   - Guides:
       - models.md
+      - generate.md
       - compile.md
       - gpus.md
       - distributed.md

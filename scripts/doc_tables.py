@@ -85,6 +85,14 @@ def precisions() -> str:
     return table("precision|µs, 4096 tokens:|µs, 16 tokens:|error:|bits per weight:", rows)
 
 
+def perplexities() -> str:
+    rows = (
+        [one["weights"], f"{one['perplexity']:.2f}", f"{one['divergence']:.3f}", f"{one['agreement']:.1%}"]
+        for one in json.loads((RESULTS / "perplexity.json").read_text())["formats"]
+    )
+    return table("weights|perplexity:|divergence:|agreement:", rows)
+
+
 def winograd_errors() -> str:
     rows = json.loads((RESULTS / "precisions.json").read_text())["convolutions"]
     figures = ([one["channels"], *(f"{one[name]:.1e}" for name in ("implicit", "winograd", "tf32"))] for one in rows)

@@ -66,8 +66,9 @@ def test_packed_documents_have_100_to_1200_tokens_and_do_not_see_each_other():
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_gpu")
 def test_the_suites_check_a_small_model_with_no_gpu():
-    records = ws.lab.bench(suites=["model-lora", "model-decode"])
-    assert [(one.suite, one.passed) for one in records] == [("model-lora", True), *[("model-decode", True)] * 2]
+    records = ws.lab.bench(suites=["model-lora", "model-decode", "model-generate"])
+    suites = ["model-lora", *["model-decode"] * 2, *["model-generate"] * 2]
+    assert [(one.suite, one.passed) for one in records] == [(suite, True) for suite in suites]
     assert command("bench", "--suite", "model-train", "--dtype", "fp16").exit_code == 2
 
 

@@ -11,7 +11,8 @@ from warpsmith.runtime.device import EMULATED_GPUS
 from warpsmith.runtime.emulator import programs, traffic
 
 ROOT = Path(__file__).parents[2]
-PATHS = [path for course in ("host", "patterns") for path in sorted(ROOT.glob(f"src/warpsmith/lessons/{course}/*.cu"))]
+COURSES = ("host", "patterns", "decoding")
+PATHS = [path for course in COURSES for path in sorted(ROOT.glob(f"src/warpsmith/lessons/{course}/*.cu"))]
 
 pytestmark = [
     pytest.mark.slow,
@@ -25,7 +26,7 @@ def test_it_is_right_on_the_oldest_gpu_and_has_the_counts_on_its_page(path):
     outcome = programs.run([path], [], [], EMULATED_GPUS["sm_75"], counts=True, time_limit=300)
     assert outcome.status == 0, outcome
     assert outcome.output.endswith("Every result is right.\n")
-    if path.parent.name == "host":
+    if path.parent.name != "patterns":
         assert len({launch.stream for launch in outcome.launches}) == (4 if "streams" in path.name else 1)
         return
     loads, stores, shared = (traffic.total(outcome.counts, kind) for kind in ("global load", "global store", "shared"))

@@ -156,6 +156,9 @@ def _batch(case: ModelCase, generator: torch.Generator) -> dict[str, Tensor]:
     if case.job == "decode":
         return {"input_ids": integers(case.length + 1)}
     ids = integers(case.length)
+    if case.generates:  # the padding is on the left, and up to half of a prompt
+        is_real = torch.arange(case.length) >= torch.arange(case.batch)[:, None] * (case.length // (2 * case.batch))
+        return {"input_ids": ids, "attention_mask": is_real.long()}
     if case.job == "train":
         return {"input_ids": ids, "labels": ids}
     return _packed(ids) if case.job == "packed" else _padded(ids, case.trains)

@@ -18,13 +18,14 @@ _TITLES = {
     "dit": "diffusion transformer",
 }
 _JOBS = {"train": "training", "packed": "packed training", "lora": "LoRA", "infer": "inference"}
+_JOBS |= {"greedy": "greedy", "sample": "sampled"}
 
 
 @dataclass(frozen=True)
 class ModelCase:
     """By default the shape of Llama 3.2 1B."""
 
-    job: str  # "train", "packed", "lora", "infer" or "decode"
+    job: str  # "train", "packed", "lora", "infer", "decode", "greedy" or "sample"
     batch: int
     length: int  # tokens of the longest sequence, patches of an image, or what the cache holds
     layers: int = 16
@@ -40,11 +41,21 @@ class ModelCase:
         size = f"{self.layers} x {self.hidden} {_TITLES[self.model]}"
         if self.job == "decode":
             return f"{size}, one token for {self.batch} after {self.length}"
+        if self.generates:
+            return f"{size}, {self.new_tokens} {_JOBS[self.job]} tokens for {self.batch} after {self.length}"
         return f"{size}, {_JOBS[self.job]} on {self.batch} x {self.length}"
 
     @property
     def trains(self) -> bool:
-        return self.job not in ("infer", "decode")
+        return self.job in ("train", "packed", "lora")
+
+    @property
+    def generates(self) -> bool:
+        return self.job in ("greedy", "sample")
+
+    @property
+    def new_tokens(self) -> int:
+        return self.length // 2
 
     def shrunk(self) -> "ModelCase":
         """Small enough to emulate."""
@@ -77,6 +88,9 @@ SUITES = {
     ),
     "model-lora": ModelSuite([ModelCase("lora", 8, 2048)], "accelerate", ("compiled", "torch")),
     "model-decode": ModelSuite([ModelCase("decode", batch, 1024) for batch in (1, 16)], "accelerate", ("torch",)),
+    "model-generate": ModelSuite(
+        [ModelCase("greedy", 1, 512), ModelCase("sample", 8, 512)], "accelerate", ("compiled",)
+    ),
     "model-families": ModelSuite(
         [
             ModelCase("train", 4, 2048, 26, 1152, 6912, 4, 1, 262144, model="gemma3"),

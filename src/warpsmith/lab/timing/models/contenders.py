@@ -36,6 +36,8 @@ def step_of(name: str, case: ModelCase, stock: Any, batch: Batch, force: bool = 
         from warpsmith.compiler import backend
 
         model.compile(backend=backend, options={"warpsmith.force": True} if force else None)
+    elif name == "compiled" and case.generates:  # with which Transformers compiles each step, and captures it
+        model.generation_config.cache_implementation = "static"
     elif name == "compiled":
         model.compile()
     elif name == "liger":

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpsmith.lab.timing.models import generating
 from warpsmith.lab.timing.models.building import IGNORED, make_model
 from warpsmith.lab.timing.models.cases import ModelCase
 
@@ -19,6 +20,8 @@ def make_step(case: ModelCase, model: Any, batch: Batch) -> Step:
     """In training it returns the loss and the gradients, and otherwise the model's output."""
     if case.job == "decode":
         return _decoding_step(model, batch)
+    if case.generates:
+        return lambda: generating.generate(case, model, batch)
     kind = next(iter(batch.values())).device.type
 
     def training_step() -> list[Tensor]:
@@ -79,6 +82,8 @@ def _decoding_step(model: Any, batch: Batch) -> Step:
 
 def in_float32(case: ModelCase, batch: Batch, place: torch.device) -> list[Tensor]:
     """What the step returns, from the same weights in float32. It goes a sequence at a time, to fit in memory."""
+    if case.generates:  # its truth depends on its text
+        return []
     model = make_model(case, place).float()
     if case.model in ("gpt_oss", "deepseek_v3"):
         model.set_experts_implementation("eager")
@@ -104,6 +109,8 @@ def _predictions(batch: Batch) -> int:
 
 def errors(case: ModelCase, batch: Batch, results: list[Tensor], truth: list[Tensor]) -> Tensor:
     """The relative distance of each result from the truth. What an encoder gives for padding means nothing."""
+    if case.generates:
+        return generating.shortfalls(case, batch, results[0])
     if case.job == "infer" and "attention_mask" in batch:
         is_real = batch["attention_mask"].bool()
         results, truth = [results[0][is_real]], [truth[0][is_real]]
