@@ -87,7 +87,7 @@ def traces(monkeypatch):
         ("phi", {}),
         ("phi3", {}),
         ("gpt2", {}),
-        ("qwen3_moe", {}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
         ("gpt_oss", {}),
     ],
 )
@@ -109,7 +109,7 @@ def test_a_layer_is_five_calls(device, kernels):
     ours, _ = models(device.place, "qwen3", BF16)
     ours.generate(**prompts(device.place), max_new_tokens=2)
     layer = ["projection", "attention", "projection", "projection", "projection"]
-    assert kernels[:8] == ["sampling", *layer, "projection", "sampling"]
+    assert kernels[-7:] == [*layer, "projection", "sampling"]
 
 
 @pytest.mark.parametrize(("weights", "dtype"), [("int4", BF16), ("int8", torch.float16), ("fp8", BF16)])
@@ -118,7 +118,7 @@ def test_quantized_weights_are_fused(device, kernels, weights, dtype):
     ws.accelerate(ours, weights=weights, offload=True, skip=set(OTHER_KINDS) - {"linear"})
     inputs = prompts(device.place)
     found = ours.generate(**inputs, max_new_tokens=3)
-    assert kernels[:8].count("projection") == 5
+    assert kernels[-7:].count("projection") == 5
     assert_greedy(ours, found, inputs, 0.2)
 
 
@@ -264,6 +264,29 @@ def test_copies_and_undoing(device):
     report.undo()
     assert type(model) is kind
     assert kept() is None
+
+
+def test_a_dropped_model_is_freed_at_once(device):
+    model = tiny("llama", device.place).eval()
+    ws.accelerate(model, skip=OTHER_KINDS)
+    model.generate(**prompts(device.place), max_new_tokens=2)
+    gc.collect()
+    gc.disable()
+    try:
+        weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_fails_steps_aside(monkeypatch):
+    ours, stock = models("cuda")
+    monkeypatch.setattr("warpsmith.nn.decoding.fusing.attend", lambda *_: 1 / 0)
+    options = prompts("cuda") | {"max_new_tokens": 3}
+    assert torch.equal(ours.generate(**options), stock.generate(**options))
+    assert "ZeroDivisionError" in next(iter(outcomes(ours, "generate")))
 
 
 @pytest.mark.gpu

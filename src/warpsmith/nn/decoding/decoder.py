@@ -61,6 +61,12 @@ class Decoder:
             yield index, self.caches[index]
         self._run = self.step.sized(self.batch, self.capacity)
 
+    def rehearse(self) -> None:
+        """Takes one step from an empty cache, which compiles the kernels."""
+        collections.deque(self.reserve(1, _LEAST_GROWTH, 0), 0)
+        self._launch()
+        torch.cuda.current_stream().synchronize()
+
     def tokens(self, logits: Tensor, first: int, last: int, safe: int) -> Iterator[Any]:
         """The tokens for each place from `first` to `last`, as NumPy arrays. `logits` are those for the first.
 
@@ -95,7 +101,7 @@ class Decoder:
         sequences.advance(logits[:, -1])
 
     def _advance(self) -> None:
-        """The first step runs as it is, which compiles and loads its kernels. A capture runs nothing."""
+        """The first step runs as it is, which loads its kernels. A capture runs nothing."""
         if self.graph is not None:
             self.graph.replay()
             return

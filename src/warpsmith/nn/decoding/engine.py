@@ -56,6 +56,8 @@ class Engine:
                     self.steps[call, device] = Step(model, call, device.for_cuda)
                 except UntraceableError as error:
                     self.steps[call, device] = str(error)
+                except Exception as error:  # the graph may be of anyone's code
+                    self.steps[call, device] = f"reading its graph raised {type(error).__name__}"
             return self.steps[call, device]
 
     def sample(self, model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, *rest: Any) -> Any:
@@ -66,10 +68,11 @@ class Engine:
             declines(self.tally, job)
             return None
         with model._optimize_model_for_decode():
-            step = settle(self.tally, self.step(model, job.call))
-        if step is None:
-            return None
+            found = self.step(model, job.call)
         with torch.cuda.device(prompt.device) if prompt.is_cuda else contextlib.nullcontext():
+            step = settle(self.tally, _rehearsed(found, prompt))
+            if step is None:
+                return None
             key = (step, len(prompt), prompt.is_cuda and torch.cuda.current_stream())
             decoder = self.idle.pop(key, None)
             self.idle = {}
@@ -91,6 +94,7 @@ class Engine:
         call = Call(tokens.device, positions is not None, mask is not None, (None,) * len(cache.layers))
         is_capturing = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
         step = reason or self.step(model, call, may_trace=not is_capturing)
+        step = step if is_capturing else _rehearsed(step, tokens)
         if isinstance(step, Step):
             capacity = cache.layers[0].max_cache_len
             key = (step, len(tokens), capacity)
@@ -114,6 +118,22 @@ class Engine:
         logits = run(tokens, None if positions is None else positions.expand_as(tokens), padding, held)
         increment_all(counts)
         return CausalLMOutputWithPast(logits=logits, past_key_values=cache)
+
+
+def _rehearsed(step: Step | str, tokens: Tensor) -> Step | str:
+    """A GPU first tries it on a cache of its own. If a kernel does not compile, the call can then still step aside."""
+    if isinstance(step, str) or tokens.is_cpu:
+        return step
+    if len(tokens) not in step.batches:
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                Decoder(step, len(tokens), tokens.device).rehearse()
+            step.batches[len(tokens)] = None
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            step.batches[len(tokens)] = f"its fused step raised {type(error).__name__}: {str(error).splitlines()[:1]}"
+    return step.batches[len(tokens)] or step
 
 
 def _forward_refusal(model: Any, given: dict[str, Any]) -> str | None:

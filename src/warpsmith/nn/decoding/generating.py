@@ -134,7 +134,8 @@ def generate(model: Any, decoder: Decoder, job: Job, prompt: Tensor, config: Any
     """What Transformers' loop would return. A cache that the caller can see ends as that loop would leave it."""
     cache, mask, positions = (keywords.get(name) for name in ("past_key_values", "attention_mask", "position_ids"))
     is_cache_seen = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
-    logits = model._prefill(prompt, config, dict(keywords), is_first_iteration=True).logits[:, -1]
+    outputs = model._prefill(prompt, config, dict(keywords), is_first_iteration=True)
+    logits, cache = outputs.logits[:, -1], outputs.past_key_values
     length = prompt.shape[1]
 
     new = []

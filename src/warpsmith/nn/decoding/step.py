@@ -1,16 +1,18 @@
 """One decoding step of a model, as a list of calls; and the check that it still is what the model would do."""
 
 import sys
+import types
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 
 from warpsmith.nn.decoding.fusing import fuse
-from warpsmith.nn.decoding.tracing import Call, trace_step
+from warpsmith.nn.decoding.tracing import ELSEWHERE, Call, trace_step
 from warpsmith.nn.eight_bit import EightBit
 from warpsmith.nn.graphs.nodes import value
 from warpsmith.nn.graphs.tracing import UntraceableError
@@ -25,6 +27,7 @@ Module = torch.nn.Module
 Run = Callable[[Tensor, Tensor | None, Tensor | None, Mapping[int, Cache]], Tensor]
 
 _PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device))
+_DEEPEST = 8  # of containers in containers, which may hold themselves
 _LIBRARY = ("transformers.masking_utils", "transformers.integrations.sdpa_attention", functional.__name__)
 
 
@@ -33,12 +36,14 @@ class Step:
 
     def __init__(self, model: Any, call: Call, device: Device) -> None:
         traced = trace_step(model, call)
+        weakref.finalize(self, _let_go, list(traced.graph.nodes), traced.graph)
         self.layers = fuse(traced, call, device)
+        self.batches: dict[int, str | None] = {}  # those that it has been tried on, and why it failed
         self.windows = dict(enumerate(call.windows))
         self.vocabulary = value(traced.logits).shape[-1]
         self._nodes, self._sizes = list(traced.graph.nodes), traced.sizes
         if value(traced.logits).dim() != 3 or any(_is_elsewhere(node, call.place) for node in self._nodes):
-            raise UntraceableError("it is not all on one device")
+            raise UntraceableError(ELSEWHERE)
 
     def sized(self, batch: int, capacity: int) -> Run:
         """What depends on nothing but these sizes is computed here, once."""
@@ -71,9 +76,17 @@ class Step:
                     for one in node.all_input_nodes:
                         if last_user[one] is node:
                             del known[one]
-            return known[rest[-1].all_input_nodes[0]]
+            return known[self._nodes[-1].all_input_nodes[0]]
 
         return run
+
+
+def _let_go(traced: list[Node], graph: Graph) -> None:
+    """Of the model's weights. Nodes are in cycles, and would hold them until the next collection."""
+    for node in (*traced, *graph.nodes):
+        node.meta.clear()
+        node.target = "gone"
+    vars(graph).clear()
 
 
 def _call(node: Any, known: dict[Node, Any]) -> Any:
@@ -95,14 +108,14 @@ def state_of(model: Module) -> list[Any]:
     state: list[Any] = [has_no_hooks(Module())]
     seen: set[int] = set()
 
-    def add(x: Any) -> None:
+    def add(x: Any, depth: int = 0) -> None:
         kind = type(x)
-        if kind in _PLAIN:
+        if kind in _PLAIN or kind is types.FunctionType:
             state.append(x if x == x else "nan")
-        elif isinstance(x, dict | list | tuple | set):
+        elif isinstance(x, dict | list | tuple | set) and depth < _DEEPEST:
             state.append(tuple(x) if isinstance(x, dict) else len(x))
             for one in x.values() if isinstance(x, dict) else x:
-                add(one)
+                add(one, depth + 1)
         elif isinstance(x, Tensor):
             address = x.data_ptr() if x.layout == torch.strided else 0
             state.append((id(x), kind, address, x.shape, x.dtype, address and x.stride()))
@@ -129,7 +142,10 @@ def state_of(model: Module) -> list[Any]:
     with no_subclass_functions():
         add(model)
     homes = [sys.modules.get(name) for name in dict.fromkeys((*_LIBRARY, *(kind.__module__ for kind in kinds)))]
-    state += [[x for x in vars(owner).values() if callable(x)] for owner in (*kinds, *filter(None, homes))]
+    state += [
+        [x for x in vars(owner).values() if callable(x) or type(x) is property]
+        for owner in (*kinds, *filter(None, homes))
+    ]
     return state + _registered()
 
 

@@ -5,6 +5,7 @@ norm, an activation, a gate or a set of experts is one node of the graph, whose 
 """
 
 import concurrent.futures
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,19 +17,22 @@ from transformers import Cache
 
 from warpsmith.nn.behaviour import width_of
 from warpsmith.nn.calls import code_refusal
-from warpsmith.nn.eight_bit import EightBit
+from warpsmith.nn.eight_bit import EightBit, Offloaded
 from warpsmith.nn.gated import MLP, Mlp, apply_gate
 from warpsmith.nn.graphs.formulas import Norm
 from warpsmith.nn.graphs.nodes import aten
 from warpsmith.nn.graphs.tracing import Blank, Modes, Tracer, UntraceableError, trace
 from warpsmith.nn.hf.experts import Experts
 from warpsmith.nn.modules import Linear
-from warpsmith.nn.patches import own_class
+from warpsmith.nn.patches import has_device_hook, own_class
 from warpsmith.nn.rowwise import ROWWISE
 from warpsmith.nn.watched import Watched
 from warpsmith.runtime.torch_state import has_no_hooks
 
 BATCH, CAPACITY = -1, -2  # as sizes of a Blank
+ELSEWHERE = "it is not all on one device"
+
+_CAPTURING = "transformers.utils.output_capturing"
 
 Module = torch.nn.Module
 
@@ -69,10 +73,10 @@ def trace_step(model: Any, call: Call) -> Traced:
         if call.has_mask:
             inputs["attention_mask"] = given("padding", BATCH, CAPACITY, dtype=torch.bool)
         cache = _TracedCache(tracer, given("length"), call.windows)
-        doubles = _Doubles(tracer)
-        outputs = doubles.of(model)(**inputs, past_key_values=cache, use_cache=True, return_dict=True)
-        if not doubles.are_unchanged():
-            raise UntraceableError("its forward pass changes an attribute")
+        with contextlib.closing(_Doubles(tracer, call.place)) as doubles:
+            outputs = doubles.of(model)(**inputs, past_key_values=cache, use_cache=True, return_dict=True)
+            if not doubles.are_unchanged():
+                raise UntraceableError("its forward pass changes an attribute")
         if outputs.past_key_values is not cache or set(outputs) - {"logits", "past_key_values"}:
             raise UntraceableError("it returns more than its logits and its cache")
         return outputs.logits
@@ -139,9 +143,14 @@ def _is_layer(module: Any) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith(("transformers.", "warpsmith."))
 
 
+def _only_moves(module: Any) -> bool:
+    """Whether its wrapper is that of `device_map`, which has nothing to do while all is on one device."""
+    return has_device_hook(module) and type(module._hf_hook).__name__ == "AlignDevicesHook"
+
+
 def _hooks_refusal(module: Any) -> str | None:
     """Transformers leaves hooks behind once it has been asked for hidden states. They act only in such a call."""
-    if "forward" in vars(module) and type(getattr(module, "_hf_hook", None)).__name__ != "AlignDevicesHook":
+    if "forward" in vars(module) and not _only_moves(module):
         return "something else has replaced a module's forward"
     bare = Module()
     vars(bare).update(vars(module))
@@ -150,12 +159,9 @@ def _hooks_refusal(module: Any) -> str | None:
     return None if has_no_hooks(bare) else "a module has a hook"
 
 
-_CAPTURING = "transformers.utils.output_capturing"
-
-
 class _Doubles:
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+    def __init__(self, tracer: Tracer, place: torch.device) -> None:
+        self.tracer, self.place = tracer, place
         self.made: dict[Module, tuple[Module, dict[str, Any]]] = {}
 
     def of(self, module: Any) -> Any:
@@ -163,6 +169,8 @@ class _Doubles:
             return module if module is None else self.made[module][0]
         if reason := _hooks_refusal(module):
             raise UntraceableError(reason)
+        if not isinstance(module, Offloaded) and any(x.device != self.place for x in module.parameters(False)):
+            raise UntraceableError(ELSEWHERE)
         double = object.__new__(own_class(module))
         state = vars(double)
         state.update((name, self._fake(x)) for name, x in vars(module).items() if name != "_compiled_call_impl")
@@ -176,6 +184,12 @@ class _Doubles:
 
     def are_unchanged(self) -> bool:
         return all(_contents(double) == before for double, before in self.made.values())
+
+    def close(self) -> None:
+        """A double is in a cycle, which would keep the model alive until the next collection."""
+        for double, _ in self.made.values():
+            vars(double).clear()
+        self.made.clear()
 
     def _fake(self, x: Any) -> Any:
         if not isinstance(x, Tensor):

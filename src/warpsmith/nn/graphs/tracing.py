@@ -94,10 +94,10 @@ class Tracer(TorchDispatchMode):
 
     def _out_of_place(self, func: Any, x: torch.Tensor) -> Any:
         """An op that writes to a temporary is as good as one that makes another, if nothing else sees the write."""
-        sharers = [one for one in self.graph.nodes if any(_shares(y, x) for y in tree_leaves(one.meta["val"]))]
+        sharers = [(one, y) for one in self.graph.nodes for y in tree_leaves(one.meta["val"]) if _shares(y, x)]
         name, _, overload = func.__name__.partition(".")
         twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-        is_private = all(one.op == "call_function" and one.meta["val"] is x for one in sharers)
+        is_private = all(one.op == "call_function" and y is x for one, y in sharers)
         if not is_private or not name.endswith("_") or twin is None or torch.Tag.inplace_view in func.tags:
             raise UntraceableError("it writes in place")
         return twin
