@@ -4,13 +4,18 @@ import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import sound_binaries
 from torch.nn import functional
 
 import warpsmith as ws
+from warpsmith.ops.decoding import attending, projecting, sampling
 from warpsmith.ops.decoding.attending import Cache, Projected, Rope, attend
 from warpsmith.ops.decoding.projecting import Matrix, RmsNorm, project
 from warpsmith.ops.decoding.sampling import FAILED, Sequences, Settings
 from warpsmith.ops.quantized.int4.spec import int4_by_pytorch
+from warpsmith.runtime.device import KNOWN_GPUS
 from warpsmith.runtime.dispatch import mode
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -145,6 +150,13 @@ def test_attention_appends_to_the_cache(normal, dtype, lengths, heads, group, wi
     )
 
 
+def test_attention_as_it_is_compiled():
+    """Triton's interpreter allows more than its compiler, and has no layouts to get wrong."""
+    with ws.emulate("sm_90"):
+        normal = lambda *shape, dtype=BF16: torch.randn(shape).to(dtype)  # noqa: E731
+        test_attention_appends_to_the_cache(normal, BF16, [3, 200], 1, 4, 64, "norm halves shown sinks softcap")
+
+
 def started(logits, settings, seen=(), ends=(), capacity=4):
     sequences = Sequences.blank(*logits.shape, capacity, logits.device)
     seen = torch.tensor(seen, dtype=torch.int64, device=logits.device)
@@ -229,3 +241,40 @@ def test_draws_follow_the_distribution(normal, settings):
     expected = draws * distribution(logits, settings._replace(top_p=max(settings.top_p, 1e-9)))
     counts = sequences.tokens.bincount(minlength=vocabulary)
     assert ((counts - expected).abs() < 1).all()
+
+
+@pytest.mark.parametrize("arch", KNOWN_GPUS)
+def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
+    """At the sizes of an 8B model, whose tensors here have no memory."""
+    gpu, plans = KNOWN_GPUS[arch], []
+    for module in (attending, projecting, sampling):
+        monkeypatch.setattr(module, "launch", lambda make, problem, _: plans.append(make(gpu, *problem)))
+
+    def blank(*shape, dtype=BF16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    q, kv, keys = Projected(blank(2, 32, 128)), Projected(blank(2, 8, 128)), blank(2, 8, 4096, 128)
+    if arch in (75, 90):
+        attend(q, kv, kv, Cache(keys, keys, blank(2, dtype=torch.int64)), 1.0, blank(2, 4096, dtype=torch.bool))
+        Sequences.blank(2, 128256, 8, "meta").advance(blank(2, 128256))
+    for rows in (1, 64) if arch >= 80 else ():
+        project(blank(rows, 4096), [Matrix(blank(14336, 4096))] * 2, RmsNorm(blank(4096), 1e-5), "silu", True)
+    for plan in plans:
+        for binary in sound_binaries(plan):
+            assert ("launch_dependents" in binary.ptx) == (arch >= 90 and "sample" not in binary.name)
+
+
+@given(
+    st.sampled_from([arch for arch in KNOWN_GPUS if arch >= 80]),
+    st.sampled_from(["Dense", "Int8", "Int4"]),
+    st.integers(1, 64),
+    st.integers(1, 4000),
+    st.integers(1, 300_000),
+    st.booleans(),
+)
+def test_every_projection_has_a_config_that_fits(arch, name, m, k, n, is_gated):
+    parts = (projecting.Part(0, 0, n, False),) * 2
+    problem = projecting.Problem(BF16, name, m, 8 * k, 0, parts, "times_gain", None, is_gated, False)
+    (launch,) = projecting.plan_projection(KNOWN_GPUS[arch], problem).launches
+    assert launch.shared_bytes <= KNOWN_GPUS[arch].shared_bytes
+    assert 32 <= launch.block[0] <= 512

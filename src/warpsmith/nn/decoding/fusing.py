@@ -68,6 +68,8 @@ def fuse(traced: Traced, call: Call, device: Device) -> dict[int, Layer]:
     for node in graph.nodes:
         if is_op(node, aten.matmul) and _is_outer_product(*map(value, node.args)):  # as of RoPE's angles
             node.target = aten.mul.Tensor
+        elif node.target is aten.mul.Tensor and node.args[1] == 1 and value(node).dtype == value(node.args[0]).dtype:
+            node.replace_all_uses_with(node.args[0])
     _prune(graph)
     return layers
 

@@ -27,7 +27,7 @@ from warpsmith.nn.modules import Linear
 from warpsmith.nn.patches import has_device_hook, own_class
 from warpsmith.nn.rowwise import ROWWISE
 from warpsmith.nn.watched import Watched
-from warpsmith.runtime.torch_state import has_no_hooks
+from warpsmith.runtime.torch_state import has_no_hooks, tree_map_only
 
 BATCH, CAPACITY = -1, -2  # as sizes of a Blank
 ELSEWHERE = "it is not all on one device"
@@ -86,19 +86,19 @@ def trace_step(model: Any, call: Call) -> Traced:
 
 
 class _StepTracer(Tracer):
-    """It allows the scalars that `torch.tensor` makes."""
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.detach_.default:  # with no gradients, it changes nothing
             return args[0]
-        return super().__torch_dispatch__(func, types, args, kwargs)
-
-    def node_of(self, x: Tensor | torch.SymInt) -> Node:
-        if type(x) is Tensor and x.is_cpu and not x.dim():
+        if func is aten.lift_fresh.default:  # of what `torch.tensor` has made
             node = self.graph.create_node("get_attr", "constant")
-            node.meta["val"] = node.meta["tensor"] = x
-            return node
-        return super().node_of(x)
+            node.meta["tensor"] = args[0]
+            return self._record(node, self._empty(list(args[0].shape), args[0].dtype, args[0].device))
+        if func is aten.scaled_dot_product_attention.default:  # on a GPU it would choose a kernel, by the sizes
+            query, _, values, *_ = args
+            given = tree_map_only((Tensor, torch.SymInt), self.node_of, (args, kwargs or {}))
+            result = self._empty([*query.shape[:-1], values.shape[-1]], query.dtype, query.device)
+            return self._record(self.graph.create_node("call_function", func, *given), result)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def _add_node(tracer: Tracer, run: Any, part: Any, args: tuple[Tensor, ...], shape: Any, dtype: torch.dtype) -> Tensor:

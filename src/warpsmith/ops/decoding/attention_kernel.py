@@ -53,7 +53,7 @@ def prepared(x: Heads, batch: tl.tensor, heads: tl.tensor, inside: tl.tensor, D:
 
 
 @triton.jit
-def scores_of(products: tl.tensor, scale: tl.tensor, softcap: Any, mask: Any, inside: tl.tensor) -> tl.tensor:
+def scores_of(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, mask: tl.tensor, inside: tl.tensor) -> tl.tensor:
     scores = products * scale
     if softcap is not None:
         scores = softcap * tanh(scores / softcap)[0]
@@ -73,15 +73,15 @@ def attend_part(
     keys: tl.tensor,
     values: tl.tensor,
     lengths: tl.tensor,
-    mask: Any,
+    mask: tl.tensor,
     mask_stride: tl.tensor,
-    sinks: Any,
+    sinks: tl.tensor,
     out: tl.tensor,
-    lse: Any,
+    lse: tl.tensor,
     capacity: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
-    softcap: Any,
+    softcap: tl.tensor,
     GROUP: tl.constexpr,
     D: tl.constexpr,
     TILE_GROUP: tl.constexpr,
@@ -118,8 +118,8 @@ def attend_part(
         mask += batch * mask_stride
 
     # The online softmax starts from the new token, and the sink.
-    products = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
-    own = scores_of(products, scale, softcap, mask if mask is None else mask + length, part == 0)
+    own = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
+    own = scores_of(own, scale, softcap, mask if mask is None else mask + length, part == 0)
     sink = tl.full((TILE_GROUP, 1), -float("inf"), tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + head * GROUP + member, (member < GROUP) & (part == 0), -float("inf")).to(tl.float32)

@@ -50,7 +50,7 @@ class Config(NamedTuple):
     bulk: int = 0
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     pitch: int
     first: int
     n: int
@@ -63,7 +63,7 @@ class Problem(NamedTuple):
     m: int
     k: int
     x_pitch: int
-    parts: tuple[_Part, ...]
+    parts: tuple[Part, ...]
     norm: str
     activation: str | None
     is_gated: bool
@@ -126,7 +126,7 @@ def project(
         used = used or range(weight.shape[0])
         data = weight if isinstance(weight, Tensor) else weight.data
         scale = None if isinstance(weight, Tensor | Int4) else weight.scale
-        parts.append(_Part(data.stride(0) * data.itemsize, used.start, len(used), bias is not None))
+        parts.append(Part(data.stride(0) * data.itemsize, used.start, len(used), bias is not None))
         if not (is_gated and results):
             results.append(x.new_empty((*x.shape[:-1], len(used))))
         operands += [data, scale, bias, results[-1]]
@@ -155,6 +155,8 @@ def configure(problem: Problem, device: Device) -> Config:
     strips = 2 if tile_n > 32 and (tile_m > 8 or problem.format != "Dense") else 1
     room = device.shared_bytes // 2 - KIB if device.has_dependent_launch else device.shared_bytes
     config = Config(tile_m, tile_n, 8 * strips * STRIP // tile_n, 2, strips)
+    if 2 * problem.stage_bytes(config._replace(teams=config.teams // 2)) > room:  # it would have too few warps
+        room = device.shared_bytes
     while config.teams > 1 and 3 * problem.stage_bytes(config) > room:
         config = config._replace(teams=config.teams // 2)
     steps = ceil_div(problem.k, config.teams * STEP)

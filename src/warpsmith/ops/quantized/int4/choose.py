@@ -14,6 +14,6 @@ def choose(problem: Problem, device: Device) -> Preference | None:
     rows = math.prod(problem.a.shape[:-1])
     if device.arch < 80 and problem.a.dtype == torch.bfloat16:
         return "dequantized", f"the tensor cores of {device.name} take no bfloat16"
-    if rows > (1024 if device.arch == 90 else 256):
+    if device.arch != 90 and rows > 256:
         return "dequantized", "so many rows repay writing the weight out for the dense GEMM"
-    return prefer_hopper(problem, device) if rows > 16 else None
+    return prefer_hopper(problem, device) if rows > 8 else None
