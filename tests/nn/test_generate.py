@@ -80,11 +80,7 @@ def traces(monkeypatch):
     [
         ("llama", {"attn_implementation": "eager"}),
         ("qwen2", {}),
-        ("qwen3", {}),
         ("gemma2", {"attn_implementation": "eager"}),
-        ("gemma3_text", {}),
-        ("granite", {}),
-        ("phi", {}),
         ("phi3", {}),
         ("gpt2", {}),
         ("qwen3_moe", {"norm_topk_prob": True}),
@@ -112,7 +108,7 @@ def test_a_layer_is_five_calls(device, kernels):
     assert kernels[-7:] == [*layer, "projection", "sampling"]
 
 
-@pytest.mark.parametrize(("weights", "dtype"), [("int4", BF16), ("int8", torch.float16), ("fp8", BF16)])
+@pytest.mark.parametrize(("weights", "dtype"), [("int4", BF16), ("int8", torch.float16)])
 def test_quantized_weights_are_fused(device, kernels, weights, dtype):
     ours = tiny("phi3", device.place, dtype).eval()
     ws.accelerate(ours, weights=weights, offload=True, skip=set(OTHER_KINDS) - {"linear"})

@@ -144,7 +144,9 @@ def test_attention_appends_to_the_cache(normal, dtype, lengths, heads, group, wi
     sees = (age >= 0) & (age < (window or capacity)) & (mask if "shown" in features else True)
     scores = (scores + mask if "added" in features else scores).where(sees[:, None, None], -math.inf)
     sink = scores.new_full((*scores.shape[:-1], 1), -math.inf)
-    weights = torch.cat([scores, sink if sinks is None else sinks.view(sink.shape)], -1).softmax(-1)[..., :-1]
+    weights = torch.cat([scores, sink if sinks is None else sinks.view(heads, group, 1).expand_as(sink)], -1).softmax(
+        -1
+    )[..., :-1]
     assert_near(
         found, (weights @ values.double().nan_to_num()).flatten(1, 2), dtype, units=8 if dtype.itemsize == 4 else 4
     )
@@ -260,7 +262,7 @@ def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
     for rows in (1, 64) if arch >= 80 else ():
         project(blank(rows, 4096), [Matrix(blank(14336, 4096))] * 2, RmsNorm(blank(4096), 1e-5), "silu", True)
     for plan in plans:
-        for binary in sound_binaries(plan):
+        for binary in sound_binaries(plan, 0 if arch >= 80 else math.inf):  # on sm_75 Triton has no tensor cores
             assert ("launch_dependents" in binary.ptx) == (arch >= 90 and "sample" not in binary.name)
 
 

@@ -225,7 +225,7 @@ def test_every_gpu_has_a_plan_that_fits_and_few_rows_never_write_the_weight_out(
             plan = plan_for(m, n, k, gpu=gpu)
             assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan.launches)
             is_written_out = any("dequantize" in copy for copy in plan.copies)
-            assert is_written_out == (m == 4096 or gpu.arch < 80) or 64 < m < 4096
+            assert is_written_out == ((m == 4096 and gpu.arch != 90) or gpu.arch < 80) or 64 < m < 4096
 
 
 @pytest.mark.parametrize("m", [3, 40])

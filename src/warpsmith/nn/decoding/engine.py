@@ -1,6 +1,7 @@
 """What a model keeps between calls: its traced steps, and the last batch's decoder if that is small."""
 
 import contextlib
+import textwrap
 import threading
 import weakref
 from typing import Any
@@ -55,9 +56,9 @@ class Engine:
                 try:
                     self.steps[call, device] = Step(model, call, device.for_cuda)
                 except UntraceableError as error:
-                    self.steps[call, device] = str(error)
+                    self.steps[call, device] = str(error) + _first_words(error.__cause__)
                 except Exception as error:  # the graph may be of anyone's code
-                    self.steps[call, device] = f"reading its graph raised {type(error).__name__}"
+                    self.steps[call, device] = f"reading its graph raised {type(error).__name__}{_first_words(error)}"
             return self.steps[call, device]
 
     def sample(self, model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, *rest: Any) -> Any:
@@ -120,6 +121,10 @@ class Engine:
         return CausalLMOutputWithPast(logits=logits, past_key_values=cache)
 
 
+def _first_words(error: BaseException | None) -> str:
+    return "" if error is None else ": " + textwrap.shorten(str(error), 120)
+
+
 def _rehearsed(step: Step | str, tokens: Tensor) -> Step | str:
     """A GPU first tries it on a cache of its own. If a kernel does not compile, the call can then still step aside."""
     if isinstance(step, str) or tokens.is_cpu:
@@ -132,7 +137,7 @@ def _rehearsed(step: Step | str, tokens: Tensor) -> Step | str:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            step.batches[len(tokens)] = f"its fused step raised {type(error).__name__}: {str(error).splitlines()[:1]}"
+            step.batches[len(tokens)] = f"its fused step raised {type(error).__name__}{_first_words(error)}"
     return step.batches[len(tokens)] or step
 
 

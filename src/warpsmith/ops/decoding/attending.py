@@ -146,5 +146,5 @@ def plan_attention(device: Device, problem: _Problem, config: Config | None = No
     add_launch(plan, attend_part, warps, (parts, kv_heads, batch), (*arguments, *constants))
     if parts > 1:
         constants = map(Const, (width, power_of_two(parts), tile_d))
-        add_launch(plan, join_parts, 1, (rows, 1, 1), (out, lse, result, parts, *constants))
+        add_launch(plan, join_parts, ceil_div(tile_d, 32), (rows, 1, 1), (out, lse, result, parts, *constants))
     return plan

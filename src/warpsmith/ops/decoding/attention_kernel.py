@@ -53,7 +53,9 @@ def prepared(x: Heads, batch: tl.tensor, heads: tl.tensor, inside: tl.tensor, D:
 
 
 @triton.jit
-def scores_of(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, mask: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def scores_of(
+    products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, mask: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
     scores = products * scale
     if softcap is not None:
         scores = softcap * tanh(scores / softcap)[0]
@@ -161,14 +163,19 @@ def join_parts(
     TILE_D: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program has one head of one sequence."""
+    """A program has one head of one sequence, and a thread one channel. All its loads are in flight together."""
     let_next_kernel_start(PDL)
     wait_for_previous_kernel(PDL)
-    part, d = tl.arange(0, TILE_PARTS)[:, None], tl.arange(0, TILE_D)[None, :]
-    rows = tl.program_id(0) * parts + part
-    sums = tl.load(lse + rows, part < parts, -float("inf"))
-    results = tl.load(partial + rows * D + d, (part < parts) & (d < D), 0)
-    weights = tl.exp(sums - tl.maximum(tl.max(sums), LEAST))
-    total = tl.sum(weights)
-    joined = tl.sum(weights * results, 0, keep_dims=True) / tl.where(total == 0, 1, total)
-    tl.store(out + tl.program_id(0) * D + d, joined, d < D)
+    first, d = tl.program_id(0) * parts, tl.arange(0, TILE_D)
+    loaded, largest = (), LEAST
+    for part in tl.static_range(TILE_PARTS):
+        result = tl.load(partial + (first + part) * D + d, (part < parts) & (d < D), 0)
+        loaded += ((tl.load(lse + first + part, part < parts, -float("inf")), result),)
+    for part in tl.static_range(TILE_PARTS):
+        largest = tl.maximum(largest, loaded[part][0])
+    joined, total = tl.zeros((TILE_D,), tl.float32), 0.0
+    for part in tl.static_range(TILE_PARTS):
+        weight = tl.exp(loaded[part][0] - largest)
+        joined += weight * loaded[part][1]
+        total += weight
+    tl.store(out + tl.program_id(0) * D + d, joined / tl.where(total == 0, 1, total), d < D)

@@ -88,6 +88,7 @@ struct Row {
   // Calls `visit(token, score)` for this thread's tokens, in order.
   template <typename Visit>
   __device__ __forceinline__ void scores(Visit visit) const {
+    const float reciprocal = __fdividef(1, penalty);
     const bool reads_marks = penalty != 1 || !may_end;
 #pragma unroll 4
     for (int first = threadIdx.x * VECTOR; first < vocabulary; first += THREADS * VECTOR) {
@@ -99,7 +100,7 @@ struct Row {
       if (any)
 #pragma unroll
         for (int i = 0; i < VECTOR; ++i) {
-          if (mark.at[i] & SEEN) found[i] = found[i] < 0 ? found[i] * penalty : found[i] / penalty;
+          if (mark.at[i] & SEEN) found[i] *= found[i] < 0 ? penalty : reciprocal;
           if (mark.at[i] & END && !may_end) found[i] = -INFINITY;
         }
 #pragma unroll
@@ -120,11 +121,13 @@ struct Row {
     __shared__ unsigned long long winner;
     if (threadIdx.x == 0) winner = 0;
     __syncthreads();
-    uint32_t order = 0, where = 0;
+    float top = -INFINITY;
+    uint32_t where = 0;
     scores([&](int token, float score) {
-      const uint32_t bits = __float_as_uint(score + 0.f), key = score != score ? ~0u : score < 0 ? ~bits : bits | 1u << 31;
-      if (key > order) order = key, where = token;
+      if (!(score <= top) && top == top) top = score, where = token;
     });
+    const uint32_t bits = __float_as_uint(top);
+    uint32_t order = top != top ? ~0u : top < 0 ? ~bits : bits | 1u << 31;  // as an integer that sorts alike
     unsigned long long own = uint64_t(order) << 32 | ~where;
     for (int distance = 1; distance < WARP; distance *= 2) own = max(own, __shfl_xor_sync(ALL_LANES, own, distance));
     if (threadIdx.x % WARP == 0) atomicMax(&winner, own);
