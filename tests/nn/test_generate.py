@@ -14,6 +14,7 @@ from models import VOCABULARY, batch, outcomes, pair, tiny, with_lora
 
 import warpsmith as ws
 from warpsmith.nn.decoding import decoder, engine
+from warpsmith.nn.decoding.caches import KEYWORD
 from warpsmith.nn.findings import KINDS
 from warpsmith.ops.decoding import launching
 
@@ -97,8 +98,8 @@ def test_greedy_text_is_the_originals(device, family, changes):
     assert outcomes(ours, "generate") == {None: 1}
     assert_greedy(stock, found.sequences, inputs, 0.2)
     with torch.no_grad():
-        cache = stock(found.sequences[:1, :-1], use_cache=True).past_key_values
-    assert_same_caches(found.past_key_values, cache, 0.04)
+        cache = stock(found.sequences[:1, :-1], use_cache=True)[KEYWORD]
+    assert_same_caches(found[KEYWORD], cache, 0.04)
 
 
 def test_a_layer_is_five_calls(device, kernels):
@@ -136,7 +137,7 @@ def test_options_mean_what_they_did(device, options):
     found, wanted = ours.generate(**options), stock.generate(**options)
     assert outcomes(ours, "generate") == {None: 1}
     assert torch.equal(found.sequences, wanted.sequences)
-    assert_same_caches(found.past_key_values, wanted.past_key_values)
+    assert_same_caches(found[KEYWORD], wanted[KEYWORD])
 
 
 class Recorder(list):

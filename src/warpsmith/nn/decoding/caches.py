@@ -5,8 +5,12 @@ from typing import Any
 import torch
 import transformers.cache_utils as library
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from warpsmith.ops.decoding.launching import is_aligned
+
+# What this release calls the cache, among a model's arguments and its outputs.
+KEYWORD = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 _FULL = (library.DynamicLayer, library.StaticLayer)
 _SLIDING = (library.DynamicSlidingWindowLayer, library.StaticSlidingWindowLayer)

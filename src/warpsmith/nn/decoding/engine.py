@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.cache_utils import StaticLayer
+from transformers.cache_utils import StaticCache, StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from warpsmith.nn.calls import Tally, declines, settle, subclass_refusal
@@ -25,7 +25,7 @@ from warpsmith.runtime.dispatch import mode, operand_refusal
 from warpsmith.runtime.torch_state import has_function_mode, increment_all, is_any_autocast_enabled, is_eager
 
 _MOST_STEPS = 8
-_TENSORS = ("input_ids", "position_ids", "attention_mask", "past_key_values")
+_TENSORS = ("input_ids", "position_ids", "attention_mask", caches.KEYWORD)
 _UNREADY = "it was captured in a CUDA graph before it had run once"
 
 # What a user's CUDA graph reads of ours must last as long as the cache that it reads.
@@ -68,7 +68,7 @@ class Engine:
         if isinstance(job, str):
             declines(self.tally, job)
             return None
-        with model._optimize_model_for_decode():
+        with getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)():  # it picks how experts run
             found = self.step(model, job.call)
         with torch.cuda.device(prompt.device) if prompt.is_cuda else contextlib.nullcontext():
             step = settle(self.tally, _rehearsed(found, prompt))
@@ -89,7 +89,10 @@ class Engine:
 
         This is for those who write their own loop, and may capture it in a CUDA graph.
         """
-        tokens, cache = given["input_ids"], given["past_key_values"]
+        given = {caches.KEYWORD if name == "past_key_values" else name: x for name, x in given.items() if x is not None}
+        tokens, cache = given["input_ids"], given.get(caches.KEYWORD)
+        if type(cache) is not StaticCache:
+            return None
         positions, mask = given.get("position_ids"), given.get("attention_mask")
         reason = _context_refusal(tokens) or _forward_refusal(model, given)
         call = Call(tokens.device, positions is not None, mask is not None, (None,) * len(cache.layers))
@@ -118,7 +121,7 @@ class Engine:
         padding = None if mask is None else functional.pad(mask != 0, (0, capacity - mask.shape[1]))
         logits = run(tokens, None if positions is None else positions.expand_as(tokens), padding, held)
         increment_all(counts)
-        return CausalLMOutputWithPast(logits=logits, past_key_values=cache)
+        return CausalLMOutputWithPast(logits=logits, **{caches.KEYWORD: cache})
 
 
 def _first_words(error: BaseException | None) -> str:
@@ -142,10 +145,10 @@ def _rehearsed(step: Step | str, tokens: Tensor) -> Step | str:
 
 
 def _forward_refusal(model: Any, given: dict[str, Any]) -> str | None:
-    tokens, cache = given["input_ids"], given["past_key_values"]
+    tokens, cache = given["input_ids"], given[caches.KEYWORD]
     positions, mask = given.get("position_ids"), given.get("attention_mask")
     defaults = {"return_dict": model.config.return_dict, "use_cache": True, "logits_to_keep": 0}
-    options = defaults | {name: x for name, x in given.items() if name not in _TENSORS and x is not None}
+    options = defaults | {name: x for name, x in given.items() if name not in _TENSORS}
     if options.keys() != defaults.keys() or type(options["logits_to_keep"]) is not int or not options["return_dict"]:
         return "its forward pass has an argument that we do not know"
     is_plain = all(type(layer) is StaticLayer and layer.is_initialized for layer in cache.layers)

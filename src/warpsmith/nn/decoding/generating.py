@@ -20,7 +20,7 @@ from warpsmith.ops.decoding.projecting import MOST_ROWS
 from warpsmith.ops.decoding.sampling import FAILED, Settings
 
 _OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-_KEYWORDS = {"attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep"}
+_KEYWORDS = {"attention_mask", "position_ids", caches.KEYWORD, "use_cache", "logits_to_keep"}
 _ORDER = ("penalty", "temperature", "top_k", "top_p", "min_p")
 _PROCESSORS = {
     generation.RepetitionPenaltyLogitsProcessor: "penalty",
@@ -63,12 +63,14 @@ def job_of(model: Any, prompt: Tensor, processors: Any, criteria: Any, config: A
     if isinstance(found, str):
         return found
 
-    cache, mask, positions = (keywords.get(name) for name in ("past_key_values", "attention_mask", "position_ids"))
+    cache, mask, positions = (keywords.get(name) for name in (caches.KEYWORD, "attention_mask", "position_ids"))
     windows = caches.windows_of(cache, longest - 1)
     if isinstance(windows, str):
         return windows
     held = int(cache.get_seq_length())
-    if held >= prompt.shape[1] or (held > 0 if mask is None else mask.shape != prompt.shape):
+    # Later releases drop a mask of ones, and note its length.
+    covered = getattr(config, "_mask_length", None if held else prompt.shape[1]) if mask is None else mask.shape[-1]
+    if held >= prompt.shape[1] or covered != prompt.shape[1]:
         return "its prompt and its mask do not cover what its cache holds, and more"
     if positions is not None and positions.dim() != 2:
         return "its positions have several dimensions"
@@ -117,7 +119,7 @@ def _loop_refusal(model: Any, prompt: Tensor, keywords: dict[str, Any], longest:
         given = {name: x for name, x in keywords.items() if x is not None and x is not False}
         counting = torch.arange(length, device=prompt.device).expand(len(prompt), -1)
         given |= {name: counting for name in ("attention_mask", "position_ids") if name in given}
-        given["past_key_values"] = caches.holding(length - 1)
+        given[caches.KEYWORD] = caches.holding(length - 1)
         made = model.prepare_inputs_for_generation(counting, next_sequence_length=1, **given)
         given |= {name: counting[:, -1:] for name in ("input_ids", "position_ids") if name in (*given, "input_ids")}
         made = {name: x for name, x in made.items() if x is not None and x is not False}
@@ -132,10 +134,10 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def generate(model: Any, decoder: Decoder, job: Job, prompt: Tensor, config: Any, streamer: Any, keywords: Any) -> Any:
     """What Transformers' loop would return. A cache that the caller can see ends as that loop would leave it."""
-    cache, mask, positions = (keywords.get(name) for name in ("past_key_values", "attention_mask", "position_ids"))
+    cache, mask, positions = (keywords.get(name) for name in (caches.KEYWORD, "attention_mask", "position_ids"))
     is_cache_seen = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
     outputs = model._prefill(prompt, config, dict(keywords), is_first_iteration=True)
-    logits, cache = outputs.logits[:, -1], outputs.past_key_values
+    logits, cache = outputs.logits[:, -1], outputs[caches.KEYWORD]
     length = prompt.shape[1]
 
     new = []
@@ -171,5 +173,5 @@ def generate(model: Any, decoder: Decoder, job: Job, prompt: Tensor, config: Any
         streamer.end()
     sequences = torch.cat([prompt, torch.from_numpy(np.stack(new, 1)).to(prompt.device)], 1)
     if config.return_dict_in_generate:
-        return generation.GenerateDecoderOnlyOutput(sequences=sequences, past_key_values=cache)
+        return generation.GenerateDecoderOnlyOutput(sequences=sequences, **{caches.KEYWORD: cache})
     return sequences

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from transformers import Cache
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from warpsmith.nn.behaviour import width_of
 from warpsmith.nn.calls import code_refusal
+from warpsmith.nn.decoding.caches import KEYWORD
 from warpsmith.nn.eight_bit import EightBit, Offloaded
 from warpsmith.nn.gated import MLP, Mlp, apply_gate
 from warpsmith.nn.graphs.formulas import Norm
@@ -74,10 +75,10 @@ def trace_step(model: Any, call: Call) -> Traced:
             inputs["attention_mask"] = given("padding", BATCH, CAPACITY, dtype=torch.bool)
         cache = _TracedCache(tracer, given("length"), call.windows)
         with contextlib.closing(_Doubles(tracer, call.place)) as doubles:
-            outputs = doubles.of(model)(**inputs, past_key_values=cache, use_cache=True, return_dict=True)
+            outputs = doubles.of(model)(**inputs, **{KEYWORD: cache}, use_cache=True, return_dict=True)
             if not doubles.are_unchanged():
                 raise UntraceableError("its forward pass changes an attribute")
-        if outputs.past_key_values is not cache or set(outputs) - {"logits", "past_key_values"}:
+        if set(outputs) != {"logits", KEYWORD} or outputs[KEYWORD] is not cache:
             raise UntraceableError("it returns more than its logits and its cache")
         return outputs.logits
 
@@ -114,12 +115,9 @@ class _TracedCache(Cache):
     is_compileable = True
 
     def __init__(self, tracer: Tracer, length: Tensor, windows: tuple[int | None, ...]) -> None:
-        self.tracer, self.length, self.windows = tracer, length, windows
-        self.capacity = tracer.symbols[1]
-
-    @property
-    def is_sliding(self) -> list[bool]:
-        return [window is not None for window in self.windows]
+        self.tracer, self.length, self.capacity = tracer, length, tracer.symbols[1]
+        # They tell only their kind. To read anything else of one raises an error.
+        self.layers = [object.__new__(DynamicSlidingWindowLayer if window else DynamicLayer) for window in windows]
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
         if any(node.target is append_to_cache for node in self.tracer.graph.nodes):

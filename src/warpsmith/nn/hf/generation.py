@@ -44,7 +44,7 @@ class Generating(Mixin):
 
         @functools.wraps(base.forward)  # `generate` and `Trainer` read its signature
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            is_static = not torch.compiler.is_compiling() and type(kwargs.get("past_key_values")) is StaticCache
+            is_static = not torch.compiler.is_compiling() and StaticCache in map(type, kwargs.values())
             if is_static and getattr(self, "_generation", None) and not torch.is_grad_enabled():
                 given = kwargs | {"input_ids": args[0]} if takes_tokens and len(args) == 1 else {} if args else kwargs
                 if getattr(given.get("input_ids"), "shape", ())[1:] == (1,):
