@@ -124,11 +124,18 @@ def _rms_norm(node: Node, width: int) -> RmsNorm | None:
     return RmsNorm(gain, norm.eps, norm.offset) if is_aligned(gain) and gain.device == value(node).device else None
 
 
+def _with_own_heads(query: Any, key_shape: Sequence[Any]) -> Node:
+    """The heads that share keys may have been reshaped into the queries of one head."""
+    has_their_heads = is_op(query, *RESHAPES) and is_same_shape(value(query).shape[:2], key_shape[:2])
+    return query.args[0] if has_their_heads and is_same_shape(value(query.args[0]).shape[2:], key_shape[2:]) else query
+
+
 def _fuse_attention(node: Node, found: Attention, caches: Node, rotations: Rotations) -> tuple[int, Layer]:
     append = cached(source(found.key), 0)
     if append is None or append is not cached(source(found.value), 1):
         raise UntraceableError("it attends to something other than its cache")
     keys, values, index = append.args
+    found = found._replace(query=_with_own_heads(found.query, value(keys).shape))
     query, key = value(found.query), value(keys)
     batch, heads, length, width = key.shape
     masks = [one for one in (*found.added, found.shown) if one]
@@ -151,6 +158,7 @@ def _fuse_attention(node: Node, found: Attention, caches: Node, rotations: Rotat
         inputs.append((_unmoved(_unmoved(x).args[0] if norm else x), tables))
         norms.append(norm)
         pairings.append(pairs_neighbours)
+    shape = tuple(value(node).shape[1:])
     scale = 1 / math.sqrt(width) if found.scale is None else found.scale
 
     def run(inputs: Any, caches: dict[int, Cache], mask: Tensor, sinks: Tensor | None) -> Tensor:
@@ -159,7 +167,7 @@ def _fuse_attention(node: Node, found: Attention, caches: Node, rotations: Rotat
             Projected(x.reshape(len(cache.keys), -1, width), norm, tables and Rope(*tables, pairs_neighbours))
             for (x, tables), norm, pairs_neighbours in zip(inputs, norms, pairings, strict=True)
         )
-        return attend(q, k, v, cache, scale, mask[:, 0, 0], found.softcap, sinks).unsqueeze(2)
+        return attend(q, k, v, cache, scale, mask[:, 0, 0], found.softcap, sinks).view(len(cache.keys), *shape)
 
     node.replace_all_uses_with(_insert(node, run, (inputs, caches, mask, found.sinks), value(node)))
     return index, Layer(heads, width, key.dtype)  # type: ignore[return-value]
