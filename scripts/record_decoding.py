@@ -53,7 +53,7 @@ def bytes_a_token(model):
 @torch.no_grad()
 def measure(weights, place):
     model = make_model(CASE, place)
-    report = ws.accelerate(model, weights=weights, offload=weights is not None)
+    report = ws.accelerate(model, weights=weights, offload=weights == "int4")
     tokens = torch.randint(CASE.vocabulary, (1, PROMPT), device=place)
     torch.cuda.reset_peak_memory_stats()
     clock = Clock()
