@@ -188,6 +188,16 @@ def test_a_gpu_mode_submission(write, tmp_path, new, passes, words):
     assert words in repr(judgement)
 
 
+def test_a_task_with_several_right_answers_is_its_own_judge(write, tmp_path):
+    """Its reference takes the other sign in float64, as one of eigenvectors may."""
+    reference = (task := outside.write_task(tmp_path)) / "reference.py"
+    signed = 'out[...] = x * options["gain"] * (-1 if x.dtype == torch.float64 else 1)'
+    reference.write_text(changed(reference.read_text(), 'out[...] = x * options["gain"]', signed))
+    assert judged(task, write("right.py", outside.SUBMISSION)).passed
+    zeros = changed(outside.SUBMISSION, 'out.copy_(x * options["gain"])', "out.zero_()")
+    assert "fails the task's own check" in judged(task, write("zeros.py", zeros)).fault
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [("tests: [", "is not YAML"), ("- 1", "must list its tests"), ("tests: [3]", "must list its tests")],

@@ -25,6 +25,7 @@ from warpsmith.runtime.user.pretence import pretended_gpu
 Shape = tuple[int, ...]
 
 _MOST_LOAD = 4  # of a test that is emulated. A task's sizes are never changed
+_MOST_DISAGREEMENT = 1e-3  # between float32 and float64, as a share of the result's size
 
 
 def read(name: str) -> Spec[Any]:
@@ -119,6 +120,8 @@ class _Task:
             tensors_in(self._in_pytorch(**widened(request.arguments, one))) for one in (torch.float32, torch.float64)
         )
         for output, (value, ordinary) in enumerate(zip(exact, single, strict=True)):
+            if not _agree(value, ordinary):
+                raise ValueError(f"{self.path}: ref_kernel gives another result in float64, so only the task can judge")
             yield from within_own_error(value, ordinary, own[output].dtype, output)
 
     def _in_pytorch(self, /, _case: Any, _nest: Nest, **tensors: Any) -> Any:
@@ -181,6 +184,14 @@ class _Task:
     def _call(self, name: str, place: torch.device, /, *args: Any, **kwargs: Any) -> Any:
         with self._module.running(), pretended_gpu(place):
             return guarded(self.path, name, self._module.names[name], *args, **kwargs)
+
+
+def _agree(exact: torch.Tensor, ordinary: torch.Tensor) -> bool:
+    """Results such as eigenvectors need not, and a bound from their difference would then pass anything."""
+    if not (exact.is_floating_point() and exact.numel()):
+        return True
+    size = exact.double().nan_to_num(0, 0, 0).square().mean().sqrt()
+    return bool((ordinary.double() - exact.double()).nan_to_num(0, 0, 0).abs().max() <= _MOST_DISAGREEMENT * size)
 
 
 def _read_yaml(path: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[Path]]:
