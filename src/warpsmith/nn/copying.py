@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from warpsmith.nn.calls import tensor_refusal
-from warpsmith.ops._layout.mapping import load_copy
+from warpsmith.ops._layout.mapping import add_map
+from warpsmith.primitives.mapping import copy
 from warpsmith.runtime import recovery
 from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.device import device_at
 from warpsmith.runtime.dispatch import mode
+from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.plan_cache import PlanCache
 from warpsmith.runtime.problem import describe_tensor
 from warpsmith.runtime.program import Runner
@@ -168,8 +170,10 @@ def _move(source: Tensor, target: Tensor) -> None:
 
 
 def _load(source: Tensor, target: Tensor) -> Runner:
+    plan = Plan(device_at(source.get_device()), 2)
+    add_map(plan, copy, [describe_tensor(0, source)], [describe_tensor(1, target)])
     try:
-        return load_copy(device_at(source.get_device()), describe_tensor(0, source), describe_tensor(1, target))
+        return plan.load()
     except CompileError as error:
         recovery.give_up("copy", error, None)
         return _copy_in_pytorch
