@@ -218,13 +218,29 @@ def test_the_report_draws_in_a_browser_with_no_network(tmp_path):
     ).stdout
     body = re.sub(r"<script>.*?</script>", "", shown, flags=re.DOTALL)
     assert re.findall("<h2>(.*?)</h2>", body) == [
-        *("Throughput and speed-up by size", "Ladders", "Roofline", "Tuning", "Best configs", "Results")
+        *("Summary", "Throughput and speed-up by size", "Ladders", "Roofline", "Tuning", "Best configs", "Results"),
+        "Machines",
     ]
     charts = 7  # two are rooflines, since the files are of two devices
     assert body.count("js-plotly-plot") - body.count(".js-plotly-plot") == body.count('id="chart-') == charts
     assert "<title>Warpsmith report</title>" in body
     assert "<img" not in body
     assert re.search(r"<text [^>]*>=cmd\|&lt;/script&gt;&lt;img src=x [^<]*&lt;b&gt;bold&lt;/b&gt;</text>", body)
+
+
+def test_a_report_opens_with_what_failed_and_each_kernels_mean(tmp_path):
+    fast, slow = (
+        dataclasses.replace(record("mine", size=size), median_us=us, peer_us=8.0)
+        for size, us in ((64, 1.0), (128, 16.0))
+    )
+    wrong = dataclasses.replace(record("wrong"), passed=False, note="gave nan")
+    page = ws.lab.report([saved(tmp_path / "own.json", fast, slow, wrong)], tmp_path / "report.html").read_text()
+    title, summary = page.split("<h2>")[1].split("</h2>")
+    words = " ".join(re.sub("<.*?>", " ", summary).split())
+    assert title == "Summary"
+    assert "2 passed, 1 failed" in words
+    assert "wrong FAILED: gave nan" in words
+    assert words.endswith(f"2 2.00 8.00 0.50 {slow.label}")
 
 
 def test_each_run_is_logged_and_clean_removes_only_ours(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import csv
 import html
 import io
 import json
+import statistics
 import string
 import warnings
 from collections.abc import Iterable, Sequence
@@ -88,7 +89,7 @@ def write_page(path: Path, runs: Sequence[Run], notes: Sequence[str] = (), drawn
 
     records = [record for _, _, some in runs for record in some]
     facts = ("date", "gpu", "sm_mhz", "memory_mhz", "driver", "cuda", "torch", "triton", "warpsmith")
-    parts = [_table(["file", *facts], ([name, *map(environment.get, facts)] for name, environment, _ in runs))]
+    parts = ["<h2>Summary</h2>", *_summary(runs)]
     parts += [f"<p>{html.escape(note)}.</p>" for note in notes]
     figures: list[Any] = []
     for title, section in charts.sections(runs).items():
@@ -109,6 +110,9 @@ def write_page(path: Path, runs: Sequence[Run], notes: Sequence[str] = (), drawn
         _table(["problem", "kernel", "µs", "noise", "TFLOPS", "GB/s", "peer", "ratio to peer", "check"], rows),
     ]
 
+    machines = ([name, *map(environment.get, facts)] for name, environment, _ in runs)
+    parts += ["<h2>Machines</h2>", _table(["file", *facts], machines)]
+
     parts += [_drawing(record, f"kernel-{i}") for i, record in enumerate(drawn) if record.traffic]
     if figures:
         data = json.dumps(figures).replace("<", "\\u003c")  # so that no name can end the script
@@ -121,6 +125,38 @@ def write_html(path: Path, title: str, parts: Sequence[str]) -> None:
     template = string.Template(_PAGE.read_text(encoding="utf-8"))
     page = template.substitute(title=html.escape(title), body="\n".join(parts))
     write_atomically(path, page.encode(errors="replace"))
+
+
+def _summary(runs: Sequence[Run]) -> list[str]:
+    """What failed, and then each kernel's speed beside its peer's."""
+    own = [(name, one) for name, _, some in runs for one in some if one.tuning != "trial" and one.kernel != one.peer]
+    bad = [one for _, one in own if one.passed is False or one.suspect]
+    passed, unrun = (sum(one.passed is kind and not one.suspect for _, one in own) for kind in (True, None))
+    gpus = " and ".join(dict.fromkeys(str(facts.get("gpu") or "no GPU") for _, facts, _ in runs))
+    parts = [
+        f"<p>{html.escape(f'Results on {gpus}: {passed} passed, {len(bad)} failed, and {unrun} have no verdict.')}</p>"
+    ]
+    if bad:
+        parts.append(_table(["problem", "kernel", "check"], ([*row[:2], row[-1]] for row in map(_row, bad))))
+
+    groups: dict[tuple[str, ...], list[tuple[float, str]]] = {}
+    for name, one in own:
+        if one.ratio and one.passed is not False and not one.suspect:
+            # The library chooses among its kernels by the problem, so together they are one contender.
+            is_chosen = one.kernel in registry.library_names(one.op) and one.suite and not one.settings
+            groups.setdefault((name, one.op, "the library" if is_chosen else _row(one)[1], one.peer), []).append(
+                (one.ratio, one.label)
+            )
+    rows = [
+        [*key, len(found), statistics.geometric_mean(ratio for ratio, _ in found), max(found)[0], *min(found)]
+        for key, found in groups.items()
+    ]
+    if rows:
+        parts.append("<p>A ratio is the peer's time over the kernel's, so above 1 is faster.</p>")
+        parts.append(
+            _table(["file", "op", "kernel", "peer", "problems", "geometric mean", "best", "worst", "worst at"], rows)
+        )
+    return parts
 
 
 def _drawing(record: Record, anchor: str) -> str:
@@ -175,6 +211,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, float):
             return f'<td class="number">{value:,.{2 if value < 100 else 0}f}</td>'
+        if isinstance(value, int):
+            return f'<td class="number">{value}</td>'
         return f"<td>{html.escape('' if value is None else str(value))}</td>"
 
     body = "".join(f"<tr>{''.join(map(cell, row))}</tr>\n" for row in rows)
