@@ -252,6 +252,11 @@ def test_a_function_is_judged_and_its_result_can_be_asserted():
         ws.lab.check("softmax", torch.softmax)
 
 
+def test_the_tanh_gelu_is_named():
+    result = ws.lab.check("gelu", lambda x: torch.nn.functional.gelu(x, approximate="tanh"), shapes="35x79")
+    assert "it is the tanh approximation" in repr(result)
+
+
 def test_a_function_that_refuses_everything_has_not_passed():
     def picky(x):
         assert x.dim() == 3, "three dimensions"

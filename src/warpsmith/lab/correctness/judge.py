@@ -28,6 +28,10 @@ Function = Callable[..., Any]
 TIME_LIMIT = 60.0  # seconds for one case
 _MOST_EMULATED = 8  # cases, after a kernel has passed on a GPU
 _LONGEST_EMULATED = 2**16  # of a size. Beyond it, a plain loop for each element can take a CPU longer than the limit
+_ONLY_SOME_SIZES = (
+    "passed other shapes first. If it is meant only for some, such as whole tiles, begin its call with "
+    "`if (...) return cudaErrorNotSupported;`"
+)
 
 _numbers = itertools.count(1)
 
@@ -231,18 +235,21 @@ class Judge:
                 judgement.findings.append(Finding(f"compute-sanitizer's {tool}", report is None, None, report))
                 if report and not judgement.replay:
                     judgement.replay = shlex.join(["warpsmith", "check", spec.name, "--kernel", kernel, "--sanitize"])
-        self._sum_up(spec, judgement, ran or [case])
+        self._sum_up(spec, kernel, judgement, ran or [case])
         return judgement
 
-    def _sum_up(self, spec: Spec[Any], judgement: Judgement, ran: Sequence[Any]) -> None:
+    def _sum_up(self, spec: Spec[Any], kernel: str, judgement: Judgement, ran: Sequence[Any]) -> None:
         if judgement.passed is None:
             return
+        is_called = isinstance(registry.kernel_of(spec.name, kernel), CalledKernel)
         is_reduced = all(_is_extra(spec, case) for case in ran)
         judgement.how = ("emulated" if self.device.emulated else "run") + (" at reduced sizes" if is_reduced else "")
         if "it does not compile" in (judgement.fault or ""):
             judgement.how = "compiled"
         elif is_reduced and not judgement.passed:
             judgement.remarks.append("may still be right at the problem's own sizes, if it is written for those alone")
+        elif is_called and not judgement.passed and any(one.passed for one in judgement.findings):
+            judgement.remarks.append(_ONLY_SOME_SIZES)
         if self.device.emulated:
             judgement.untried.append("the order of work on streams, which needs a GPU")
 

@@ -122,6 +122,9 @@ GELU = _forward(
     "x times the normal distribution's share below x, exactly or by tanh",
     flops=8,
     namesake=functional.gelu,
+    suspects=lambda call: iter(
+        [("it is the tanh approximation, and the exact GELU was asked for", call.but(approximate="tanh"))]
+    ),
     suites=_FORWARD | LESSONS_MEMORY | ROWS_CALL,
 )
 SILU = _forward("silu", api.silu_request, "x * sigmoid(x)", flops=5)

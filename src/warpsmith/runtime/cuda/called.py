@@ -17,6 +17,7 @@ from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.cuda import binding, host, nvcc, source
 from warpsmith.runtime.cuda.source import DTYPES, Parameter
 from warpsmith.runtime.device import Device, package_refusal
+from warpsmith.runtime.emulator import programs
 from warpsmith.runtime.form import Form
 from warpsmith.runtime.kernel import DeclaredKernel, Settings
 from warpsmith.runtime.plan import Plan
@@ -115,7 +116,8 @@ class CalledKernel(DeclaredKernel):
             call=f"::{call}" if self._function in arguments and call.startswith(self._function) else call,
         )
         flags = [*source.nvcc_flags(self._text), f"-I{_STAND_INS}", "--extended-lambda", "--expt-relaxed-constexpr"]
-        flags += ["-lcublas"] if re.search(r"\bcublas[A-Z]\w*\s*\(", self._code) else []
+        # Many files include cuBLAS's header and call nothing in it, and pip's nvcc comes without.
+        flags.append("-lcublas" if re.search(r"\bcublas[A-Z]\w*\s*\(", self._code) else f"-I{programs.INCLUDE}")
         plan = _CalledPlan(before, self._text + caller + host.glue("warpsmith_call"), self.path, flags, arguments, {})
         plan.names = _names(form)
         plan.launched = [name for name in self._kernels if re.search(rf"\b{name}\b", call)]
