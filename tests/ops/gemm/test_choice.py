@@ -24,7 +24,7 @@ META = Target("meta")
         ((4096, 4096, 4096), BF16, 100, "portable", "sm_100"),
         ((1, 4096, 4095), BF16, 90, "portable", "repay a copy"),
         ((128, 128, 128), BF16, 90, "portable", "K is too short"),
-        ((64, 64, 0), FP32, 90, "portable", "too small"),
+        ((24, 32, 0), FP32, 90, "portable", "smallest tile"),
     ],
 )
 def test_the_kernel_and_its_reason(shape, dtype, arch, kernel, because):

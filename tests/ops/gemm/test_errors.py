@@ -34,7 +34,7 @@ A, B = torch.ones(4, 8), torch.ones(8, 6)
         ({"activation": ["relu"]}, ValueError, "activation must be"),
         ({"precision": "high"}, ValueError, "precision must be.*got 'high'"),
         ({"kernel": 3}, TypeError, "kernel must be a name"),
-        ({"kernel": "fast"}, ValueError, "no kernel 'fast'; its kernels are portable, simt, hopper"),
+        ({"kernel": "fast"}, ValueError, "no kernel 'fast'; its kernels are portable, simt, mma, hopper"),
         ({"kernel": "portable:size=3"}, ValueError, "no setting 'size'"),
         ({"kernel": "portable:tile_m=big"}, ValueError, "tile_m must be a positive integer, got 'big'"),
         ({"kernel": "portable:split_k=0"}, ValueError, "split_k must be a positive integer"),

@@ -28,7 +28,7 @@ def share_on_tensor_cores(target, a, b):
     device = device_at(a.get_device())
     _, choice, problem, _, _ = route_of(a, b, device, precision="split", kernel=f"{target.kernel}:split_k=1")
     plan = choice.plan(problem, device)
-    assert plan.launches.pop().program.function.__name__ == "gemm_recompute"
+    assert plan.launches.pop().program.entry == "gemm_simt"
     out = a.new_full((len(a), b.shape[1]), torch.nan)
     plan.load()((a, b, None, None, 1.0, 0.0, out, None))
     return float(out.isfinite().float().mean())
@@ -94,6 +94,21 @@ def test_columns_graded_against_each_other_are_mended(split, slices):
     assert_within_sizes(split.using(f"split_k={slices}"), a, b)
 
 
+@pytest.mark.parametrize("slices", [1, 3])
+@pytest.mark.parametrize("kernel", ["split:tile_n=64", "hopper_split:tile_n=64", "hopper_split:tile_n=128"])
+def test_each_inaccurate_band_is_recomputed_once_and_in_its_place(place, kernel, slices):
+    if place == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    target = Target(place, f"{kernel},split_k={slices}", FP32)
+    a, b, c = target.randn(2, 150, 140), target.randn(2, 140, 136), target.randn(2, 150, 136)
+    a[0, 70, 0], a[1, 149, 100], b[0, 0, :9], b[1, 100, 130:] = 1e15, 1e15, 0, 0
+    out = c.clone()
+    with ws.emulate("sm_90"):
+        product(target, a, b, c=out, beta=1.0, out=out)
+    exact, sizes = a.double() @ b.double() + c, a.double().abs() @ b.double().abs()
+    assert ((out - exact).abs() <= 2.0**-18 * sizes).all()
+
+
 @pytest.mark.parametrize(("of_a", "of_b"), [(5e37, 1e-37), (1e-41, 1e30), (1e-21, 1e-21), (1e18, 1e18), (0, 1e37)])
 def test_huge_and_subnormal_values(split, of_a, of_b):
     assert_within_sizes(split, split.randn(M, K) * of_a, split.randn(K, N) * of_b)
@@ -148,7 +163,7 @@ def test_its_bound_fails_one_float16_product():
 
 @pytest.mark.parametrize(
     ("arch", "shape", "kernel"),
-    [(90, (4096,), "hopper_split"), (80, (4096,), "split"), (75, (4096,), "simt"), (90, (16, 4096, 4096), "portable")],
+    [(90, (4096,), "hopper_split"), (80, (4096,), "split"), (75, (4096,), "simt"), (90, (16, 4096, 4096), "simt")],
 )
 def test_it_splits_only_where_that_pays(arch, shape, kernel):
     assert GEMM.route(GEMM.make(GEMM.case(shape, "split"), NOWHERE), KNOWN_GPUS[arch]).choice.kernel.name == kernel

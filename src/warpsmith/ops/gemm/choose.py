@@ -43,10 +43,7 @@ def _split(problem: GemmProblem, device: Device) -> str | None:
 
 def _against_simt(problem: GemmProblem) -> str:
     """Why the portable kernel would be faster, if it would."""
-    batch, m, n, k = problem[:4]
-    if min(m, n) <= 64 or k < 32 or batch * m * n * k < 100_000_000:
-        return "the product is too small or too thin for tiles of 128 x 128"
-    return ""
+    return "the result would fill little of the smallest tile" if max(problem.m, problem.n) <= 32 else ""
 
 
 def _against_hopper(problem: GemmProblem) -> str:

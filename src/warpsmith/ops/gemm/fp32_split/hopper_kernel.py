@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from warpsmith.ops.gemm.fp32_split.halves import LOW, RUN
-from warpsmith.ops.gemm.fp32_split.kernel import unscale_and_check
+from warpsmith.ops.gemm.fp32_split.kernel import unscale_and_check, verdict_index
 from warpsmith.ops.gemm.shared.schedule import Work
 from warpsmith.ops.gemm.variants.kernel import ROWS, Feed, m_tile, n_tile, zero_accumulator
 from warpsmith.primitives.ring import receive, release
@@ -38,5 +38,6 @@ def mainloop_halves(
     rows, cols = indices(acc, top, left)
     acc, is_accurate = unscale_and_check(acc + LOW * small, small, a_survey, b_survey, work.batch, rows, cols)
     is_accurate = gl.min(gl.min(is_accurate, 1), 0)
-    gl.store(verdicts + feed.unit * (feed.m_operand.ROWS // ROWS) + FIRST_ROW // ROWS, is_accurate)
+    index = verdict_index(a_survey, b_survey, work.slab, top, left, feed.n_operand[0].ROWS)
+    gl.store(verdicts + index, is_accurate, mask=top < a_survey.rows)
     return (acc,), is_accurate != 0

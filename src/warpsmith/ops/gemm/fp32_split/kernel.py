@@ -1,4 +1,4 @@
-"""A float32 GEMM as three float16 matmuls, in Triton, and the IEEE kernel that recomputes inaccurate tiles.
+"""A float32 GEMM as three float16 matmuls, in Triton, with a verdict on each tile's accuracy.
 
     a * b = high_a * high_b + (high_a * low_b + low_a * high_b) * 2^-11, to about 2^-22
 
@@ -17,7 +17,6 @@ from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.strided import Strided, addresses
 
 BAND = tl.constexpr(64)  # rows of a tile that share a verdict
-PATCH = tl.constexpr(32)  # columns of a band that one block recomputes: few, since a slow block holds up the call
 
 
 class Survey(NamedTuple):
@@ -52,6 +51,15 @@ def unscale_and_check(
     is_accurate = (tl.abs(acc) / 2 + tl.abs(small) / 4 >= a_floors + b_floors).to(tl.int32)
     roots = a_roots * b_roots
     return acc * roots * roots, is_accurate
+
+
+@triton.jit
+def verdict_index(
+    a: Survey, b: Survey, slab: tl.tensor, top: tl.tensor, left: tl.tensor, TILE_N: tl.constexpr
+) -> tl.tensor:
+    """The verdicts lie row by row, as the kernel that recomputes the inaccurate bands reads them."""
+    down, across = (a.rows + BAND - 1) // BAND, (b.rows + TILE_N - 1) // TILE_N
+    return (slab * down + top // BAND) * across + left // TILE_N
 
 
 @triton.jit
@@ -94,39 +102,6 @@ def gemm_split(
     # Epilogue.
     acc, is_accurate = unscale_and_check(acc + LOW * small, small, a_survey, b_survey, work.batch, rows, cols)
     is_accurate = tl.min(is_accurate)  # at once: one axis after the other crashes Triton 3.6 and 3.7 for sm_100
-    tl.store(verdicts + tl.program_id(0), is_accurate)
+    tl.store(verdicts + verdict_index(a_survey, b_survey, work.slab, work.row, work.col, schedule.TILE_N), is_accurate)
     if is_accurate != 0:  # `c` may be `out`, and the recomputation must find it unchanged
-        store_tile(alpha * acc, out, saved, epilogue, work.slab, rows, cols)
-
-
-@triton.jit
-def gemm_recompute(
-    a: Strided,
-    b: Strided,
-    sizes: tl.tuple,
-    verdicts: tl.tensor,
-    out: Strided,
-    saved: Strided,
-    alpha: tl.tensor,
-    epilogue: Epilogue,
-    schedule: Schedule,
-    PDL: tl.constexpr,
-) -> None:
-    """Recomputes each inaccurate band from the float32 operands, on CUDA cores. Most blocks end at once."""
-    DEPTH: tl.constexpr = 16
-    BANDS: tl.constexpr = schedule.TILE_M // BAND
-    PATCHES: tl.constexpr = schedule.TILE_N // PATCH
-    band = tl.program_id(0) // PATCHES
-    wait_for_previous_kernel(PDL)
-    if tl.load(verdicts + band) == 0:
-        m, n, k = sizes
-        work = locate(schedule, band // BANDS)
-        rows = work.row + band % BANDS * BAND + tl.arange(0, BAND)[:, None]
-        cols = work.col + tl.program_id(0) % PATCHES * PATCH + tl.arange(0, PATCH)[None, :]
-        acc = tl.zeros((BAND, PATCH), tl.float32)
-        for step in range(tl.cdiv(tl.minimum(work.steps * RUN, k - work.first_step * RUN), DEPTH)):
-            depths = work.first_step * RUN + step * DEPTH + tl.arange(0, DEPTH)
-            a_tile = tl.load(addresses(a, work.batch, rows, depths[None, :]), (rows < m) & (depths[None, :] < k), 0.0)
-            b_tile = tl.load(addresses(b, work.batch, depths[:, None], cols), (depths[:, None] < k) & (cols < n), 0.0)
-            acc = tl.dot(a_tile, b_tile, acc, input_precision="ieee")
         store_tile(alpha * acc, out, saved, epilogue, work.slab, rows, cols)

@@ -8,12 +8,14 @@ from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops._layout.tiled import add_launch
 from warpsmith.ops.gemm.fp32_split.halves import RUN, Halves, add_halves
 from warpsmith.ops.gemm.fp32_split.hopper_kernel import mainloop_halves
-from warpsmith.ops.gemm.fp32_split.kernel import BAND, PATCH, Survey, gemm_recompute, gemm_split
+from warpsmith.ops.gemm.fp32_split.kernel import BAND, Survey, gemm_split
 from warpsmith.ops.gemm.problem import SLOTS, A, B, GemmProblem
 from warpsmith.ops.gemm.shared.config import VariantConfig, raster, schedule_variations, slices_to_fill
-from warpsmith.ops.gemm.shared.operands import extent, strided
+from warpsmith.ops.gemm.shared.operands import strided
 from warpsmith.ops.gemm.shared.split_k import Units, in_units
 from warpsmith.ops.gemm.shared.tma import tma_refusal
+from warpsmith.ops.gemm.simt.choice import Cut, SimtConfig
+from warpsmith.ops.gemm.simt.layout import add_simt, simt_refusal
 from warpsmith.ops.gemm.variants.layout import Arrangement, add_variant
 from warpsmith.runtime.arguments import WIDE, Pointer
 from warpsmith.runtime.device import KIB, Device
@@ -34,7 +36,9 @@ class Split(Kernel[GemmProblem, VariantConfig]):
             return "it is for float32 with precision='split'"
         if device.arch < 80:
             return f"Triton uses no tensor cores on sm_{device.arch}"
-        return None if 1 < problem.k < WIDE // 4 else f"K must be from 2 to {WIDE // 4 - 1}"
+        if not 1 < problem.k < WIDE // 4:
+            return f"K must be from 2 to {WIDE // 4 - 1}"
+        return simt_refusal(problem, device)
 
     def configure(self, problem: GemmProblem, device: Device, settings: Settings) -> VariantConfig:
         config = self._first_choice(device)._replace(**settings)
@@ -50,14 +54,16 @@ class Split(Kernel[GemmProblem, VariantConfig]):
         plan = Plan(device, SLOTS)
         a, b = add_halves(plan, problem.a, A), add_halves(plan, problem.b.transposed(), B)
         with in_units(plan, problem._replace(k=a.halves[0].cols), config) as units:
-            bands = units.schedule.count * config.tile_m // BAND.value
+            slices = ceil_div(units.schedule.steps, units.schedule.slice_steps)
+            bands = problem.batch * slices * ceil_div(problem.m, BAND.value) * ceil_div(problem.n, config.tile_n)
             verdicts = Pointer(plan.allocate(4 * bands), torch.int32)
             self._add_product(plan, a, b, (_survey(a), _survey(b), verdicts), units, config)
 
-            m, n = extent(problem.m, problem.a.transposed()), extent(problem.n, problem.b)
-            sizes = m, n, extent(problem.k, problem.a, problem.b.transposed())
-            arguments = (strided(problem.a, A), strided(problem.b, B), sizes, verdicts, *units.through_pointers())
-            add_launch(plan, gemm_recompute, 4, (bands * config.tile_n // PATCH.value, 1, 1), arguments, stages=2)
+            # A block for each band recomputes it from the float32 operands, or most often ends at once.
+            operands = (problem.a, A), (problem.b.transposed(), B)
+            cut = Cut(0 if slices > 1 else problem.m, slices, units.schedule.slice_steps * RUN.value)
+            tile = SimtConfig(slices, BAND.value, config.tile_n)
+            add_simt(plan, problem, tile, *operands, cut, (units.product.out, units.slot), verdicts)
         return plan
 
     def _first_choice(self, device: Device) -> VariantConfig:

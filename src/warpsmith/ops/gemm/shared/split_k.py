@@ -31,6 +31,7 @@ def gemm_sum_slices(
     width: tl.tensor,
     pitch: tl.tensor,
     slices: tl.tensor,
+    first_row: tl.tensor,
     out: Strided,
     saved: Strided,
     epilogue: Epilogue,
@@ -39,12 +40,13 @@ def gemm_sum_slices(
     AT_ONCE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    index, tiles_m, tiles_n = tl.program_id(0), tl.cdiv(epilogue.m, TILE_M), tl.cdiv(epilogue.n, TILE_N)
+    height = epilogue.m - first_row
+    index, tiles_m, tiles_n = tl.program_id(0), tl.cdiv(height, TILE_M), tl.cdiv(epilogue.n, TILE_N)
     batch = index // tiles_n // tiles_m
     rows = index // tiles_n % tiles_m * TILE_M + tl.arange(0, TILE_M)[:, None]
     cols = index % tiles_n * TILE_N + tl.arange(0, TILE_N)[None, :]
-    inside = (rows < epilogue.m) & (cols < width)
-    slab = epilogue.m * pitch
+    inside = (rows < height) & (cols < width)
+    slab = height * pitch
     partials += batch * slices * slab + rows * pitch + cols
     wait_for_previous_kernel(PDL)
 
@@ -52,7 +54,7 @@ def gemm_sum_slices(
     for first in range(0, slices, AT_ONCE):
         for i in tl.static_range(AT_ONCE):  # unrolled, so that these loads are in flight together
             total += tl.load(partials + (first + i) * slab, mask=inside & (first + i < slices), other=0.0)
-    store_tile(total, out, saved, epilogue, batch, rows, cols)
+    store_tile(total, out, saved, epilogue, batch, first_row + rows, cols)
 
 
 class Units(NamedTuple):
@@ -89,14 +91,15 @@ def partial_sums(plan: Plan, problem: GemmProblem, slices: int) -> tuple[GemmPro
     return problem._replace(n=sums.cols, out=sums, bias=None, c=None, activation=None, saves=False), slot
 
 
-def sum_slices(plan: Plan, problem: GemmProblem, slices: int, slot: int, pitch: int) -> None:
-    """Adds the launch that sums what `partial_sums` laid out, and applies the epilogue."""
+def sum_slices(plan: Plan, problem: GemmProblem, slices: int, slot: int, pitch: int, first_row: int = 0) -> None:
+    """Adds the launch that sums what `partial_sums` laid out, and applies the epilogue, from `first_row` on."""
     tile_m, tile_n = (32, 16) if problem.n <= 32 else (1, 512) if problem.m < 4 else (4, 128)
     arguments = (
         Pointer(slot, torch.float32, aligned=True),
         Int(problem.n + -problem.n % 4, multiple_of=4),  # whole vectors, all of which were written
         Int(pitch, multiple_of=4, wide=True),
         slices,
+        first_row,
         strided(problem.out, OUT),
         strided(problem.out, SAVED) if problem.saves else None,
         make_epilogue(problem, problem.out),
@@ -104,5 +107,5 @@ def sum_slices(plan: Plan, problem: GemmProblem, slices: int, slot: int, pitch: 
         Const(tile_n),
         Const(8 if slices <= 8 else 32),
     )
-    blocks = problem.batch * ceil_div(problem.m, tile_m) * ceil_div(problem.n, tile_n)
+    blocks = problem.batch * ceil_div(problem.m - first_row, tile_m) * ceil_div(problem.n, tile_n)
     add_launch(plan, gemm_sum_slices, 4, (blocks, 1, 1), arguments)

@@ -1,0 +1,119 @@
+"""The settings of the IEEE float32 GEMM, and the choice among them."""
+
+from typing import NamedTuple
+
+from warpsmith.ops._layout.rounding import ceil_div
+from warpsmith.ops.gemm.problem import GemmProblem
+from warpsmith.runtime.device import Device
+from warpsmith.runtime.kernel import Settings
+
+MOST_SLICES = 32
+_LANES = 128  # of an SM
+
+# These and the tiles' rates are fitted to timings on an H100.
+_LONE_BLOCK = 1.25  # how much slower a block is with no other to hide its waits
+_LOAD_CYCLES = 1300  # from DRAM: the least that a step takes
+_RESULT_CYCLES = 0.4  # to store an element of a tile, and to read it back if it is a partial sum
+_SUM_CYCLES = 5000  # of the kernel that adds slices, however few
+
+
+class Tile(NamedTuple):
+    depth: int  # of a step along K
+    blocks: int  # that an SM's registers hold
+    rate: float  # the share of an SM's multiply-adds that it reaches
+
+
+TILES = {
+    (128, 128): Tile(8, 2, 0.78),
+    (64, 128): Tile(8, 3, 0.71),
+    (128, 64): Tile(8, 3, 0.71),
+    (64, 64): Tile(16, 4, 0.60),
+    (32, 128): Tile(16, 4, 0.60),
+    (128, 32): Tile(16, 4, 0.60),
+    (32, 64): Tile(32, 4, 0.51),
+    (16, 128): Tile(32, 4, 0.50),
+    (128, 16): Tile(32, 4, 0.50),
+}
+
+
+class SimtConfig(NamedTuple):
+    split_k: int = 1
+    tile_m: int = 128
+    tile_n: int = 128
+
+    @property
+    def tile(self) -> Tile:
+        return TILES[self.tile_m, self.tile_n]
+
+
+class Cut(NamedTuple):
+    """The rows of each product from `first_row` on have K in `slices`, each of this `depth`."""
+
+    first_row: int
+    slices: int
+    depth: int
+
+
+def cut_of(problem: GemmProblem, config: SimtConfig, device: Device) -> Cut:
+    """Whole waves of tiles gain nothing from slices, so only the rows of the last wave are cut. No slice is empty."""
+    depth = ceil_div(problem.k or 1, config.split_k * config.tile.depth) * config.tile.depth
+    slices, first_row = ceil_div(problem.k or 1, depth), _rows_of_whole_waves(problem, config, device)
+    return Cut(first_row, slices, depth) if slices > 1 and first_row < problem.m else Cut(problem.m, 1, 0)
+
+
+def count_blocks(problem: GemmProblem, config: SimtConfig, cut: Cut) -> tuple[int, int]:
+    """Those of whole tiles, and those of slices."""
+    across = problem.batch * ceil_div(problem.n, config.tile_n)
+    rows = ceil_div(cut.first_row, config.tile_m), ceil_div(problem.m - cut.first_row, config.tile_m)
+    return across * rows[0], across * rows[1] * cut.slices
+
+
+def ranked_configs(problem: GemmProblem, device: Device, settings: Settings) -> list[SimtConfig]:
+    """Those with `settings`, the fastest first."""
+    tiles = [tile for tile in TILES if tile == (settings.get("tile_m", tile[0]), settings.get("tile_n", tile[1]))]
+    if not tiles:
+        raise ValueError(f"kernel 'simt' takes the tiles {list(TILES)}, not {dict(settings)}")
+    configs = []
+    for tile in tiles:
+        whole = SimtConfig(1, *tile)
+        splits = [settings["split_k"]] if "split_k" in settings else _splits(problem, whole, device)
+        configs += [whole._replace(split_k=split) for split in sorted({min(one, MOST_SLICES) for one in splits})]
+    return sorted(configs, key=lambda config: _cycles(problem, config, device))
+
+
+def _rows_of_whole_waves(problem: GemmProblem, config: SimtConfig, device: Device) -> int:
+    across = problem.batch * ceil_div(problem.n, config.tile_n)
+    tiles = across * ceil_div(problem.m, config.tile_m)
+    return (tiles - tiles % (config.tile.blocks * device.sms)) // (across or 1) * config.tile_m
+
+
+def _splits(problem: GemmProblem, config: SimtConfig, device: Device) -> list[int]:
+    """Those that give every SM the same number of slices, up to a few waves, which also bounds the workspace."""
+    _, left = count_blocks(problem, config, Cut(min(_rows_of_whole_waves(problem, config, device), problem.m), 1, 0))
+    shares = [*range(1, config.tile.blocks), *(waves * config.tile.blocks for waves in (1, 2, 3))]
+    return [1, *(max(1, share * device.sms // left) for share in shares if left)]
+
+
+def _cycles(problem: GemmProblem, config: SimtConfig, device: Device) -> float:
+    """Of the busiest SM, and then of the kernel that adds the slices."""
+    cut, tile = cut_of(problem, config, device), config.tile
+    whole, sliced = count_blocks(problem, config, cut)
+    wave = tile.blocks * device.sms
+
+    def cycles(blocks: int, depth: int) -> float:
+        """Of so many blocks that share an SM."""
+        area = config.tile_m * config.tile_n
+        step = area * tile.depth / (_LANES * tile.rate) * max(blocks, _LONE_BLOCK)
+        return ceil_div(depth, tile.depth) * max(step, _LOAD_CYCLES) + blocks * area * _RESULT_CYCLES
+
+    # The GPU hands out the last of several waves to the first SMs that are free, so it takes as long as a full one.
+    if not sliced:
+        if whole <= wave:
+            return cycles(ceil_div(whole, device.sms), problem.k)
+        return ceil_div(whole, wave) * cycles(tile.blocks, problem.k)
+    if whole + sliced <= wave:
+        return cycles(ceil_div(sliced, device.sms), cut.depth) + _SUM_CYCLES
+    waves = ceil_div(whole, wave)
+    beside = (waves * wave - whole) * (problem.k // cut.depth)  # slices that run in the gaps of those waves
+    after = ceil_div(max(0, sliced - beside), wave)
+    return waves * cycles(tile.blocks, problem.k) + after * cycles(tile.blocks, cut.depth) + _SUM_CYCLES
