@@ -48,7 +48,7 @@ _SANITIZER = ["compute-sanitizer", "--target-processes", "all", "--kernel-name",
 _RACECHECK = [*_SANITIZER, "--tool", "racecheck", "--print-limit", "0"]
 _STRICT = ["--error-exitcode", "1"]
 # The tests that may run Gluon kernels. A backward pass chooses its own kernel, whichever ran the forward one.
-_GLUON = "gpu-hopper or test_empty_groups_and_rows"
+_GLUON = "gpu-hopper or (test_hopper and conv2d_weight_backward) or test_empty_groups_and_rows"
 _MACHINE = """import torch, triton
 print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}")"""
 

@@ -56,12 +56,11 @@ def roles(kernel, file, call="gl.warp_specialize("):
 def test_the_two_known_kinds_pass(racecheck):
     log = log_of(
         roles("gemm_variant", "gemm/variants/kernel.py", "if m_operand.ROWS == ROWS"),
-        roles("conv_hopper", "conv/hopper/kernel.py"),
-        roles("gemm_grouped_weights_hopper", "grouped/hopper_kernel.py"),
+        roles("conv_hopper_weight", "conv/hopper/weight_kernel.py"),
         roles("attention_hopper_backward", "attention/hopper/backward.py"),
         (in_attention("def next_index(|pipeline.indices"), in_attention("def announce(|pipeline.indices")),
     )
-    assert [one.kind for one in racecheck.reports(log)] == [racecheck.ROLES] * 4 + [racecheck.TILE_NUMBER]
+    assert [one.kind for one in racecheck.reports(log)] == [racecheck.ROLES] * 3 + [racecheck.TILE_NUMBER]
     assert racecheck.faults(log) == racecheck.faults(log_of()) == []
 
 
@@ -81,7 +80,7 @@ def test_any_other_report_fails(racecheck):
 
 
 def test_reports_that_were_not_read_fail(racecheck):
-    log = log_of(roles("conv_hopper", "conv/hopper/kernel.py"), counted=118)
+    log = log_of(roles("conv_hopper_weight", "conv/hopper/weight_kernel.py"), counted=118)
     assert racecheck.faults(log) == ["racecheck counted 118 reports, and 1 were read"]
     assert racecheck.faults("40 passed") == ["racecheck printed no summary"]
 
@@ -97,9 +96,9 @@ def start(folder, part, behaviour, commit="0123abc"):
 
 
 def test_a_record_names_its_commit_and_keeps_the_other_parts(tmp_path):
-    known = roles("conv_hopper", "conv/hopper/kernel.py")
+    known = roles("conv_hopper_weight", "conv/hopper/weight_kernel.py")
     assert start(tmp_path, "tests", "echo 7 passed in 1s", "0123abc-dirty").wait() == 0
-    for reports, status in (([known], 0), ([known, (known[0], "conv_hopper in ring.py:30")], 1)):
+    for reports, status in (([known], 0), ([known, (known[0], "conv_hopper_weight in ring.py:30")], 1)):
         (tmp_path / "log").write_text(log_of(*reports))
         assert start(tmp_path, "racecheck-gluon", f"cat {tmp_path}/log").wait() == status
         first, second, *_, last = (tmp_path / "tests.txt").read_text().split("\n\n")

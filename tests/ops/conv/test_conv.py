@@ -60,24 +60,6 @@ def test_groups_and_a_stem(device, op):
 
 
 @pytest.mark.races
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("options", [{"fused": True}, {"layout": "nchw", "kind": "dilated"}], ids=["fused", "nchw"])
-def test_hopper(hopper, op, options):
-    assert_case(hopper, op, (3, 72, 9, 40, 3, 1), "fp16", "hopper", **options)
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_hopper_at_stride_2(hopper, op):
-    for shape, options in [
-        ((3, 72, 10, 40, 3, 2), {"fused": True}),
-        ((5, 40, 2, 32, 3, 2), {}),
-        ((2, 64, 16, 64, 4, 2), {"layout": "nchw"}),
-        ((9, 32, 30, 136, 5, 2), {"kind": "dilated"}),
-    ]:
-        assert_case(hopper, op, shape, "bf16", "hopper", **options)
-
-
-@pytest.mark.races
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [
@@ -119,12 +101,6 @@ def test_depthwise_in_several_strips(device, op, size, taps, stride):
 def test_a_tall_depthwise_filter_goes_in_pieces(device):
     inputs = [device.randn(*shape, dtype=FP32) for shape in [(1, 4, 9, 3), (4, 2, 14, 2)]]
     assert_as_pytorch(inputs, groups=2, padding=(4, 1))
-
-
-@pytest.mark.parametrize("tile", [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64)], ids=str)
-def test_hopper_tiles_over_many_waves(hopper, tile):
-    for shape in [(70, 136, 14, 264, 3, 1), (9, 64, 57, 72, 5, 1)]:
-        assert_case(hopper, "conv2d", shape, "bf16", "hopper:tile_m={},tile_n={}".format(*tile), fused=True)
 
 
 @pytest.mark.parametrize("op", OPS[:2])

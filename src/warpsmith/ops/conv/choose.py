@@ -1,6 +1,7 @@
 """Picks the kernel for a convolution or a gradient of it. Pure: it runs, times and compiles nothing."""
 
 from warpsmith.ops._layout.rounding import ceil_div
+from warpsmith.ops.conv.layout import is_channels_last
 from warpsmith.ops.conv.problem import Convolution, described
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
@@ -16,6 +17,7 @@ def choose(problem: Problem, device: Device) -> Preference | None:
     for name, suits, reason in (
         ("gemm", True, "with a 1 x 1 filter it is a matrix product"),
         ("stem", True, "it has too few channels for a gather to load vectors"),
+        ("depthwise", is_channels_last(conv.x) and not device.interpreted, "each channel has a filter of its own"),
         ("hopper", narrowest >= 32, f"{device.name} has TMA and wgmma"),
         ("winograd", _repays_winograd(conv), "it needs a quarter of the multiplications"),
     ):

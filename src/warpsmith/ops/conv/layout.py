@@ -58,6 +58,10 @@ def channels_last(plan: Plan, image: Operand, name: str) -> Operand:
     return add_dense_copy(plan, image, f"{name}, to make it channels-last")
 
 
+def dense_image(plan: Plan, image: Operand, name: str) -> Operand:
+    return made_dense(plan, image, f"{name}, to make it dense and channels-last")
+
+
 def dense_weight(plan: Plan, weight: Operand, order: Sequence[int] = range(5)) -> Operand:
     """Dense with its dimensions in this order."""
     return made_dense(plan, weight.permute(*order), "the weight, to reorder its dimensions")

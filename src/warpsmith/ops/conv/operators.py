@@ -105,6 +105,7 @@ _KERNELS = {
     "gemm": ".pointwise:Pointwise",
     "winograd": ".winograd.layout:Winograd",
     "hopper": ".hopper.layout:Hopper",
+    "depthwise": ".depthwise.layout:Depthwise",
 }
 
 
@@ -169,7 +170,11 @@ def conv2d_backward(
 
 
 @_convolution(
-    kernels={"portable": ".portable.layout:WeightGradient", "hopper": ".hopper.layout:WeightGradient"},
+    kernels={
+        "portable": ".portable.layout:WeightGradient",
+        "hopper": ".hopper.weight_layout:WeightGradient",
+        "depthwise": ".depthwise.layout:WeightGradient",
+    },
     allocate=_allocating(_weight_shape, "grad"),
     flops=lambda **given: 2 * given["grad"].numel() * math.prod(_weight_shape(**given)[1:]),
 )

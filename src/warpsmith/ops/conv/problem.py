@@ -85,6 +85,11 @@ def convolutions(problem: Problem) -> list[Convolution]:
     return [_phase(forward, phase) for phase in itertools.product(*phases)]
 
 
+def largest_convolution(problem: Problem) -> Convolution:
+    """The one with the most taps, down and across, for which a config that they all share is chosen."""
+    return max(convolutions(problem), key=lambda conv: conv.taps)
+
+
 def _phase(forward: Convolution, phase: tuple[int, ...]) -> Convolution:
     """The gradient of the inputs whose row and column are `phase`, modulo the stride.
 

@@ -1,1 +1,1 @@
-"""The implicit GEMM in Gluon, for sm_90."""
+"""The implicit GEMM for sm_90."""

@@ -1,14 +1,15 @@
-"""The weight's gradient on Hopper, in Gluon. It loads the boxes of `kernel.py`, and sums over their pixels.
+"""The weight's gradient on Hopper, in Gluon. It loads the boxes of `kernel.cuh`, and sums over their pixels.
 
 A block takes a slice of the patches. Each of its two warpgroups takes one tap of 64 channels, and they share the
 output's gradient. A patch's pixels are the rows of both operands, which wgmma transposes as it reads them.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from warpsmith.ops.conv.hopper.kernel import PATCH, RUN, Job, corner_of, move_of
 from warpsmith.ops.conv.images import Array, at
 from warpsmith.ops.gemm.variants.kernel import CONSUMER_REGISTERS, PRODUCER_REGISTERS
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
@@ -16,6 +17,42 @@ from warpsmith.primitives.division import divide
 from warpsmith.primitives.ring import claim, make_ring, receive, release_previous
 from warpsmith.primitives.wgmma import indices, zeros
 from warpsmith.runtime.triton.gluon_compat import barrier, tma_load
+
+PATCH = gl.constexpr(64)  # pixels
+RUN = gl.constexpr(64)  # channels: 128 bytes
+
+
+class Job(NamedTuple):
+    """A kernel argument."""
+
+    x: Any  # descriptors: origins x N x H x W x C, and 1 x N x P x Q x filters
+    out: Any
+    count: Any  # of the patches
+    across: Any  # Divisors: the tiles along the filters, and the patches along a row and down an image
+    line: Any
+    column: Any
+    taps: Any  # down and across
+    windows: Any
+    runs: Any  # of the channels
+    filters: Any
+
+
+@gluon.jit
+def corner_of(job: Job, patch: gl.tensor) -> gl.tuple:
+    """Its first image, row and column."""
+    rest, col = divide(patch, job.line)
+    image, row = divide(rest, job.column)
+    return image * job.x.block_shape[1], row * job.x.block_shape[2], col * job.x.block_shape[3]
+
+
+@gluon.jit
+def move_of(job: Job, tap_row: gl.tensor, tap_col: gl.tensor) -> gl.tuple:
+    """The origin of the phase that a tap reads, and the rows and columns by which it moves a box there."""
+    down, across = job.windows
+    below = tap_row * down[1] + down[2]
+    beside = tap_col * across[1] + across[2]
+    halves = down[0] - 1  # the stride is 1 or 2, in both directions
+    return (below & halves) * 2 * job.x.shape[3] + (beside & halves), below >> halves, beside >> halves
 
 
 @gluon.jit
@@ -49,7 +86,7 @@ def load(job: Job, pipeline: gl.tuple, slice_steps: gl.tensor) -> None:
             origin, below, beside, channel = moves[i]
             corner = (origin, image, row + below, col + beside, channel)
             tma_load(job.x, corner, ring.full.index(slot), patches.index(2 * slot + i))
-        tma_load(job.out, (job.origin, image, row, col, left), ring.full.index(slot), grads.index(slot))
+        tma_load(job.out, (0, image, row, col, left), ring.full.index(slot), grads.index(slot))
 
 
 @gluon.jit

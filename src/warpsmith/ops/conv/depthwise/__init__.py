@@ -1,0 +1,1 @@
+"""The depthwise convolution of channels-last images, in CUDA C++."""
