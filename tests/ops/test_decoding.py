@@ -23,7 +23,12 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 @pytest.fixture
 def normal(device):
-    return lambda *shape, dtype=BF16: torch.randn(shape, device=device.place).to(dtype)
+    def make(*shape, dtype=BF16):
+        if dtype == BF16 and device.arch < 80:
+            pytest.skip("bfloat16 needs sm_80")
+        return torch.randn(shape, device=device.place).to(dtype)
+
+    return make
 
 
 def assert_near(found, exact, dtype, units=2):
@@ -72,6 +77,15 @@ def test_projections_share_a_norm(normal, kind, dtype, m, k, widths, offset):
     results = project(x, [Matrix(weight, bias) for (weight, _), bias in zip(weights, biases, strict=True)], norm)
     for found, (_, values), bias in zip(results, weights, biases, strict=True):
         assert_near(found, normed(x, norm) @ values.T + (0 if bias is None else bias.double()), dtype)
+
+
+@pytest.mark.parametrize(("kind", "m"), [("dense", 1), ("int8", 9), ("int4", 3)])
+def test_turing_projects_in_float16(kind, m):
+    x, (weight, values) = torch.randn(m, 1168).half(), stored(torch.randn(70, 1168).half() / 8, kind)
+    with ws.emulate(gpu="sm_75"):
+        (found,) = project(x, [Matrix(weight)])
+    assert_near(found, x.double() @ values.T, FP16)
+    assert [projecting.format_of(x.to(one), one, KNOWN_GPUS[75]) for one in (FP16, BF16)] == ["Dense", None]
 
 
 @pytest.mark.parametrize(("kind", "m", "n"), [("dense", 1, 144), ("dense", 16, 19), ("int8", 4, 40), ("int4", 9, 48)])
@@ -267,7 +281,7 @@ def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
 
 
 @given(
-    st.sampled_from([arch for arch in KNOWN_GPUS if arch >= 80]),
+    st.sampled_from(list(KNOWN_GPUS)),
     st.sampled_from(["Dense", "Int8", "Int4"]),
     st.integers(1, 64),
     st.integers(1, 4000),

@@ -1,4 +1,4 @@
-// A few rows times up to three weights, with all that a decoder's layer does around the products, from sm_80:
+// A few rows times up to three weights, with all that a decoder's layer does around the products:
 //
 //     out[i] = residual + activation(rms_norm(x) @ weight[i].T + bias[i])      or, gated,
 //     out[0] = activation(rms_norm(x) @ weight[0].T + bias[0]) * (rms_norm(x) @ weight[1].T + bias[1])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warpsmith.ops._layout.mma import mma_refusal
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops.decoding.launching import TYPES, cuda_program, is_aligned, launch
 from warpsmith.ops.quantized.formats import STEP
@@ -86,13 +87,7 @@ class Problem(NamedTuple):
 def format_of(weight: Tensor | Quantized, dtype: torch.dtype, device: Device) -> str | None:
     """As `formats.cuh` names it; or None if `project` cannot multiply rows of `dtype` by this weight."""
     n, k = weight.shape
-    if (
-        device.arch < 80
-        or dtype not in (torch.float16, torch.bfloat16)
-        or not 0 < max(n, k) * MOST_ROWS < WIDE
-        or not n
-        or k % 8
-    ):
+    if mma_refusal(dtype, device) or not 0 < max(n, k) * MOST_ROWS < WIDE or not n or k % 8:
         return None
     if isinstance(weight, Tensor):
         return "Dense" if weight.dtype == dtype and is_aligned(weight) else None
@@ -151,6 +146,7 @@ def configure(problem: Problem, device: Device) -> Config:
     """A block takes under half of an SM's shared memory, so that one of the next kernel fits beside it."""
     tile_m = power_of_two(problem.m)
     widths = [width for width in (16, 32, 64, 128) if width >= STRIP * (1 + problem.is_gated)]
+    widths = [one for one in widths if 2 * problem.stage_bytes(Config(tile_m, one, 1, 2, 1)) <= device.shared_bytes]
     tile_n = max((width for width in widths if problem.blocks(width) >= 0.7 * device.sms), default=widths[0])
     strips = 2 if tile_n > 32 and (tile_m > 8 or problem.format != "Dense") else 1
     room = device.shared_bytes // 2 - KIB if device.has_dependent_launch else device.shared_bytes
