@@ -6,7 +6,7 @@ import torch
 
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops.compressed.plan import EXTRA, as_matrix, in_slots_of
-from warpsmith.ops.gemm.hopper.config import HopperConfig
+from warpsmith.ops.gemm.hopper.config import SUBTILE_BYTES, HopperConfig
 from warpsmith.ops.gemm.hopper.layout import Scales, add_linear
 from warpsmith.ops.gemm.problem import A, B, GemmProblem, Matrix
 from warpsmith.ops.gemm.shared.config import VariantConfig, count_tiles, schedule_variations
@@ -68,17 +68,21 @@ class Hopper(Kernel[Problem, VariantConfig]):
                 add_variant(plan, loop, a, b, scales, arrangement, units, config)
         else:
             gemm = quantized.gemm
-            promoted = _scales(quantized.a_scale, gemm.m, EXTRA), _scales(quantized.b_scale, gemm.n, EXTRA + 1)
+            promoted = (
+                _scales(quantized.a_scale, gemm.m, config.tile_m, EXTRA),
+                _scales(quantized.b_scale, gemm.n, config.tile_n, EXTRA + 1),
+            )
             add_linear(plan, gemm, _in_clusters(gemm, config, arrangement, device), a, b, promoted)
         return in_slots_of(problem, plan, *SCALES)
 
 
-def _scales(scale: Operand | None, rows: int, slot: int) -> Scales:
+def _scales(scale: Operand | None, rows: int, side: int, slot: int) -> Scales:
     if scale is None:
         return Scales("Ones", (0,))
     flags = f"{is_shared(scale, rows)}, {is_stepped(scale)}".lower()
     strides = [Int(stride, wide=True) for stride in as_matrix(scale).strides]
-    return Scales(f"Scales<{flags}>", (Pointer(slot, torch.float32), *strides, rows))
+    staged = 0 if not is_stepped(scale) else ceil_div(side, 64) if is_shared(scale, rows) else side
+    return Scales(f"Scales<{flags}>", (Pointer(slot, torch.float32), *strides, rows), staged)
 
 
 def _in_clusters(gemm: GemmProblem, config: VariantConfig, arrangement: Arrangement, device: Device) -> HopperConfig:
@@ -92,7 +96,10 @@ def _in_clusters(gemm: GemmProblem, config: VariantConfig, arrangement: Arrangem
     shares_a = cols > 1 and waves(rows, cols + cols % 2) == waves(rows, cols) and not shares_b
     consumers = "single" if arrangement.warpgroups == 1 else "cooperative"
     settings = config._asdict() | {"cluster_m": 1 + shares_b, "cluster_n": 1 + shares_a}
-    return HopperConfig(tile_k=config.tile_k, consumers=consumers, **settings)
+    found = HopperConfig(tile_k=config.tile_k, consumers=consumers, **settings)
+    for_scales = 4 * found.stages * (config.tile_m + config.tile_n)
+    has_room = found.spare_bytes(1, device) - for_scales >= found.warpgroups * SUBTILE_BYTES
+    return found if has_room else found._replace(stages=found.stages - 1)
 
 
 def _readable(plan: Plan, matrix: Matrix, slot: int) -> tuple[Matrix, int]:

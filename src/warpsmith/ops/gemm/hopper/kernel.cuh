@@ -21,6 +21,7 @@ using Scaling = SCALING;
 
 constexpr bool PINGPONG = CONSUMERS == Consumers::pingpong;
 constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : CONSUMERS == Consumers::triple ? 3 : 2;
+constexpr bool BUSY_PRODUCER = GROUPED || Scaling::STAGED;  // which needs more registers
 constexpr int MMA_K = 32 / sizeof(Element);
 
 struct Arguments {
@@ -46,6 +47,7 @@ struct Shared {
   Barrier empty[STAGES];  // completes when every block that shares loads with this one has read its own stage
   Barrier turns[2];       // for pingpong: barrier i completes when consumer i may begin its next tile
   Barrier joins[GROUPS];  // when a cluster splits K: completes when the other blocks' sums are in the inbox
+  float scales[at_least(STAGES * Scaling::STAGED, 1)];
 
   __device__ __forceinline__ float4* inbox() { return reinterpret_cast<float4*>(this + 1); }
 };
@@ -109,6 +111,24 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Shared& shar
 #pragma unroll 1
   for (int i = 0; i < STAGES && blocks_sharing_loads() > 1; ++i, cursor.next())
     shared.empty[cursor.slot].wait(cursor.lap - 1);
+}
+
+// The second producer, a whole warp, for scales that change along K: see promoted.cuh.
+template <typename Scaling>
+__device__ __forceinline__ void produce_scales(const Scaling& scaling, const auto& schedule, Shared& shared) {
+  if constexpr (Scaling::STAGED > 0) {
+    Cursor cursor;
+    Work work = schedule.find(0);
+    wait_for_previous_kernel();
+    for (int round = 1; work.steps; work = schedule.find(round++)) {
+#pragma unroll 1
+      for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.next()) {
+        shared.empty[cursor.slot].wait(cursor.lap - 1);
+        scaling.stage(shared.scales + cursor.slot * Scaling::STAGED, work, step, shared.full[cursor.slot]);
+      }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
 }
 
 // The main loop. It calls `on_issued` while its last step is still in flight.
@@ -209,7 +229,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
   Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(address));
   const int group = warpgroup_index(), plane = blocks_sharing_loads();
   if (is_elected(0))
-    for (Barrier& full : shared.full) full.init(1);
+    for (Barrier& full : shared.full) full.init(Scaling::STAGED ? 1 + WARP : 1);
   if (is_elected(1))
     for (Barrier& empty : shared.empty) empty.init(plane * 4 * (PINGPONG ? 1 : GROUPS));
   if (is_elected(2)) {
@@ -228,10 +248,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
   }
 
   if (group == GROUPS) {
-    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : GROUPED ? 40 : 24>();
+    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : BUSY_PRODUCER ? 40 : 24>();
     if (is_elected(4 * GROUPS)) produce(arguments, shared);
+    if (threadIdx.x / WARP == 4 * GROUPS + 1) produce_scales(arguments.scaling, arguments.schedule, shared);
   } else {
-    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : GROUPED ? 232 : 240>();
+    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : BUSY_PRODUCER ? 232 : 240>();
     consume(arguments, shared, group);
   }
 }

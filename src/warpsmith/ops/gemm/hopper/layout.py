@@ -71,6 +71,7 @@ class Scales(NamedTuple):
 
     type: str
     members: tuple[Any, ...]
+    staged: int = 0  # at most how many of them each stage holds
 
 
 class GroupedSchedule(NamedTuple):
@@ -149,7 +150,9 @@ def add_hopper(
         for pieces, rows in zip((m_pieces, n_pieces), loaded[::-1] if swap else loaded, strict=True)
     ]
     ring_bytes = config.stages * config.stage_bytes(problem.a.dtype.itemsize)
-    spare_subtiles = config.spare_bytes(problem.a.dtype.itemsize, plan.device) // SUBTILE_BYTES
+    scale_bytes = 4 * config.stages * sum(one.staged for one in scales or ())
+    scale_bytes = max(0, scale_bytes - BARRIER_BYTES // 2)  # the barriers leave that much of their own room
+    spare_subtiles = (config.spare_bytes(problem.a.dtype.itemsize, plan.device) - scale_bytes) // SUBTILE_BYTES
     constants = Constants(
         m_dtype=m_operand[0].dtype,
         n_dtype=n_operand[0].dtype,
@@ -166,7 +169,7 @@ def add_hopper(
         parts=config.rows // 64,
         stages=config.stages,
         buffers=min(2, spare_subtiles // config.warpgroups),
-        threads=160 if config.warpgroups == 1 else 128 * (config.warpgroups + 1),  # only whole ones give up registers
+        threads=192 if config.warpgroups == 1 else 128 * (config.warpgroups + 1),  # only whole ones give up registers
         width=epilogue.width,
         partner=epilogue.partner,
         segments=len(n_pieces.segments),
@@ -197,7 +200,7 @@ def add_hopper(
         ),
         is_dependent=True,
         block=(constants.threads, 1, 1),
-        shared_bytes=staging_bytes + ring_bytes + BARRIER_BYTES + config.inbox_bytes,
+        shared_bytes=staging_bytes + ring_bytes + BARRIER_BYTES + scale_bytes + config.inbox_bytes,
         cluster=cluster,
     )
     plan.launches.append(launch)

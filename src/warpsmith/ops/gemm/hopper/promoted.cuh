@@ -13,139 +13,122 @@ struct Scales {
   int64_t row_stride, step_stride;
   int rows;
 
-  template <bool OF_STEP>
-  static constexpr bool APPLY = OF_STEP == STEPPED;  // to each step, or else to the sum over all
-  static constexpr bool DIFFER = !SHARED;            // from row to row
+  // How many a stage holds, for a tile of SIDE rows in pieces of PIECE, none of which crosses a multiple of 128.
+  template <int SIDE, int PIECE>
+  static constexpr int STAGED = !STEPPED ? 0 : SHARED ? SIDE / PIECE : SIDE;
 
-  // For the row `within` a piece that begins at `first` and crosses no multiple of 128.
-  __device__ __forceinline__ const float* address(int first, int within, int step) const {
-    const unsigned row = at_most(SHARED ? first : first + within, rows - 1);
-    return base + row / (SHARED ? 128 : 1) * row_stride + step * step_stride;
+  __device__ __forceinline__ const float* address(int row, int step) const {
+    return base + unsigned(at_most(row, rows - 1)) / (SHARED ? 128 : 1) * row_stride + step * step_stride;
+  }
+
+  // A warp starts to copy those of a step.
+  template <int SIDE, int PIECE>
+  __device__ __forceinline__ void stage(float* to, int first, int step) const {
+#pragma unroll 1
+    for (int i = threadIdx.x % WARP; i < STAGED<SIDE, PIECE>; i += WARP)
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + i)),
+                   "l"(address(first + i * (SHARED ? PIECE : 1), step))
+                   : "memory");
+  }
+
+  // A step's scale, for the row `within` the piece that begins at row `first` of the tile. A 1 compiles to nothing.
+  template <int PIECE>
+  __device__ __forceinline__ float of_step(const float* staged, int first, int within) const {
+    return STEPPED ? staged[SHARED ? first / PIECE : first + within] : 1;
+  }
+
+  // And that of the sum over all steps, where `first` counts from the operand's start.
+  __device__ __forceinline__ float of_sum(int first, int within) const {
+    return STEPPED ? 1 : __ldg(address(SHARED ? first : first + within, 0));
   }
 
   __device__ __forceinline__ void prefetch(int first, int count) const {
     const int row = threadIdx.x % WARPGROUP * 32;
-    if (!STEPPED && row < count) asm volatile("prefetch.global.L1 [%0];" ::"l"(address(first + row, 0, 0)));
+    if (!STEPPED && row < count) asm volatile("prefetch.global.L1 [%0];" ::"l"(address(first + row, 0)));
   }
 };
 
-// In the place of scales that an operand lacks.
-struct Ones {
-  int unused;
-
-  template <bool>
-  static constexpr bool APPLY = false;
-  static constexpr bool DIFFER = false;
-  static constexpr int step_stride = 0;
-  __device__ __forceinline__ const float* address(int, int, int) const { return nullptr; }
-  __device__ __forceinline__ void prefetch(int, int) const {}
-};
-
-// A thread's scales of one operand, for PIECES of a tile in each of which it has ROWS rows. Those that do not apply are
-// a constant 1, which compiles to nothing.
-template <typename Scales, bool OF_STEP, int PIECES, int ROWS>
-struct Factors {
-  static constexpr bool APPLY = Scales::template APPLY<OF_STEP>;
-  static constexpr int COUNT = APPLY && Scales::DIFFER ? ROWS : 1;
-  const float* addresses[PIECES][COUNT];
-  float values[PIECES][COUNT];
-
-  // `within(i)` is the thread's i-th row in a piece.
-  __device__ __forceinline__ Factors(const Scales& scales, int first, int piece_rows, int step, auto within) {
-#pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece)
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i) addresses[piece][i] = scales.address(first + piece * piece_rows, within(i), step);
-  }
-
-  // Loads them, and moves on. An `__ldg` would be put in between the wgmmas, and hold them up. Scales usually lie in
-  // order of step, so the next sector is asked for: a miss takes longer than the wgmmas do.
-  __device__ __forceinline__ void load(int64_t step_stride) {
-#pragma unroll
-    for (int piece = 0; piece < PIECES && APPLY; ++piece)
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i) {
-        const float*& address = addresses[piece][i];
-        asm volatile("ld.global.f32 %0, [%1];" : "=f"(values[piece][i]) : "l"(address) : "memory");
-        if (OF_STEP) asm volatile("prefetch.global.L1 [%0 + 32];" ::"l"(address));
-        address += step_stride;
-      }
-  }
-
-  __device__ __forceinline__ float at(int piece, int i) const { return APPLY ? values[piece][i % COUNT] : 1; }
-};
-
-// A kernel argument.
+// A kernel argument. Scales that change along K travel through the ring with their tiles, loaded by a warp of their
+// own. A consumer that loaded them would leave the tensor cores idle at each miss.
 template <typename OfM, typename OfN>
 struct Promoted {
+  static constexpr int OF_M = OfM::template STAGED<MMA_M, 64>, STAGED = OF_M + OfN::template STAGED<MMA_N, WGMMA_N>;
   OfM of_m;
   OfN of_n;
 
-  // Those of a thread's sums, at one step or over all.
-  template <bool OF_STEP>
-  struct Both {
-    Factors<OfM, OF_STEP, PARTS, 2> rows;
-    Factors<OfN, OF_STEP, MMA_N / WGMMA_N, WGMMA_N / 4> cols;
-
-    __device__ __forceinline__ float at(int part, int piece, int i) const {
-      return rows.at(part, i / 2) * cols.at(piece, i / 4 * 2 + i % 2);
-    }
-  };
-
-  template <bool OF_STEP>
-  __device__ __forceinline__ Both<OF_STEP> find(int top, int left, int step) const {
-    const int y = threadIdx.x / WARP % 4 * 16 + threadIdx.x % WARP / 4, x = threadIdx.x % 4 * 2;
-    return {{of_m, top, 64, step, [=](int i) { return y + i * 8; }},
-            {of_n, left, WGMMA_N, step, [=](int i) { return i / 2 * 8 + x + i % 2; }}};
+  __device__ __forceinline__ void stage(float* to, const Work& work, int step, Barrier& full) const {
+    of_m.template stage<MMA_M, 64>(to, work.m.start, step);
+    of_n.template stage<MMA_N, WGMMA_N>(to + OF_M, work.n.start, step);
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&full)) : "memory");
   }
+};
+
+// In its place, for operands with no scales.
+struct Unscaled {
+  static constexpr int STAGED = 0;
+  int unused;
+};
+
+// In the place of the scales of one operand.
+struct Ones {
+  int unused;
+
+  template <int, int>
+  static constexpr int STAGED = 0;
+  template <int, int>
+  __device__ __forceinline__ void stage(float*, int, int) const {}
+  template <int>
+  __device__ __forceinline__ float of_step(const float*, int, int) const { return 1; }
+  __device__ __forceinline__ float of_sum(int, int) const { return 1; }
+  __device__ __forceinline__ void prefetch(int, int) const {}
 };
 
 template <typename OfM, typename OfN>
 __device__ __forceinline__ void multiply(const Promoted<OfM, OfN>& scales, Accumulators& sums, auto& shared,
                                          auto& cursor, const Work& work, int first_row, auto release_previous,
                                          auto on_issued) {
-  constexpr int PIECES = MMA_N / WGMMA_N;
-  const int top = work.m.start + first_row, left = work.n.start, last = work.first_step + work.steps - 1;
+  constexpr int PIECES = MMA_N / WGMMA_N, OWN = WGMMA_N / 2;  // a thread's sums in each piece
+  const auto row_of = [](int i) { return threadIdx.x / WARP % 4 * 16 + threadIdx.x % WARP / 4 + i / 2 % 2 * 8; };
+  const auto col_of = [](int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; };
+  const int top = work.m.start + first_row, left = work.n.start;
   scales.of_m.prefetch(top, 64 * PARTS);
   scales.of_n.prefetch(left, MMA_N);
-  Product product[WGMMA_N / 2] = {};
-  auto factors = scales.template find<true>(top, left, work.first_step);
-  int step = work.first_step;
+  Product product[OWN] = {};
+  int step = 0;
 #pragma unroll 1
   do {
-    factors.rows.load(scales.of_m.step_stride);  // they arrive while the first wgmmas run
-    factors.cols.load(scales.of_n.step_stride);
     const auto& stage = shared.stages[cursor.slot];
+    const float* staged = shared.scales + cursor.slot * scales.STAGED;
     shared.full[cursor.slot].wait(cursor.lap);
     cursor.next();
 #pragma unroll
     for (int turn = 0; turn < PARTS * PIECES; ++turn) {
-      const int part = turn / PIECES, piece = turn % PIECES;
+      const int part = turn / PIECES, row = first_row + 64 * part, col = turn % PIECES * WGMMA_N;
       wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < TILE_K; k += 32)
-        wgmma(product, stage.m.describe(first_row + 64 * part, k), stage.n.describe(piece * WGMMA_N, k), k > 0);
+      for (int k = 0; k < TILE_K; k += 32) wgmma(product, stage.m.describe(row, k), stage.n.describe(col, k), k > 0);
       wgmma_commit();
-      wgmma_finish(product);
-      if (turn == PARTS * PIECES - 1) release_previous();
+      float rows[2], cols[OWN / 2];
 #pragma unroll
-      for (int i = 0; i < WGMMA_N / 2; ++i)
-        sums[part][piece * WGMMA_N / 2 + i] += product[i] * factors.at(part, piece, i);
+      for (int i = 0; i < 2; ++i) rows[i] = scales.of_m.template of_step<64>(staged, row, row_of(2 * i));
+#pragma unroll
+      for (int i = 0; i < OWN / 2; ++i)
+        cols[i] = scales.of_n.template of_step<WGMMA_N>(staged + scales.OF_M, col, col_of(i / 2 * 4 + i % 2));
+      wgmma_finish(product);
+      if (turn == PARTS * PIECES - 1) {
+        if (scales.STAGED) __syncwarp();  // one lane releases the scales that all have read
+        release_previous();
+      }
+#pragma unroll
+      for (int i = 0; i < OWN; ++i) sums[part][col / 2 + i] += product[i] * (rows[i / 2 % 2] * cols[i / 4 * 2 + i % 2]);
     }
-  } while (++step <= last);
+  } while (++step < work.steps);
   on_issued();
 
-  auto overall = scales.template find<false>(top, left, 0);
-  overall.rows.load(0);
-  overall.cols.load(0);
 #pragma unroll
-  for (int i = 0; i < PARTS * MMA_N / 2; ++i) {
-    const int part = i / (MMA_N / 2), own = i % (MMA_N / 2);
-    sums[part][own] *= overall.at(part, own / (WGMMA_N / 2), own % (WGMMA_N / 2));
-  }
+  for (int part = 0; part < PARTS; ++part)
+#pragma unroll
+    for (int i = 0; i < MMA_N / 2; ++i)
+      sums[part][i] *= scales.of_m.of_sum(top + 64 * part, row_of(i)) *
+                       scales.of_n.of_sum(left + i / OWN * WGMMA_N, col_of(i % OWN));
 }
-
-// In its place, for operands with no scales.
-struct Unscaled {
-  int unused;
-};
