@@ -62,7 +62,7 @@ def _children_refusal(children: Sequence[Any], x: Tensor) -> str | None:
 
 def sharing(module: Any, groups: Sequence[Group]) -> StandIn:
     """The module, for one call of its `forward`."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for group in groups:
         shared = _Shared(module, group)
         changes |= {name: _Child(module._modules[name], shared, name) for name in group if name in module._modules}

@@ -199,7 +199,7 @@ def _fuse_fork(norm: Node, layer: Node) -> None:
     if not later or any(one.target not in (operator.add, _add_and_normalise) for one in later):
         return
     with graph.inserting_before(norm):
-        both = graph.call_function(_normalise_and_fork, (layer, norm.target, x))
+        both = graph.call_function(_normalise_and_fork, (layer, str(norm.target), x))
         result, forked = (graph.call_function(operator.getitem, (both, index)) for index in range(2))
     norm.replace_all_uses_with(result)
     graph.erase_node(norm)
@@ -211,5 +211,5 @@ def _fuse_sum(call: Node, layer: Node) -> None:
     """Where a child's result is at once added to something, and has no other use."""
     total = call.next
     if total.target is operator.add and list(call.users) == [total] and total.args[0] is not call:
-        total.target, total.args = _call_and_add, (layer, call.target, call.args[0], total.args[0])
+        total.target, total.args = _call_and_add, (layer, str(call.target), call.args[0], total.args[0])
         call.graph.erase_node(call)

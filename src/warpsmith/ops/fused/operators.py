@@ -56,7 +56,7 @@ def _empty(x: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
 
 def _allocate_gradients(grad: Tensor, weights: Sequence[Any], wanted: Sequence[bool]) -> Results:
     """That of the input, and then those of the weights."""
-    shapes = [(*grad.shape[:-1], weights[0].shape[1]), *(None if one is None else one.shape for one in weights)]
+    shapes: Any = [(*grad.shape[:-1], weights[0].shape[1]), *(None if one is None else one.shape for one in weights)]
     return tuple([grad.new_empty(shape) if wants else None for shape, wants in zip(shapes, wanted, strict=False)])
 
 
@@ -229,7 +229,7 @@ def linears(
     """Up to three layers on one input, each with any LoRA update: `x @ weight.T + bias + scale * x @ a.T @ b.T`."""
 
     def layer(weight: Any, a: Any, b: Any, bias: Any) -> Tensor | None:
-        out = None if weight is None else functional.linear(x, weight, bias)
+        out: Any = None if weight is None else functional.linear(x, weight, bias)
         return out if a is None else out + functional.linear(scale * functional.linear(x, a), b)
 
     with torch.autocast(x.device.type, enabled=False):
@@ -308,7 +308,7 @@ def linears_backward(
     with torch.autocast(grad.device.type, enabled=False):
         narrow = [None if a is None or x is None else scale * functional.linear(x, a) for a in firsts]
         narrow_grads = [None if b is None else scale * (one @ b) for one, b in zip(grads, seconds, strict=True)]
-        terms = list(zip((*grads, *narrow_grads), (*weights, *firsts), strict=True))
+        terms: list[Any] = list(zip((*grads, *narrow_grads), (*weights, *firsts), strict=True))
         x_grad: Any = sum(one @ weight for one, weight in terms if weight is not None) if wanted[0] else None
         pairs = [*((one, x) for one, _ in terms), *zip(grads, narrow, strict=True)]
         return x_grad, *_weight_gradients(pairs, wanted[1:])
