@@ -28,6 +28,7 @@ import warpsmith as ws
 from warpsmith.nn import accelerating
 from warpsmith.nn.attending import attention_refusal
 from warpsmith.nn.behaviour import UNKNOWN
+from warpsmith.nn.calls import COMPILING
 from warpsmith.nn.hf import loss, masks
 from warpsmith.nn.hf.logits import Head
 from warpsmith.runtime import calibration
@@ -445,7 +446,8 @@ def test_compile(device):
     run = compiled(ours, device)
     for _ in range(2):
         assert_near(loss_and_gradients(ours, inputs, run), loss_and_gradients(theirs, inputs))
-    assert outcomes(ours, "attention") == outcomes(ours, "loss") == {None: 1}  # it was traced once
+    assert outcomes(ours, "attention") == {None: 1}  # it was traced once
+    assert outcomes(ours, "loss") == {COMPILING: 1}
 
 
 @pytest.mark.heavy

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpsmith.nn.calls import (
+    COMPILING,
     Stock,
     as_at_first,
     code_refusal,
@@ -54,8 +55,12 @@ class CausalLoss(Generating):
             reason = code_refusal(self._stock) or loss_refusal(self, self._loss_stock, self._has_function)
             if declines(self._tally, reason):
                 return base.forward(self, *args, **kwargs)
+            if torch.compiler.is_compiling():
+                declines(self._tally, COMPILING)
+                _, _, function = self._loss_stock[0]
+                return base.forward(StandIn(self, loss_function=function), *args, **kwargs)
             step = _Step(self, kwargs.get("attention_mask") is not None)
-            changes = {} if torch.compiler.is_compiling() else _leading_to(self, self._head.split("."), step.project)
+            changes = _leading_to(self, self._head.split("."), step.project)
             try:
                 return base.forward(StandIn(self, loss_function=step.loss, **changes), *args, **kwargs)
             finally:
@@ -126,7 +131,7 @@ class _Step:
         return logits
 
     def _can_fuse(self, hidden: Tensor, layer: Any) -> bool:
-        """Evaluation wants the logits. A compiled or captured graph can return only tensors that it has made."""
+        """Evaluation wants the logits. A captured graph can return only tensors that it has made."""
         model = self.model
         if not model.training or _is_recorded(hidden) or not is_plain_linear(layer):
             return False
@@ -211,7 +216,7 @@ def _loss(
 
 
 def _is_recorded(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _without_ignored(x: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
