@@ -229,7 +229,7 @@ def test_generate(place, family, padding, cache):
 @pytest.mark.heavy
 def test_generate_compiles_with_a_static_cache():
     inputs = {name: x for name, x in batch("cuda").items() if name != "labels"}
-    ours, theirs = (model.eval() for model in pair(tiny("llama", "cuda")))
+    ours, theirs = (model.eval() for model in pair(tiny("llama", "cuda"), skip="generate"))
     found = ours.generate(**inputs, max_new_tokens=8, cache_implementation="static")
     assert hasattr(ours, "_compiled_call")
     assert torch.equal(found, theirs.generate(**inputs, max_new_tokens=8))
