@@ -200,6 +200,11 @@ def project(x, first, second):
     return functional.linear(functional.linear(x, first).relu(), second)
 
 
+def mean_loss(x, weight, reduction="mean"):
+    labels = torch.zeros(len(x), dtype=torch.int64)
+    return functional.cross_entropy(functional.linear(x, weight), labels, reduction=reduction)
+
+
 @pytest.mark.parametrize(
     ("function", "shapes", "reason"),
     [
@@ -212,12 +217,16 @@ def project(x, first, second):
         (project, [(256, 4096), (16384, 4096), (4096, 16384)], "too small"),
         (project, [(4096, 8192), (4096, 8192), (1024, 4096)], "4096 inputs"),
         (project, [(4096, 1024), (4100, 1024), (1024, 4100)], "multiples of 64"),
+        (mean_loss, [(4096, 64), (32768, 64)], ""),
+        (mean_loss, [(4096, 64), (1000, 64)], "logits are few"),
+        (lambda *x: mean_loss(*x, "none"), [(4096, 64), (32768, 64)], "compute the logits again"),
     ],
 )
 def test_what_is_replaced_unasked_on_hopper(function, shapes, reason, monkeypatch):
-    for home in ("attention", "layers"):
+    for home in ("attention", "layers", "loss"):
         monkeypatch.setattr(f"warpsmith.compiler.{home}.unproven", lambda *_: None)
-    torch.compile(function, backend=Unrun())(*(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes))
+    operands = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    torch.compile(function, backend=Unrun())(*operands)
     report = compiler.report()
     (decision,) = report.left_alone if reason else report.replaced
     assert reason in (decision.reason or "")

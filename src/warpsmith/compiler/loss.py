@@ -16,7 +16,7 @@ from warpsmith.compiler.proposal import Proposal, refusal_of, spell, typical, un
 from warpsmith.compiler.shadow import Shadow, from_product
 from warpsmith.nn.graphs.loss import Loss, match_loss, unflattened
 from warpsmith.nn.graphs.nodes import aten, value
-from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request
+from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request, what_to_keep
 from warpsmith.runtime.call import solve
 
 _LEAST_LOGITS = 2**27  # a pass over fewer takes an H100 no longer than our call takes the host
@@ -36,8 +36,8 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
         inside = frozenset(one for one in from_product(found.inside) if one > logits)
         operands = (logits, found.target, *options)
         return Proposal(f"{what}, which are returned", node, inside, of_logits, operands, refusal, slower, True)
-    if found.bias is not None:
-        slower = slower or "a bias costs our op a copy of the weight"
+    if found.reduction == "none" and any(one and value(one).requires_grad for one in (found.weight, found.bias)):
+        slower = slower or "with a loss for each row, our backward pass would compute the logits again"
     layer = (found.x, found.cuts, found.weight, found.bias, found.dtype, found.scale, found.softcap)
     arguments = (*layer, found.target, *options)
     return Proposal(what, node, found.inside, of_hidden, arguments, refusal, slower)
@@ -69,7 +69,8 @@ def of_hidden(
     options = (ignore_index, reduction, smoothing, scale, softcap, bias)
     with without_autocast(x):
         request = linear_cross_entropy_request(rows, weight.to(product_dtype), target, *options)
-        return solve(lambda: request.but(dtype=dtype), None, ())
+        # Inductor would hold all the logits, so we may hold whatever spares us a fourth product.
+        return solve(lambda: request.but(dtype=dtype, keeps=what_to_keep(request, any_size=True)), None, ())
 
 
 def of_logits(
