@@ -60,6 +60,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(conv: Convolution, config: HopperConfig) -> Tiling:
+    patch: Box
     if config.box == "halo":
         patch, held = (1, config.tile_m // 8, 8), conv.weight.shape[2:4]
     else:

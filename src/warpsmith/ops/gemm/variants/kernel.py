@@ -43,7 +43,6 @@ class Feed(NamedTuple):
     n_operand: Any
     pipeline: Any
     step: Any  # how many have gone through the ring before this unit of work
-    unit: Any  # its number
 
 
 @gluon.jit
@@ -143,7 +142,7 @@ def multiply(
         work = locate(schedule, unit)
         top, left = (work.col + FIRST_ROW, work.row) if SWAP else (work.row + FIRST_ROW, work.col)
         # In a variable, the Feed's constants would become run-time values.
-        accs, is_accurate = LOOP(Feed(m_operand, n_operand, pipeline, step, unit), extras, work, top, left, FIRST_ROW)
+        accs, is_accurate = LOOP(Feed(m_operand, n_operand, pipeline, step), extras, work, top, left, FIRST_ROW)
         step += work.steps
 
         # Epilogue.
