@@ -1,9 +1,11 @@
 """The memory of one batch of sequences, and the CUDA graph that takes them one token further."""
 
 import collections
+import contextlib
 import functools
+import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -65,7 +67,7 @@ class Decoder:
         """Takes one step from an empty cache, which compiles the kernels."""
         collections.deque(self.reserve(1, _LEAST_GROWTH, 0), 0)
         self._launch()
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.current_stream(self.place).synchronize()
 
     def tokens(self, logits: Tensor, first: int, last: int, safe: int) -> Iterator[Any]:
         """The tokens for each place from `first` to `last`, as NumPy arrays. `logits` are those for the first.
@@ -107,14 +109,20 @@ class Decoder:
             return
         self._launch()
         if self.place.type == "cuda":
-            graph = torch.cuda.CUDAGraph()
-            with capturing, torch.cuda.stream(_stream_for_captures(self.place)):
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self._launch()
-                finally:
-                    graph.capture_end()
-            self.graph = graph
+            self.graph = _captured(self._launch, self.place)
+
+
+def _captured(launch: Callable[[], None], place: torch.device) -> torch.cuda.CUDAGraph:
+    """`torch.cuda.graph` would also synchronise, collect garbage and empty PyTorch's cache, which takes far longer."""
+    graph = torch.cuda.CUDAGraph()
+    with capturing, torch.cuda.stream(_stream_for_captures(place)), contextlib.ExitStack() as cleanup:
+        if gc.isenabled():  # a collection could destroy another graph, which no capture allows
+            gc.disable()
+            cleanup.callback(gc.enable)
+        graph.capture_begin(capture_error_mode="thread_local")
+        cleanup.callback(graph.capture_end)
+        launch()
+    return graph
 
 
 @functools.cache
