@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 from support import BF16, FP16, Target, plan_of
 
-from warpsmith.runtime import cache
+from warpsmith.runtime import cache, registry
 from warpsmith.runtime.arguments import Pointer, split
-from warpsmith.runtime.device import H100, KNOWN_GPUS
+from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
 from warpsmith.runtime.triton import compiler as triton_compiler
+from warpsmith.runtime.triton import program as triton_program
 from warpsmith.runtime.triton.program import TritonProgram
 
 META = Target("meta")
@@ -141,3 +142,18 @@ def test_a_changed_helper_constant_or_tuple_is_a_miss(tmp_path, monkeypatch, cha
         del sys.modules[name]
         cubins.add(program.compile(split((Pointer(0, FP16),), []), H100).cubin)
     assert len(cubins) == 2
+
+
+@pytest.mark.compiles
+def test_kernels_that_are_compiled_side_by_side_are_those_compiled_in_turn(tmp_path, monkeypatch):
+    spec = registry.find_spec("rms_norm_backward")
+    route = spec.route(spec.make(spec.case((4096, 328), "fp16"), NOWHERE), H100)
+    plan, stderr = route.choice.plan(route.problem, H100), os.fstat(2)
+    expected = [one.ptx for one in plan.binaries()]
+    monkeypatch.setenv("WARPSMITH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton_program, "_met", set())
+    triton_program.compile_side_by_side(plan.launches, H100)
+    assert os.path.samestat(os.fstat(2), stderr)
+    monkeypatch.setattr("warpsmith.runtime.triton.compiler.compile_triton", lambda *_: pytest.fail("it compiled again"))
+    assert len(expected) > 1
+    assert [one.ptx for one in plan.binaries()] == expected

@@ -10,6 +10,7 @@ from warpsmith.runtime.arguments import split, with_slots
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.program import Launch, Runner, check_fit
+from warpsmith.runtime.triton.program import compile_side_by_side
 
 
 class Plan:
@@ -53,6 +54,7 @@ class Plan:
             return self._emulate
         from warpsmith.runtime.launch.launcher import make_runner  # late, since it needs cuda-bindings
 
+        compile_side_by_side(self.launches, self.device)
         return make_runner(self.launches, self.scratch, self.device)
 
     def _emulate(self, operands: Sequence[Any]) -> None:

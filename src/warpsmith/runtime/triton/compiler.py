@@ -61,8 +61,10 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
     identity = repr((source, signature, sorted(options.items()), device.arch, compiler))
 
     def build() -> bytes:
-        with language_lock, _nested_constants_kept(), _diagnostics_caught(function.__name__, device.arch):
-            ptx, facts = _lower(_source(function, signature), options, device.arch)
+        with language_lock:
+            tree = _source(function, signature)
+        with _diagnostics_caught(function.__name__, device.arch):
+            ptx, facts = _lower(tree, options, device.arch)
         if facts["global_scratch_size"]:
             raise NotImplementedError(f"{facts['name']} needs Triton's global scratch memory")
         cubin, log = _assemble(ptx, ptxas, device.arch)
@@ -79,23 +81,55 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
     raise CompileError(*_failures[identity])
 
 
+class _Stderr:
+    """The process's stderr, sent to a file for as long as any thread compiles."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.has_failure = False
+
+    def open(self) -> int:
+        """Returns where this thread's part of the file starts."""
+        with self.lock:
+            if not self.users:
+                self.log = tempfile.TemporaryFile()  # noqa: SIM115
+                self.original = os.dup(2)
+                self.has_failure = False
+                os.dup2(self.log.fileno(), 2)
+            self.users += 1
+            return os.fstat(self.log.fileno()).st_size
+
+    def read(self, start: int) -> str:
+        return os.pread(self.log.fileno(), os.fstat(self.log.fileno()).st_size, start).decode(errors="replace")
+
+    def close(self) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users:
+                return
+            os.dup2(self.original, 2)
+            os.close(self.original)
+            with self.log:
+                if not self.has_failure:
+                    sys.stderr.write(self.read(0))  # warnings, and whatever other threads wrote meanwhile
+
+
+_stderr = _Stderr()
+
+
 @contextlib.contextmanager
 def _diagnostics_caught(name: str, arch: int) -> Iterator[None]:
     """A pass that fails writes the whole module to the process's stderr. Only its first error is worth reading."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        stderr = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            yield
-        except (RuntimeError, triton.CompilationError) as error:
-            log.seek(0)
-            cause = next((line.strip() for line in log if "error: " in line), str(error))
-            raise CompileError(f"Triton {triton.__version__} cannot compile {name} for sm_{arch}: {cause}") from error
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-        log.seek(0)
-        sys.stderr.write(log.read())  # warnings, and whatever other threads wrote meanwhile
+    start = _stderr.open()
+    try:
+        yield
+    except (RuntimeError, triton.CompilationError) as error:
+        _stderr.has_failure = True
+        cause = next((line.strip() for line in _stderr.read(start).splitlines() if "error: " in line), str(error))
+        raise CompileError(f"Triton {triton.__version__} cannot compile {name} for sm_{arch}: {cause}") from error
+    finally:
+        _stderr.close()
 
 
 @contextlib.contextmanager
@@ -193,10 +227,11 @@ def _lower(source: ASTSource, settings: dict[str, Any], arch: int) -> tuple[str,
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
-    hooks = backend.get_codegen_implementation(options)
-    code = source.make_ir(target, options, hooks, backend.get_module_map(), context)
+    with language_lock, _nested_constants_kept():
+        hooks = backend.get_codegen_implementation(options)
+        code = source.make_ir(target, options, hooks, backend.get_module_map(), context)
     facts = {"target": target, **vars(options)}
-    for stage in stages.values():
+    for stage in stages.values():  # these are C++, and other threads may run meanwhile
         code = stage(code, facts)
     return code, facts
 
