@@ -31,8 +31,8 @@ __global__ __launch_bounds__(THREADS, BLOCKS) void conv_depthwise_weight(
 #pragma unroll 1
   for (int index = blockIdx.y * blockDim.y + threadIdx.y; index < patches; index += gridDim.y * blockDim.y) {
     const auto [image, top, left] = Patch<ROWS, COLS>(index, rows, cols);
-    Lines<T, VECTOR, LINES, SPAN> input = {
-        x + image * x_image + channel, top * STRIDE + first_row, left * STRIDE + first_col, height, width, x_row, x_col};
+    Lines<T, VECTOR, LINES, SPAN> input = {x + image * x_image + channel, top * STRIDE + first_row,
+                                           left * STRIDE + first_col, height, width, x_row, x_col};
     Lines<T, VECTOR, ROWS, COLS> grad = {out + image * out_image + channel, top, left, rows, cols, out_row, out_col};
 #pragma unroll
     for (int line = -AHEAD; line < LINES; ++line) {
@@ -51,7 +51,8 @@ __global__ __launch_bounds__(THREADS, BLOCKS) void conv_depthwise_weight(
             for (int tap_col = 0; tap_col < TAP_COLS; ++tap_col)
               asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }"
                   : "+f"(sums[tap_row][tap_col][e])
-                  : "f"(input.pixels[line][col * STRIDE + tap_col][e]), "f"(grad.pixels[row][col][e]), "r"(int(exists)));
+                  : "f"(input.pixels[line][col * STRIDE + tap_col][e]), "f"(grad.pixels[row][col][e]),
+                    "r"(int(exists)));
         }
       }
     }

@@ -4,15 +4,15 @@
 // through one tap is the same box of the input, moved. TMA copies that box as the rows of a wgmma operand, and fills
 // what lies outside the image with zeros, which is the padding. No thread computes an address or a mask.
 //
-// A box for each tap fetches each input nine times for a 3 x 3 filter, and with few filters that binds the kernel. So with
-// HALO, a patch is 8 columns wide and is loaded once, with its border. wgmma takes its operand in groups of 8 rows at any
-// pitch, and both it and TMA swizzle by address, so each tap is only another start within that one box.
+// A box for each tap fetches each input nine times for a 3 x 3 filter, and with few filters that binds the kernel. So
+// with HALO, a patch is 8 columns wide and is loaded once, with its border. wgmma takes its operand in groups of 8 rows
+// at any pitch, and both it and TMA swizzle by address, so each tap is only another start within that one box.
 //
 // At stride 2, a tap reads every other pixel: a box of one of the image's four phases. They differ only in where they
 // start, so each tensor map has a leading dimension that moves its origin by whole pixels.
 //
-// Filters are wgmma's M and pixels its N, which can be cut to fit the image. Two consumer warpgroups take tiles in turn,
-// or if COOPERATIVE, each half of a tile's filters. layout.py writes the constants that this is compiled with.
+// Filters are wgmma's M and pixels its N, which can be cut to fit the image. Two consumer warpgroups take tiles in
+// turn, or if COOPERATIVE, each takes half of a tile's filters. layout.py writes the constants for this file.
 #include <warpsmith/activations.cuh>
 #include <warpsmith/cluster.cuh>
 #include <warpsmith/tma.cuh>
@@ -20,7 +20,8 @@
 
 constexpr int LINE = 128, RUN = LINE / sizeof(Element);  // the channels or filters of a pixel that move at a time
 constexpr int PARTS = FILTERS / (COOPERATIVE ? 128 : 64);    // a consumer's filters, in 64s
-constexpr int MOST_STAGES = WARP / 2, BARRIER_BYTES = 1024;
+constexpr int MOST_STAGES = WARP / 2;                        // one warp sets up a barrier for every stage of both rings
+constexpr int BARRIER_BYTES = 1024;
 
 struct alignas(64) Map {
   uint64_t opaque[16];
@@ -33,7 +34,8 @@ struct Window {
 
 // The stages of one operand.
 struct Queue {
-  int stages, pitch, bytes;  // a load fills so many of each
+  int stages, pitch;
+  int bytes;  // that one load brings
 };
 
 struct Arguments {
@@ -42,7 +44,9 @@ struct Arguments {
   int64_t bias_stride;
   Queue inputs, weights;
   Window down, across;
-  int strided, phase_pitch, out_origin;
+  int strided;      // 1 at stride 2, and else 0
+  int phase_pitch;  // pixels from the origin of the even rows' phases to that of the odd rows'
+  int out_origin;
   int box_images, box_rows, box_cols, row_bytes;  // a patch, and a row of its box with the halo
   int tiles, filter_tiles, patches_across, patches_down;
   int runs, filters;
@@ -153,7 +157,8 @@ __device__ __forceinline__ void sync_warpgroup(int group) {
 
 // Writes this warp's 16 filters, from `first` on in a line, for every pixel. The lines are swizzled as TMA reads them.
 template <typename T>
-__device__ __forceinline__ void stage(char* lines, const float (&sums)[PIXELS / 2], const float (&biases)[2], int first) {
+__device__ __forceinline__ void stage(char* lines, const float (&sums)[PIXELS / 2], const float (&biases)[2],
+                                      int first) {
   const unsigned lane = threadIdx.x % WARP;
   const auto at = [&](unsigned pixel, unsigned filter) {
     return lines + pixel * LINE + (filter * sizeof(Element) ^ pixel % 8 * 16);
@@ -190,7 +195,8 @@ __device__ __forceinline__ void store_tile(const Arguments& arguments, const Til
       if (is_leader)
         asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                      "cp.async.bulk.commit_group;" ::"l"(&arguments.out), "r"(tile.filter + 64 * part + run),
-                     "r"(tile.col), "r"(tile.row), "r"(tile.image), "r"(arguments.out_origin), "r"(shared_address(lines))
+                     "r"(tile.col), "r"(tile.row), "r"(tile.image), "r"(arguments.out_origin),
+                     "r"(shared_address(lines))
                      : "memory");
     }
 }
@@ -268,7 +274,8 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Ring inputs,
   tma_store_wait<0>();  // shared memory must outlive the stores that read it
 }
 
-extern "C" __global__ __launch_bounds__(3 * WARPGROUP, 1) void conv_hopper(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ __launch_bounds__(3 * WARPGROUP, 1) void conv_hopper(
+    const __grid_constant__ Arguments arguments) {
   // Shared memory holds the barriers, each consumer's lines of results, the weights' stages, and the inputs'.
   // The shuffle makes the compiler keep the address, which it would otherwise work out again in every step.
   const uint32_t address = __shfl_sync(ALL_LANES, shared_address(dynamic_shared<char>()), 0);
@@ -279,7 +286,8 @@ extern "C" __global__ __launch_bounds__(3 * WARPGROUP, 1) void conv_hopper(const
   const Ring weights = {of_weights, barriers, address + BARRIER_BYTES + 2 * PIXELS * LINE};
   const Ring inputs = {arguments.inputs, barriers + MOST_STAGES, weights.stage() + of_weights.stages * of_weights.pitch};
 
-  const int group = warpgroup_index(), warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+  const int group = warpgroup_index(), warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+  const int lane = threadIdx.x % WARP;
   if (warp == 0) barriers[lane].full.init(1);
   if (warp == 1) barriers[lane].empty.init(COOPERATIVE ? 8 : 4);
   if (warp == 2 && lane < 2) turns[lane].init(4);
