@@ -60,6 +60,8 @@ def _print(judgement: judge.Judgement) -> None:
         else:
             table.add_row(one.label, "" if one.error is None else f"{one.error:.2f}", verdict(one.passed))
     console.print(f"{judgement.op} {judgement.kernel}", *["", table] * bool(table.rows), "", sep="\n")
+    if not findings:
+        console.print(f"It did not run: {judgement.reason}")
     for reason, count in skipped.items():
         console.print(f"It did not run on {count} of {len(findings)} problems: {reason}")
     for note in dict.fromkeys([*(one.note for one in findings if one.passed and one.note), *judgement.remarks]):

@@ -19,7 +19,7 @@ from warpsmith.lab.worker import InProcess, Worker, WorkerLostError, WorkerTimeo
 from warpsmith.runtime import registry
 from warpsmith.runtime.cuda.called import CalledKernel
 from warpsmith.runtime.cuda.kernel import CudaKernel
-from warpsmith.runtime.device import Device, default_device
+from warpsmith.runtime.device import NOWHERE, Device, default_device
 from warpsmith.runtime.spec import Spec
 from warpsmith.runtime.user.python_kernel import CallableKernel
 
@@ -28,6 +28,7 @@ Function = Callable[..., Any]
 TIME_LIMIT = 60.0  # seconds for one case
 _MOST_EMULATED = 8  # cases, after a kernel has passed on a GPU
 _LONGEST_EMULATED = 2**16  # of a size. Beyond it, a plain loop for each element can take a CPU longer than the limit
+_MOST_STRESSED = 2**27  # FLOPs, of another judge's problem in the emulator
 _ONLY_SOME_SIZES = (
     "passed other shapes first. If it is meant only for some, such as whole tiles, begin its call with "
     "`if (...) return cudaErrorNotSupported;`"
@@ -78,7 +79,11 @@ class Judgement:
     @property
     def reason(self) -> str | None:
         """Why there is no verdict, if there is none."""
-        return next((one.note for one in self.findings), "there was nothing to try") if self.passed is None else None
+        return (
+            next((one.note for one in self.findings), "no shape is both valid and small enough: give one with --shape")
+            if self.passed is None
+            else None
+        )
 
     def __bool__(self) -> bool:
         return bool(self.passed)
@@ -216,7 +221,7 @@ class Judge:
         judgement = Judgement(spec.name, kernel.rpartition("#")[0] if is_guest else kernel)
         ran: list[Any] = []
         if not cases:
-            return self._only_compile(spec, judgement)
+            return self._only_compile(spec, judgement) if spec.harness else judgement
         for case, finding in self._findings(spec, kernel, cases, judgement):
             if finding.passed is False and not self._runs_contained(spec, kernel):
                 self.worker.stop()  # whatever it did to that process, what comes next starts clean
@@ -287,6 +292,9 @@ class Judge:
             # Harder calls go with the small cases, and with the first that it takes of each dtype and option.
             options = dataclasses.replace(case, **dict.fromkeys(selection.size_fields(case), 1))
             is_stressed = options not in stressed or spec.shrink(case) == case
+            if self.device.emulated and spec.harness and spec.cost(spec.make(case, NOWHERE)).flops > _MOST_STRESSED:
+                is_stressed = False
+                judgement.untried.append(f"harder inputs on {case}, which would take the emulator too long")
             outcome = self._try(spec, kernel, case, self.device.emulated, is_stressed)
             yield found(case, outcome)
             if isinstance(outcome, Verdict) and outcome.passed:

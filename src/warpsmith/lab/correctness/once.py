@@ -40,7 +40,8 @@ def command(spec: Spec[Any], kernel: str | None, cases: Sequence[Any]) -> list[s
 def main(op: str, kernel: str, *cases: str) -> None:
     spec, device = registry.find_spec(op), default_device()
     for shape, dtype, *others in (text.split(":") for text in cases):
-        case = selection.with_fields(spec.case(selection.parse_shape(shape), dtype), dict(x.split("=") for x in others))
+        sizes = selection.parse_shape(shape) if shape else ()  # a KernelBench problem may have none
+        case = selection.with_fields(spec.case(sizes, dtype), dict(x.split("=") for x in others))
         call = spec.make(case, device.place).using(None if kernel == _ORDINARY else kernel)
         with strict():
             call.run()  # which compiles, and lets a library settle on its kernel

@@ -112,14 +112,14 @@ cudaError_t start(const void* function, dim3 grid, dim3 block, void** arguments,
                          .checks = settings().checks,
                          .cores = cores(),
                          .tallies = settings().counts ? &tallies : nullptr,
-                         .advice = settings().checks ? ", and so is --no-checks" : "",
+                         .advice = settings().checks && !host() ? ", and so is --no-checks" : "",
                          .explain = explain_address};
   if (const auto [error, reason] = refusal(*kernel, launch); error)
     return failure(error, name + " was not launched: " + reason);
   try {
     const auto before = std::chrono::steady_clock::now();
     if (!settings().skips_launches) run(launch);
-    count_time(std::chrono::steady_clock::now() - before);
+    if (!host()) count_time(std::chrono::steady_clock::now() - before);
   } catch (const Fault& fault) {
     stop({name + (fault.is_missing ? " stopped at " : " faulted at ") + fault.message, fault.is_missing});
   }
