@@ -1,6 +1,6 @@
 """Moves keys and values between a cache of Transformers and ours, which keeps each token in its own place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers.cache_utils as library
@@ -16,6 +16,14 @@ _FULL = (library.DynamicLayer, library.StaticLayer)
 _SLIDING = (library.DynamicSlidingWindowLayer, library.StaticSlidingWindowLayer)
 
 
+class Layer(NamedTuple):
+    """What one layer of the cache holds for each token."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+
+
 def windows_of(cache: Any, longest: int) -> tuple[int | None, ...] | str:
     """How many tokens each layer keeps, where not all; or why we cannot take it over, until it holds `longest`."""
     is_known = type(cache) in (library.DynamicCache, library.StaticCache) and not cache.offloading
@@ -28,9 +36,9 @@ def windows_of(cache: Any, longest: int) -> tuple[int | None, ...] | str:
     return tuple(layer.get_max_length() if type(layer) in _SLIDING else None for layer in cache.layers)
 
 
-def fits(layer: Any, batch: int, capacity: int, heads: int, width: int, dtype: torch.dtype) -> bool:
+def fits(layer: Any, batch: int, capacity: int, needed: Layer) -> bool:
     """Whether the kernels can use a static layer in place."""
-    form = ((batch, heads, capacity, width), dtype)
+    form = ((batch, needed.heads, capacity, needed.width), needed.dtype)
     return all((x.shape, x.dtype) == form and x.is_contiguous() and is_aligned(x) for x in (layer.keys, layer.values))
 
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class Decoder:
         self._launch()
         torch.cuda.current_stream(self.place).synchronize()
 
-    def tokens(self, logits: Tensor, first: int, last: int, safe: int) -> Iterator[Any]:
+    def tokens(self, logits: Tensor, first: int, last: int, safe: int) -> Generator[Any, None, None]:
         """The tokens for each place from `first` to `last`, as NumPy arrays. `logits` are those for the first.
 
         The GPU runs ahead of what has been yielded, but never for a place beyond `safe`. Close this before going on.

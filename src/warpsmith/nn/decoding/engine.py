@@ -90,33 +90,37 @@ class Engine:
         This is for those who write their own loop, and may capture it in a CUDA graph.
         """
         given = {caches.KEYWORD if name == "past_key_values" else name: x for name, x in given.items() if x is not None}
-        tokens, cache = given["input_ids"], given.get(caches.KEYWORD)
+        tokens = given["input_ids"]
+        cache: Any = given.get(caches.KEYWORD)
         if type(cache) is not StaticCache:
             return None
         positions, mask = given.get("position_ids"), given.get("attention_mask")
         reason = _context_refusal(tokens) or _forward_refusal(model, given)
         call = Call(tokens.device, positions is not None, mask is not None, (None,) * len(cache.layers))
         is_capturing = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
-        step = reason or self.step(model, call, may_trace=not is_capturing)
-        step = step if is_capturing else _rehearsed(step, tokens)
-        if isinstance(step, Step):
-            capacity = cache.layers[0].max_cache_len
-            key = (step, len(tokens), capacity)
-            if not all(caches.fits(cache.layers[i], *key[1:], *layer) for i, layer in step.layers.items()):
-                step = "its cache is not of the model's shape"
+        found = reason or self.step(model, call, may_trace=not is_capturing)
+        found = found if is_capturing else _rehearsed(found, tokens)
+        batch, capacity = len(tokens), cache.get_max_length()
+        key = (found, batch, capacity)
+        if isinstance(found, Step):
+            if not all(caches.fits(cache.layers[i], batch, capacity, one) for i, one in found.layers.items()):
+                found = "its cache is not of the model's shape"
             elif is_capturing and key not in self.sized:
-                step = _UNREADY
-        step = settle(self.tally, step)
+                found = _UNREADY
+        step = settle(self.tally, found)
         if step is None:
             return None
 
         with torch.inference_mode(False), torch.no_grad():
-            run, places = self.sized.get(key) or (step.sized(*key[1:]), torch.arange(capacity, device=tokens.device))
+            run, places = self.sized.get(key) or (
+                step.sized(batch, capacity),
+                torch.arange(capacity, device=call.place),
+            )
         self.sized = {key: (run, places)}
         if is_capturing:
             _captured.setdefault(cache, []).append((run, places))
         counts = [layer.cumulative_length for layer in cache.layers]
-        lengths = places.index_select(0, counts[0].expand(len(tokens)))  # which fails if the cache is full
+        lengths = places.index_select(0, counts[0].expand(batch))  # which fails if the cache is full
         held = {index: Cache(layer.keys, layer.values, lengths) for index, layer in enumerate(cache.layers)}
         padding = None if mask is None else functional.pad(mask != 0, (0, capacity - mask.shape[1]))
         logits = run(tokens, None if positions is None else positions.expand_as(tokens), padding, held)

@@ -8,13 +8,14 @@ A step has one token, so most reshapes and transposes leave the elements in thei
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from warpsmith.nn.calls import code_refusal
+from warpsmith.nn.decoding.caches import Layer
 from warpsmith.nn.decoding.rotations import Rotations
 from warpsmith.nn.decoding.tracing import Call, Traced, append_to_cache, cached
 from warpsmith.nn.eight_bit import EightBit
@@ -34,14 +35,6 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.op import FLOATS
 
 _MOST_NORMED_ROWS = 16  # every block of a product normalises all the rows, which costs more than a launch beyond this
-
-
-class Layer(NamedTuple):
-    """What one layer of the cache holds for each token."""
-
-    heads: int
-    width: int
-    dtype: torch.dtype
 
 
 def fuse(traced: Traced, call: Call, device: Device) -> dict[int, Layer]:
@@ -109,7 +102,7 @@ def _swaps_a_one(node: Any) -> bool:
     if not is_op(node, aten.transpose):
         return False
     shape = value(node).shape
-    first, second = sorted(dim % len(shape) for dim in node.args[1:])  # type: ignore[operator]
+    first, second = sorted(dim % len(shape) for dim in arguments(node)[1:])
     return second - first == 1 and any(type(size) is int and size == 1 for size in shape[first : second + 1])
 
 
@@ -134,7 +127,8 @@ def _fuse_attention(node: Node, found: Attention, caches: Node, rotations: Rotat
     append = cached(source(found.key), 0)
     if append is None or append is not cached(source(found.value), 1):
         raise UntraceableError("it attends to something other than its cache")
-    keys, values, index = append.args
+    given: Any = append.args
+    keys, values, index = given
     found = found._replace(query=_with_own_heads(found.query, value(keys).shape))
     query, key = value(found.query), value(keys)
     batch, heads, length, width = key.shape
@@ -164,18 +158,21 @@ def _fuse_attention(node: Node, found: Attention, caches: Node, rotations: Rotat
     def run(inputs: Any, caches: dict[int, Cache], mask: Tensor, sinks: Tensor | None) -> Tensor:
         cache = caches[index]
         q, k, v = (
-            Projected(x.reshape(len(cache.keys), -1, width), norm, tables and Rope(*tables, pairs_neighbours))
+            Projected(
+                x.reshape(len(cache.keys), -1, width), norm, tables and Rope(tables[0], tables[1], pairs_neighbours)
+            )
             for (x, tables), norm, pairs_neighbours in zip(inputs, norms, pairings, strict=True)
         )
         return attend(q, k, v, cache, scale, mask[:, 0, 0], found.softcap, sinks).view(len(cache.keys), *shape)
 
     node.replace_all_uses_with(_insert(node, run, (inputs, caches, mask, found.sinks), value(node)))
-    return index, Layer(heads, width, key.dtype)  # type: ignore[return-value]
+    return index, Layer(heads, width, key.dtype)
 
 
 def _matrix(node: Any, device: Device) -> tuple[Matrix, str] | None:
     """The weight and its format, if the node is a linear layer that the kernel takes."""
     layer: Any = node.meta.get("part")
+    weight: Any
     if isinstance(layer, EightBit) and layer._copy and not code_refusal(layer._stock):
         (weight,) = layer._copy
     elif isinstance(layer, torch.nn.Module) and own_class(layer) is torch.nn.Linear:

@@ -30,7 +30,7 @@ class Rotations:
         """
         inputs, inside = self._piece(end)
         rotation = self._match(inputs, inside) if len(inputs) == 3 else None
-        if rotation is None or rotation.pairing == "unzipped":
+        if rotation is None or rotation.pairing == "unzipped" or not rotation.heads_first:
             return end, None, False
         x, cos, sin = (inputs[int(name)] for name in (rotation.x, rotation.cos, rotation.sin))
         x = source(x, (torch.float32,))
@@ -40,7 +40,8 @@ class Rotations:
 
     def _piece(self, end: Node) -> tuple[list[Node], list[Node]]:
         """Walks back until the tables have been met, and all else has come from one node in the shape of `end`."""
-        frontier, inside = {end}, []
+        frontier = {end}
+        inside: list[Node] = []
         while len(inside) < _MOST_NODES:
             moving = frontier & self.of_tokens
             if len(moving) == 1 and len(frontier) > 2 and is_same_shape(_shape(*moving), _shape(end)):

@@ -61,7 +61,7 @@ def append_to_cache(keys: Tensor, values: Tensor, layer: int) -> None:
 
 def trace_step(model: Any, call: Call) -> Traced:
     """Raises UntraceableError with the reason."""
-    sizes = []
+    sizes: list[Any] = []
 
     def run(tracer: Tracer) -> Tensor:
         def given(name: str, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -254,4 +254,4 @@ def _contents(module: Module) -> dict[str, Any]:
 def cached(node: Any, index: int) -> Node | None:
     """The node that appends to the cache, if this one is the keys (0) or the values (1) that it gives."""
     is_item = isinstance(node, Node) and node.target is operator.getitem and node.args[1] == index
-    return node.args[0] if is_item and node.args[0].target is append_to_cache else None  # type: ignore[union-attr]
+    return node.args[0] if is_item and node.args[0].target is append_to_cache else None

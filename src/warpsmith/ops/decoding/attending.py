@@ -139,7 +139,7 @@ def plan_attention(device: Device, problem: _Problem, config: Config | None = No
         lse = Pointer(plan.allocate(4 * rows * parts), torch.float32, True)
 
     cache = Pointer(_KEYS, problem.dtype, True), Pointer(_VALUES, problem.dtype, True), Pointer(_LENGTHS, torch.int64)
-    arguments = (*problem.heads, *cache, problem.mask, problem.mask_stride, problem.sinks, out, lse)
+    arguments: tuple[Any, ...] = (*problem.heads, *cache, problem.mask, problem.mask_stride, problem.sinks, out, lse)
     arguments += (capacity, problem.window, Scalar(_SCALE), problem.softcap)
     tile_d = max(power_of_two(width), 16)
     constants = map(Const, (group, width, max(power_of_two(group), 16), tile_d, tile_keys))

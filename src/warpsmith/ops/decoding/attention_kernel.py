@@ -170,7 +170,7 @@ def join_parts(
     loaded, largest = (), LEAST
     for part in tl.static_range(TILE_PARTS):
         result = tl.load(partial + (first + part) * D + d, (part < parts) & (d < D), 0)
-        loaded += ((tl.load(lse + first + part, part < parts, -float("inf")), result),)
+        loaded += ((tl.load(lse + first + part, part < parts, -float("inf")), result),)  # type: ignore[assignment]
     for part in tl.static_range(TILE_PARTS):
         largest = tl.maximum(largest, loaded[part][0])
     joined, total = tl.zeros((TILE_D,), tl.float32), 0.0

@@ -116,7 +116,8 @@ def project(
     rows = rows if is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
     operands: list[Any] = [rows, norm and norm.gain, None if residual is None else residual.contiguous()]
     operands.append(norm.eps if norm else 0.0)
-    parts, results = [], []
+    parts = []
+    results: list[Tensor] = []
     for weight, bias, used in matrices:
         used = used or range(weight.shape[0])
         data = weight if isinstance(weight, Tensor) else weight.data
@@ -130,7 +131,8 @@ def project(
     problem = Problem(
         x.dtype,
         name,
-        *rows.shape,
+        len(rows),
+        rows.shape[1],
         rows.stride(0) if len(rows) > 1 else 0,
         tuple(parts),
         _NORMS[norm and int(norm.offset)],

@@ -47,8 +47,11 @@ class Sequences(NamedTuple):
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=place)
 
-        settings, marks = zeros(len(Settings._fields), dtype=torch.float64), zeros(batch, vocabulary, dtype=torch.uint8)
-        return cls(settings, zeros(batch), marks, *(zeros(batch) for _ in range(4)), zeros(0)).with_capacity(capacity)
+        return cls(
+            settings=zeros(len(Settings._fields), dtype=torch.float64),
+            marks=zeros(batch, vocabulary, dtype=torch.uint8),
+            **{name: zeros(batch) for name in ("seeds", "tokens", "positions", "lengths", "has_ended", "history")},
+        ).with_capacity(capacity)
 
     def with_capacity(self, capacity: int) -> "Sequences":
         """With a new history."""
