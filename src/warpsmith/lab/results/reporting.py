@@ -139,18 +139,18 @@ def _summary(runs: Sequence[Run]) -> list[str]:
     if bad:
         parts.append(_table(["problem", "kernel", "check"], ([*row[:2], row[-1]] for row in map(_row, bad))))
 
-    groups: dict[tuple[str, ...], list[tuple[float, str]]] = {}
+    groups: dict[tuple[Any, ...], list[Record]] = {}
     for name, one in own:
         if one.ratio and one.passed is not False and not one.suspect:
-            # The library chooses among its kernels by the problem, so together they are one contender.
-            is_chosen = one.kernel in registry.library_names(one.op) and one.suite and not one.settings
-            groups.setdefault((name, one.op, "the library" if is_chosen else _row(one)[1], one.peer), []).append(
-                (one.ratio, one.label)
-            )
-    rows = [
-        [*key, len(found), statistics.geometric_mean(ratio for ratio, _ in found), max(found)[0], *min(found)]
-        for key, found in groups.items()
-    ]
+            # In a suite the library chooses among its kernels by the problem, so together they are one contender.
+            is_chosen = one.suite and not one.settings and one.kernel in registry.library_names(one.op)
+            groups.setdefault((name, one.op, one.peer, None if is_chosen else _row(one)[1]), []).append(one)
+    rows = []
+    for (name, op, peer, kernel), group in groups.items():
+        ratios = sorted((one.ratio or 0, one.label) for one in group)
+        mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+        kernels = kernel or ", ".join(dict.fromkeys(one.kernel for one in group))
+        rows.append([name, op, kernels, peer, len(group), mean, ratios[-1][0], *ratios[0]])
     if rows:
         parts.append("<p>A ratio is the peer's time over the kernel's, so above 1 is faster.</p>")
         parts.append(
