@@ -70,6 +70,19 @@ def test_several_outputs(spec_of):
     assert "in output 1" in repr(ws.lab.check(op, lambda x, w: ((x + w).amax(1), x.argmax(1)), shapes="35x79"))
 
 
+@pytest.mark.parametrize("flipped", ["x[:1, :1]", "x"])
+def test_a_reference_that_differs_in_float64_does_not_pass_everything(spec_of, flipped):
+    op = spec_of(ROWS + f"def reference(x):\n    {flipped}.mul_(-1 if x.itemsize == 8 else 1)\n    return x + 0")
+    assert ws.lab.check(op, lambda x, w: x + 0, shapes="35x79")
+    assert not ws.lab.check(op, lambda x, w: x * 0.99, shapes="35x79")
+
+
+def test_a_result_that_cancels_to_nothing_may_be_any_rounding_error(spec_of):
+    op = spec_of(ROWS + "def reference(x): return (x - x.mean(1, True)).sum(1)")
+    assert ws.lab.check(op, lambda x, w: (x - x.mean(1, True)).flip(1).cumsum(1)[:, -1].contiguous(), shapes="35x79")
+    assert not ws.lab.check(op, lambda x, w: x.sum(1), shapes="35x79")
+
+
 def test_only_valid_sizes_are_tried(spec_of):
     stated = spec_of(ROWS + "def reference(x): return x + 1\ndef valid(cols): return cols % 32 == 0")
     shapes = registry.find_spec(stated).small_shapes

@@ -28,6 +28,7 @@ Function = Callable[..., Any]
 TIME_LIMIT = 60.0  # seconds for one case
 _MOST_EMULATED = 8  # cases, after a kernel has passed on a GPU
 _LONGEST_EMULATED = 2**16  # of a size. Beyond it, a plain loop for each element can take a CPU longer than the limit
+_MOST_LISTED = 5
 _MOST_STRESSED = 2**27  # FLOPs, of another judge's problem in the emulator
 _ONLY_SOME_SIZES = (
     "passed other shapes first. If it is meant only for some, such as whole tiles, begin its call with "
@@ -182,7 +183,8 @@ def _check_op(
     tried = {selection.sizes_of(case) for cases in plans.values() for case in cases}
     if not shapes and (left_out := [shape for shape in spec.large_shapes if shape not in tried]):
         why = "need a GPU" if device.emulated else f"do not fit in the memory of {device.name}"
-        listed = ", ".join("x".join(map(str, shape)) for shape in left_out)
+        listed = ", ".join("x".join(map(str, shape)) for shape in left_out[:_MOST_LISTED])
+        listed += f" and {len(left_out) - _MOST_LISTED} more" if left_out[_MOST_LISTED:] else ""
         whose = "the problem's own sizes" if spec.harness else "large shapes"
         for judgement in judgements:
             judgement.untried.insert(0, f"{whose}{f' ({listed})' if listed else ''}, which {why}")

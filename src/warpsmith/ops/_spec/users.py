@@ -1,6 +1,7 @@
 """What the specs from users' files share: an op made at run time, its cases, and a bound from PyTorch's own error."""
 
 import dataclasses
+import math
 from collections import UserList
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,9 +17,13 @@ from warpsmith.runtime.call import solve
 from warpsmith.runtime.device import NOWHERE
 from warpsmith.runtime.library import Operator
 from warpsmith.runtime.op import Request, Results
+from warpsmith.runtime.remarks import remark
 from warpsmith.runtime.spec import Call, Expected, Reference
 
 T = TypeVar("T")
+
+_MOST_ROUNDING = 1 / 16  # of an element's size and the result's
+_MOST_APART = 1 / 64  # of the elements
 
 
 class UsersOp(Operator):
@@ -94,17 +99,40 @@ def on_meta(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def within_own_error(exact: torch.Tensor, own: torch.Tensor, dtype: torch.dtype, output: int) -> Reference:
-    """The bound is from the data's size, and from the largest error of `own`, which is PyTorch's ordinary result."""
+    """The bound is from the data's size, and from the largest error of `own`, which is PyTorch's ordinary result.
+
+    A tie, a threshold or an eigenvector's sign can set the two further apart than rounding does, and a bound from that
+    would pass anything. A few such elements may take either value. If there are many, `own` is the reference.
+    """
     parts = list(pieces(exact.shape))
     if not (dtype.is_floating_point and exact.numel()):
         yield Expected((...,), exact.double(), exact.new_zeros((), dtype=torch.float64).expand(exact.shape), output)
         return
-    squares = sum(exact[where].double().nan_to_num(0, 0, 0).square().sum() for where in parts)
-    error = max((own[where].double() - exact[where]).nan_to_num(0, 0, 0).abs().max() for where in parts)
+    size = _root_mean_square(exact)
+    is_noise = _root_mean_square(own) > 4 * size  # all of the result cancels, so every difference is rounding
+
+    def gaps(where: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those that rounding explains, and the others."""
+        value = exact[where].double()
+        gap = (own[where].double() - value).nan_to_num(0, 0, 0).abs()
+        is_rounding = (gap <= _MOST_ROUNDING * (value.nan_to_num(0, 0, 0).abs() + size)) | is_noise
+        return gap * is_rounding, gap * ~is_rounding
+
+    summaries = [(float(small.max()), int(large.count_nonzero())) for small, large in map(gaps, parts)]
+    if sum(count for _, count in summaries) > _MOST_APART * exact.numel():
+        remark("was compared with the reference in its own dtype, since float64 gives another result")
+        yield from within_own_error(own, own, dtype, output)
+        return
+    error = max(error for error, _ in summaries)
     for where in parts:
         value = exact[where].double()
-        bound = 256 * FLOAT32 * (value.nan_to_num(0, 0, 0).abs() + (squares / exact.numel()) ** 0.5) + 8 * error
+        bound = 256 * FLOAT32 * (value.nan_to_num(0, 0, 0).abs() + size) + 8 * error + gaps(where)[1]
         yield rounded(where, value, bound, dtype, output)
+
+
+def _root_mean_square(x: torch.Tensor) -> float:
+    squares = sum(float(x[where].double().nan_to_num(0, 0, 0).square().sum()) for where in pieces(x.shape))
+    return math.sqrt(squares / x.numel())
 
 
 def merely_finite(values: Sequence[torch.Tensor]) -> Iterator[Expected]:
