@@ -235,11 +235,13 @@ def compare(group, name):
             model, inputs, expected = _stock(group, name)
         except Exception as error:  # each family has its own ideas of a valid config
             return entry, f"The stock model fails at this size: {error!r}"
-        report = ws.accelerate(model, force=True, skip=["linear", "conv"])
+        report = ws.accelerate(model, force=True)
         for ours, theirs in zip(_step(model, inputs), expected, strict=True):
             if differences := _differences(ours, theirs):
                 raise AssertionError(f"{name} differs from the stock model in {sorted(differences)}")
-    return entry | {"ran": sorted({one.kind for one in report.calls if one.reason is None})}, report
+    return entry | {
+        "ran": sorted({one.kind for one in report.calls if one.reason is None} - {"linear", "conv"})
+    }, report
 
 
 def main(arguments: list[str]) -> int:
