@@ -76,8 +76,8 @@ def _print(judgement: judge.Judgement) -> None:
             console.print(f"Not tried: {gap}.")
         where = "on the CPU; a GPU may still differ" if default_device().emulated else f"on {default_device().name}"
         reduced = "at reduced sizes, " if "reduced" in judgement.how else ""
-        count = f"all {len(table.rows)}" if table.rows[1:] else "the one"
-        console.print(f"It passed {count} that it ran, {reduced}{where}.\n")
+        which = f"all {len(table.rows)}" if table.rows[1:] else "the one"
+        console.print(f"It passed {which} that it ran, {reduced}{where}.\n")
 
 
 def _print_all(judgements: list[judge.Judgement]) -> None:
