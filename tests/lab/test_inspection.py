@@ -86,7 +86,7 @@ def test_inspect_triton_and_host_code(tmp_path, file, host):
 def test_build_fills_the_cache_for_another_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("WARPSMITH_CACHE_DIR", str(tmp_path))
     result = command(
-        "build", "--arch", "80", "--shape", "64", "--dtype", "bf16", "--kernel", "portable", "--kernel", "hopper"
+        "build", "--arch", "80", "--shape", "64", "--dtype", "bf16", "--kernel", "mma", "--kernel", "hopper"
     )
     assert "sm_80: 1 calls are in" in result.output
     assert "1 are not for this GPU" in result.output

@@ -37,6 +37,7 @@ def value(kernel):
     ids=["module", "late", "package", "namespace", "own path"],
 )
 def test_each_folder_has_its_own_modules(tmp_path, files):
+    importlib.import_module("torch.utils.cpp_extension")  # which brings setuptools, and that extends the path
     path = list(sys.path)
     kernels = [
         write(tmp_path / str(i), {name: text.replace("%d", str(i)) for name, text in files.items()}) for i in (1, 2)
