@@ -65,7 +65,8 @@ def test_what_is_replaced_by_default(h100):
     layer = [("", "norm"), *((".self_attn", kind) for kind in ("linear", "rope", "attention"))]
     layer += [(".mlp", "linear"), (".mlp", "mlp")]
     layer += [(".input_layernorm", "norm"), (".post_attention_layernorm", "norm")]
-    expected = [("", "loss"), *((f"model.layers.0{name}", kind) for name, kind in layer), ("model.norm", "norm")]
+    expected = [("", "loss"), ("", "generate")]
+    expected += [*((f"model.layers.0{name}", kind) for name, kind in layer), ("model.norm", "norm")]
     assert [(one.name, one.kind) for one in ws.accelerate(tiny("llama", dtype=BF16)).replaced] == expected
 
 
@@ -86,7 +87,7 @@ def test_on_a_gpu_that_we_never_measured_only_what_saves_work(
     if speedup:
         calibration.keep(KNOWN_GPUS[arch], {"attention": 2.0, "attention_backward": speedup})
     model = tiny("mixtral", dtype=dtype)
-    assert {one.kind for one in ws.accelerate(model).replaced} == {"norm", "rope", "loss", "attention"}
+    assert {one.kind for one in ws.accelerate(model).replaced} == {"norm", "rope", "loss", "attention", "generate"}
     q = torch.zeros(1, 1, 4, 64, dtype=dtype)
     for mask, wanted in ((None, without_mask), (torch.ones(4, 4, dtype=torch.bool), with_mask)):
         found = attention_refusal(model.model.layers[0].self_attn, q, q, q, mask, 0.0)
