@@ -123,6 +123,7 @@ def test_quantized_weights_are_fused(device, kernels, weights, dtype):
     "options",
     [
         {"repetition_penalty": 1.7},
+        {"logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(9.0, prompt_ignore_length=7)]},
         {"eos_token_id": list(range(30, 50))},
         {"eos_token_id": list(range(1, 60)), "min_new_tokens": 2},
         {"do_sample": True, "top_k": 1, "temperature": 3.0, "num_return_sequences": 2},

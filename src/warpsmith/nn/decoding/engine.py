@@ -64,7 +64,10 @@ class Engine:
     def sample(self, model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, *rest: Any) -> Any:
         """As Transformers' `_sample`, or None if that must run."""
         streamer, keywords = rest
-        job = _context_refusal(prompt) or generating.job_of(model, prompt, processors, criteria, config, keywords)
+        try:
+            job = _context_refusal(prompt) or generating.job_of(model, prompt, processors, criteria, config, keywords)
+        except Exception as error:  # another release may keep these in another form
+            job = f"reading its arguments raised {type(error).__name__}{_first_words(error)}"
         if isinstance(job, str):
             declines(self.tally, job)
             return None

@@ -36,7 +36,7 @@ class Job(NamedTuple):
 
     call: Call
     settings: Settings
-    ignored: int  # how many of the prompt's tokens the penalty leaves alone
+    ignored: Tensor  # how many of each prompt's tokens the penalty leaves alone, or of all
     end_tokens: list[int]
     longest: int  # the most tokens that a sequence may have
     safe: int  # how many positions the model says that it has
@@ -59,7 +59,7 @@ def job_of(model: Any, prompt: Tensor, processors: Any, criteria: Any, config: A
         return "it has a stopping criterion other than a length and end tokens"
     longest = max(min(one.max_length for one in limits), prompt.shape[1] + 1)
     end_tokens = sorted({token for tokens in ends for token in tokens})
-    found = _settings_of(processors, config, end_tokens)
+    found = _settings_of(processors, config, end_tokens, prompt)
     if isinstance(found, str):
         return found
 
@@ -79,9 +79,9 @@ def job_of(model: Any, prompt: Tensor, processors: Any, criteria: Any, config: A
     return reason or Job(call, *found, end_tokens, longest, limits[0].max_position_embeddings or longest)
 
 
-def _settings_of(processors: Any, config: Any, end_tokens: list[int]) -> tuple[Settings, int] | str:
+def _settings_of(processors: Any, config: Any, end_tokens: list[int], prompt: Tensor) -> tuple[Settings, Tensor] | str:
     values: dict[str, Any] = {}
-    shortest = ignored = 0
+    shortest, ignored = 0, prompt.new_zeros(1)
     for one in processors:
         name = _PROCESSORS.get(type(one))
         if type(one) in (generation.MinLengthLogitsProcessor, generation.MinNewTokensLengthLogitsProcessor):
@@ -94,7 +94,9 @@ def _settings_of(processors: Any, config: Any, end_tokens: list[int]) -> tuple[S
             )
             is_known = is_plain and all(_ORDER.index(earlier) < _ORDER.index(name) for earlier in values)
             values[name] = getattr(one, name)
-            ignored = getattr(one, "prompt_ignore_length", None) or ignored
+            if getattr(one, "prompt_ignore_length", None) is not None:
+                ignored = torch.as_tensor(one.prompt_ignore_length, device=prompt.device).flatten()
+                is_known = is_known and len(ignored) in (1, len(prompt)) and int(ignored.max()) <= prompt.shape[1]
         else:
             is_known = False
         if not is_known:
@@ -150,8 +152,10 @@ def generate(model: Any, decoder: Decoder, job: Job, prompt: Tensor, config: Any
         if mask is not None:
             decoder.padding[:, :length] = mask != 0
         last = prompt.new_tensor(length - 1) if positions is None else positions[:, -1]
+        is_ignored = torch.arange(length, device=prompt.device) < job.ignored[:, None]
+        seen = prompt.masked_fill(is_ignored, decoder.step.vocabulary)
         with capturing:
-            decoder.sequences.start(job.settings, prompt[:, job.ignored :], job.end_tokens, length - 1, last)
+            decoder.sequences.start(job.settings, seen, job.end_tokens, length - 1, last)
 
         has_ended = np.zeros(len(prompt), dtype=bool)
         with contextlib.closing(decoder.tokens(logits, length, job.longest - 1, job.safe)) as steps:
