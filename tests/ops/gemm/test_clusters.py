@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, GPU_ARCH, Target, assert_product, plan_of
+from support import BF16, FP16, FP32, GPU_ARCH, VIEWS, Target, assert_product, plan_of
 
 from warpsmith.ops.gemm.hopper.choice import TILES
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS
@@ -105,6 +105,12 @@ def test_the_epilogue_in_registers(anywhere, settings, shape, bias_dtype):
     (saved,) = [x for x in out.grad_fn.saved_tensors if x is not None and x.shape == out.shape]
     assert_product(out.detach(), a.detach(), b, bias=bias, activation="gelu")
     assert_product(saved, a.detach(), b, bias=bias)
+
+
+@pytest.mark.parametrize("view", ["stepped", "scalar expanded", "columns expanded", "one element in"])
+def test_a_bias_and_c_of_any_strides(anywhere, view):
+    (a, b), c, bias = anywhere.factors(40, 48, 56), VIEWS[view](anywhere, 40, 48), VIEWS[view](anywhere, 1, 48)[0]
+    assert_product(anywhere.gemm(a, b, c=c, beta=1, bias=bias), a, b, c=c, beta=1, bias=bias)
 
 
 @pytest.mark.parametrize("tiles", [3, 9, 12, 17, 19])

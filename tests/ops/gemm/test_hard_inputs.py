@@ -163,7 +163,8 @@ def test_the_same_bits_every_time(gpu, shape):
 @pytest.mark.parametrize("shape", [(1024, 1024, 1024), (256, 256, 16384), (16, 4096, 512)], ids=str)
 def test_an_aligned_product_allocates_only_its_output_and_partial_sums(shape):
     a, b = Target("cuda").factors(*shape, "nt")
-    slices = ws.explain(ws.gemm, a, b).config["split_k"]
+    config = ws.explain(ws.gemm, a, b).config
+    slices = config["split_k"] if config.get("join", "kernel") == "kernel" else 1  # a cluster needs no workspace
     partial_sums = slices * shape[0] * shape[1] * FP32.itemsize if slices > 1 else 0
     before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
     result = ws.gemm(a, b)

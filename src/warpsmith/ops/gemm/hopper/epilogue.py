@@ -32,7 +32,9 @@ def axes_of(matrix: Matrix) -> tuple[Any, ...]:
 
 
 def matrix_argument(matrix: Matrix, slot: int) -> tuple[Any, ...]:
-    return Pointer(slot, matrix.dtype), Int(matrix.row, wide=True), Int(matrix.col, wide=True), axes_of(matrix)
+    """A lone row, such as a bias, serves for every row, whatever stride it was described with."""
+    row = matrix.row if matrix.rows > 1 else 0
+    return Pointer(slot, matrix.dtype), Int(row, wide=True), Int(matrix.col, wide=True), axes_of(matrix)
 
 
 def matrix_type(matrix: Matrix | None) -> str:

@@ -84,9 +84,9 @@ struct Ones {
 };
 
 template <typename OfM, typename OfN>
-__device__ __forceinline__ void multiply(const Promoted<OfM, OfN>& scales, Accumulators& sums, auto& shared,
-                                         auto& cursor, const Work& work, int first_row, auto release_previous,
-                                         auto on_issued) {
+__device__ __forceinline__ void multiply(const Promoted<OfM, OfN>& scales, auto& sums, auto& shared, auto& cursor,
+                                         const Work& work, int first_row, auto release_previous, auto on_issued) {
+  constexpr int PARTS = sizeof(sums) / sizeof(sums[0]);
   constexpr int PIECES = MMA_N / WGMMA_N, OWN = WGMMA_N / 2;  // a thread's sums in each piece
   const auto row_of = [](int i) { return threadIdx.x / WARP % 4 * 16 + threadIdx.x % WARP / 4 + i / 2 % 2 * 8; };
   const auto col_of = [](int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; };
