@@ -188,11 +188,13 @@ def test_dequantize_passes_its_gradient_straight_through(device):
 @pytest.mark.heavy
 @pytest.mark.huge
 def test_offsets_beyond_31_bits(gpu):
-    x, rows = gpu.randn(3, 8192), gpu.randn(1024, 8192)
+    """Each row of x picks one column, so the result is exact in any order of summation."""
+    rows, columns = gpu.randn(1024, 8192), torch.tensor([0, 4100, 8191], device=gpu.place)
+    x = torch.nn.functional.one_hot(columns, 8192).to(rows.dtype)
     tall = int4(rows.repeat(513, 1))
     assert tall.nbytes > 2**31
     assert torch.equal(tall.dequantize()[-1024:], int4(rows).dequantize())
-    torch.testing.assert_close(ws.linear(x, tall, kernel=gpu.kernel)[:, -1024:], ws.linear(x, int4(rows)))
+    assert torch.equal(ws.linear(x, tall, kernel=gpu.kernel), int4(rows).dequantize()[:, columns].T.repeat(1, 513))
 
 
 def test_bad_arguments_name_their_cause():
