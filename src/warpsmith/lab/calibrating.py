@@ -19,7 +19,7 @@ SUITE = "calibration"
 
 # The check needs float64, which most GPUs run 32 or 64 times slower than float32, and eight times the bytes.
 _MOST_FLOPS, _MOST_BYTES = 4e10, 2**27
-_MOST_WORKERS = 3  # each holds a CUDA context, and a small GPU has 6 GB
+_MOST_WORKERS = 3  # each holds a CUDA context, and the GPU may be small
 
 # The ops that decide what `accelerate` does are timed at sizes that models have.
 _Problems = Sequence[tuple[tuple[int, ...], dict[str, Any]]]  # shapes, each with changes to its case

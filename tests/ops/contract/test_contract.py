@@ -58,7 +58,7 @@ def subject(request, monkeypatch):
     name, kernel = request.param
     if name == OUTSIDE:
         monkeypatch.setattr(registry, "_ops", dict(registry._ops))
-        registry.add(importlib.import_module("outside").outside_product)
+        registry.add(importlib.import_module("outside_op").outside_product)
     return subject_of(name, kernel)
 
 
@@ -190,7 +190,7 @@ def assert_copies_are_listed(spec, call):
 
 @ordinary_calls([])
 def test_a_copy_that_is_not_logged_breaks_the_contract(subject, call, monkeypatch):
-    monkeypatch.setattr("outside.contiguous", lambda x, why: x.contiguous())
+    monkeypatch.setattr("outside_op.contiguous", lambda x, why: x.contiguous())
     with pytest.raises(AssertionError, match="are copies"):
         assert_copies_are_listed(subject.spec, with_tensors(call, stored_transposed))
 

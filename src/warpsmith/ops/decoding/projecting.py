@@ -12,7 +12,7 @@ from warpsmith.ops.decoding.launching import TYPES, cuda_program, is_aligned, la
 from warpsmith.ops.quantized.formats import STEP
 from warpsmith.ops.quantized.int4.packing import STRIP, TILE_BYTES
 from warpsmith.ops.quantized.tensor import Int4, Quantized
-from warpsmith.runtime.arguments import WIDE, Int, Pointer, Scalar, Struct
+from warpsmith.runtime.arguments import NULL, WIDE, Int, Pointer, Scalar, Struct
 from warpsmith.runtime.device import KIB, Device
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Launch
@@ -23,7 +23,6 @@ MOST_MATRICES = 3
 _FORMATS = {torch.int8: "Int8", torch.float8_e4m3fn: "E4m3"}
 _TILE_BYTES = {"Dense": 2 * STRIP * STEP, "Int8": STRIP * STEP, "E4m3": STRIP * STEP, "Int4": TILE_BYTES}
 _NORMS = {None: "none", 0: "times_gain", 1: "times_one_plus_gain"}
-_NULL = Int(0, wide=True)
 _X, _GAIN, _RESIDUAL, _EPS, _MATRICES = range(5)  # slots. Each matrix has its data, scale, bias and result
 
 
@@ -166,9 +165,9 @@ def plan_projection(device: Device, problem: Problem, config: Config | None = No
     dtype = problem.dtype
 
     def pointer(slot: int, kind: torch.dtype, is_there: bool = True) -> Any:
-        return Pointer(slot, kind) if is_there else _NULL
+        return Pointer(slot, kind) if is_there else NULL
 
-    matrices: list[tuple[Any, ...]] = [(_NULL, _NULL, _NULL, _NULL, _NULL, 0, 0)] * MOST_MATRICES
+    matrices: list[tuple[Any, ...]] = [(NULL, NULL, NULL, NULL, NULL, 0, 0)] * MOST_MATRICES
     for index, part in enumerate(problem.parts):
         data, scale, bias, out = range(_MATRICES + 4 * index, _MATRICES + 4 * index + 4)
         matrices[index] = (

@@ -11,7 +11,7 @@ from warpsmith.ops.gemm.problem import ALPHA, BETA, BIAS, OUT, SAVED, SLOTS, A, 
 from warpsmith.ops.gemm.shared import split_k
 from warpsmith.ops.gemm.shared.pack import with_whole_vectors
 from warpsmith.ops.gemm.simt.choice import MOST_SLICES, Cut, SimtConfig, count_blocks, cut_of, ranked_configs
-from warpsmith.runtime.arguments import WIDE, Int, Pointer, Scalar, Struct
+from warpsmith.runtime.arguments import NULL, WIDE, Int, Pointer, Scalar, Struct
 from warpsmith.runtime.cuda.binding import ACTIVATIONS
 from warpsmith.runtime.cuda.kernel import compiler_refusal
 from warpsmith.runtime.cuda.program import specialised
@@ -24,7 +24,6 @@ _KERNEL = Path(__file__).with_name("kernel.cuh")
 _THREADS = 128
 _PROMISING = 8  # configs
 _USES_THAT_REPAY_A_COPY = 512
-_NULL = Int(0, wide=True)
 
 Placed = tuple[Matrix, int]  # with its slot
 
@@ -95,8 +94,8 @@ def add_simt(
     arguments = (
         *(_argument(matrix, slot, axes) for matrix, slot in matrices),
         *(Scalar(ALPHA), Scalar(BETA if c else None), problem.batch, problem.m, problem.n, problem.k, *cut),
-        *((Pointer(partials[1], torch.float32), Int(partials[0].row, wide=True)) if partials else (_NULL, _NULL)),
-        verdicts or _NULL,
+        *((Pointer(partials[1], torch.float32), Int(partials[0].row, wide=True)) if partials else (NULL, NULL)),
+        verdicts or NULL,
     )
     grid = (sum(count_blocks(problem, config, cut)), 1, 1)
     plan.launches.append(Launch(program, grid, Struct(arguments), plan.device.has_dependent_launch, (_THREADS, 1, 1)))
@@ -107,7 +106,7 @@ def _argument(matrix: Matrix | None, slot: int, axes: int) -> tuple[Any, ...]:
     own = [*(matrix.axes if matrix else ()), *[(1, 1, 0)] * axes][:axes]
     batch = tuple([(period, size, Int(stride, wide=True)) for period, size, stride in own])
     if matrix is None:
-        return _NULL, _NULL, _NULL, batch
+        return NULL, NULL, NULL, batch
     return Pointer(slot, matrix.dtype), Int(matrix.row, wide=True), Int(matrix.col, wide=True), batch
 
 

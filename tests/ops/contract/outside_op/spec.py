@@ -1,6 +1,6 @@
 """The spec of the op outside the package, where the registry looks for it."""
 
-from outside import outside_product, product, product_request
+from outside_op import outside_product, product, product_request
 from warpsmith.ops._spec.base import matrix_spec, public
 from warpsmith.ops._spec.bounds import FLOAT32, rounded
 from warpsmith.runtime.spec import Call
