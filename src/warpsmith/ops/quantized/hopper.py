@@ -95,8 +95,8 @@ def _in_clusters(gemm: GemmProblem, config: VariantConfig, arrangement: Arrangem
     shares_b = rows > 1 and waves(rows + rows % 2, cols) == waves(rows, cols)
     shares_a = cols > 1 and waves(rows, cols + cols % 2) == waves(rows, cols) and not shares_b
     consumers = "single" if arrangement.warpgroups == 1 else "cooperative"
-    settings = config._asdict() | {"cluster_m": 1 + shares_b, "cluster_n": 1 + shares_a}
-    found = HopperConfig(tile_k=config.tile_k, consumers=consumers, **settings)
+    found = HopperConfig(tile_k=config.tile_k, consumers=consumers, **config._asdict())
+    found = found._replace(cluster_m=1 + shares_b, cluster_n=1 + shares_a)
     for_scales = 4 * found.stages * (config.tile_m + config.tile_n)
     has_room = found.spare_bytes(1, device) - for_scales >= found.warpgroups * SUBTILE_BYTES
     return found if has_room else found._replace(stages=found.stages - 1)

@@ -127,7 +127,7 @@ def candidates(
 
     def deepened(config: HopperConfig) -> HopperConfig:
         stages = max(2, min(_MOST_STAGES, config.most_stages(itemsize, device)))
-        return config._replace(stages=settings.get("stages", stages))
+        return config if "stages" in settings else config._replace(stages=stages)
 
     def refusal(config: HopperConfig) -> str | None:
         if transposed[not config.swapped] and config.mma_n % 16:
