@@ -52,6 +52,23 @@ def test_shares_are_given_in_order_and_never_add_up_to_more_than_the_gpu():
     assert rota._held == {d: 1 / 4}
 
 
+def test_jobs_that_compile_in_mid_step_hold_up_no_timing_and_are_few():
+    *seated, late, timed = processes = [Process() for _ in range(turns._SEATS + 2)]
+    rota = turns.Rota(processes)
+    for one in seated:
+        rota.answer(one, ("sit", True))
+    waiting = threading.Thread(target=rota.answer, args=(late, ("sit", True)), daemon=True)
+    waiting.start()
+    asking(rota, timed, 1).join(10)
+    assert rota._held == {timed: 1}
+    rota.answer(timed, ("pause", True))
+    assert all(one.is_paused for one in seated)
+    assert rota._seated == set(seated)
+    rota.leave(seated[0])
+    waiting.join()
+    assert rota._seated == {*seated[1:], late}
+
+
 def test_the_others_stand_still_while_one_is_timed_and_go_on_if_it_is_lost():
     timed, other = processes = [Process(), Process()]
     rota = turns.Rota(processes)

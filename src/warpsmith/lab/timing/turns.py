@@ -1,7 +1,8 @@
 """How jobs that run side by side share one GPU.
 
 A job holds a `share` of the GPU while it runs anything large, which bounds the memory in use, and none while it only
-compiles. It is timed `alone`, with every other job's process stopped. In a job that runs by itself these do nothing.
+compiles. Work that compiles in mid-step takes a `seat`. A job is timed `alone`, with every other job's process stopped.
+In a job that runs by itself these do nothing.
 """
 
 import collections
@@ -18,7 +19,9 @@ from warpsmith.lab import worker
 from warpsmith.lab.worker import Worker
 
 T = TypeVar("T")
+Turn = contextlib.AbstractContextManager[None]
 
+_SEATS = 8
 _MORE_ROOM = 1.25  # times the memory that was too little: with less, another try would likely waste the GPU's time
 
 
@@ -30,6 +33,20 @@ def share(part: float) -> Iterator[None]:
         yield
     finally:
         _hold(0)
+
+
+@contextlib.contextmanager
+def seat() -> Iterator[None]:
+    """For a small step that compiles as it goes, which may take minutes. Only a few run at once, to bound their memory.
+
+    It is no share, since every job behind one that waits for the whole GPU would then wait for that compile.
+    """
+    worker.ask_parent(("sit", True))
+    try:
+        yield
+    finally:
+        _release_memory()
+        worker.ask_parent(("sit", False))
 
 
 @contextlib.contextmanager
@@ -60,8 +77,8 @@ def share_between_compiles(part: float) -> Iterator[None]:
         _hold(0)
 
 
-def with_room(work: Callable[[], T], first: contextlib.AbstractContextManager[None] | None = None) -> T:
-    """Does the work in the share `first`, or else with the whole GPU. If memory runs out, it waits for more.
+def with_room(work: Callable[[], T], first: Turn | None = None, then: Callable[[], Turn] = lambda: share(1)) -> T:
+    """Does the work in the turn `first`, if one is given. If memory runs out there, and in `then`, it waits for more.
 
     The other jobs keep their weights on the GPU until they end. Starting this one anew would lose what it has compiled.
     """
@@ -71,10 +88,10 @@ def with_room(work: Callable[[], T], first: contextlib.AbstractContextManager[No
     if first is not None:
         with _unless_out_of_memory(), first:
             return work()
-        _hold(0)  # only now that the error is gone, whose traceback held the tensors
+        _release_memory()  # only now that the error is gone, whose traceback held the tensors
     too_little, is_last = 0, False
     while True:
-        with share(1), _unless_out_of_memory():
+        with then(), _unless_out_of_memory():
             room = _room()
             if room >= too_little * _MORE_ROOM or (is_last and room > too_little):
                 too_little = room
@@ -113,10 +130,15 @@ def clock() -> float:
     return worker.ask_parent(("clock", None)) or time.monotonic()
 
 
-def _hold(part: float) -> None:
-    if worker.has_listener() and not part and torch.cuda.is_initialized():
+def _release_memory() -> None:
+    if worker.has_listener() and torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def _hold(part: float) -> None:
+    if not part:
+        _release_memory()
     worker.ask_parent(("hold", part))
 
 
@@ -128,6 +150,7 @@ class Rota:
         self._changed = threading.Condition()
         self._held: dict[Worker, float] = {}
         self._waiting: collections.deque[Worker] = collections.deque()
+        self._seated: set[Worker] = set()
         self._running: set[Worker] = set()
         self._crowded: set[Worker] = set()  # they wait for another job to end
         self._timed: Worker | None = None
@@ -141,6 +164,8 @@ class Rota:
                 self._hold(asker, value)
             elif kind == "pause":
                 self._pause(asker, value)
+            elif kind == "sit":
+                self._sit(asker, value)
             elif kind == "outlast":
                 return self._outlast(asker)
             else:
@@ -153,6 +178,7 @@ class Rota:
         with self._changed:
             if self._timed is asker:
                 self._pause(asker, False)
+            self._sit(asker, False)
             self._running.discard(asker)
             self._crowded.clear()
             self._hold(asker, 0)
@@ -163,6 +189,13 @@ class Rota:
             self._changed.wait_for(lambda: self._timed is None)
             self._running.add(worker)
             worker.start()
+
+    def _sit(self, asker: Worker, sits: bool) -> None:
+        self._seated.discard(asker)
+        self._changed.notify_all()
+        if sits:
+            self._changed.wait_for(lambda: len(self._seated) < _SEATS)
+            self._seated.add(asker)
 
     def _outlast(self, asker: Worker) -> bool:
         """Waits until another job ends. False if none would, since all the others wait for the same."""

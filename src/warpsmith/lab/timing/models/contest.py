@@ -128,7 +128,7 @@ def _compile_kernels(one: _Contender, case: ModelCase, batch: Batch, place: torc
         finally:
             one.compiling_s = (one.compiling_s or 0) + turns.clock() - start
 
-    turns.with_room(first_step, turns.share(1 / 8))
+    turns.with_room(first_step, then=turns.seat)
 
 
 def _prepare(one: _Contender, case: ModelCase, stock: Any, batch: Batch) -> None:
@@ -136,7 +136,7 @@ def _prepare(one: _Contender, case: ModelCase, stock: Any, batch: Batch) -> None
     from torch._dynamo.utils import counters
 
     is_captured = case.job == "decode"  # and so it runs as it is made
-    turn = turns.share(1 / 8) if is_captured else contextlib.nullcontext()
+    turn = turns.seat() if is_captured else contextlib.nullcontext()
     one.step = turns.with_room(lambda: contenders.step_of(one.name, case, stock, batch), turn)
     if one.name in contenders.COMPILED:
         before = counters["graph_break"].total()
