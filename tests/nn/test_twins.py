@@ -259,14 +259,19 @@ def test_checkpointing_while_a_hook_or_a_mode_comes_and_goes(place, coming, phas
 
 
 @pytest.mark.slow
-def test_checkpointing_with_our_kernels_under_a_mode_in_the_forward_pass_only():
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_checkpointing_with_our_kernels_under_a_mode_in_one_pass_only(phase):
+    def mode_in(current):
+        return FlopCounterMode(display=False) if current == phase else contextlib.nullcontext()
+
     def scenario(prepare):
         model = prepare(tiny("llama"))
         model.gradient_checkpointing_enable({"use_reentrant": False})
         with ws.emulate():
-            with FlopCounterMode(display=False):
+            with mode_in("forward"):
                 loss = model(**batch(padding=None, length=4)).loss
-            loss.backward()
+            with mode_in("backward"):
+                loss.backward()
         return {name: x.grad for name, x in model.named_parameters()}
 
     assert_twins(scenario)

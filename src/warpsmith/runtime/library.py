@@ -18,7 +18,7 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Route
 from warpsmith.runtime.op import Op, Request, Results, as_results
 from warpsmith.runtime.peers import IN_PYTORCH
-from warpsmith.runtime.torch_state import autograd_restored
+from warpsmith.runtime.torch_state import autograd_restored, no_dispatch
 
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 
@@ -113,9 +113,21 @@ def _laid_out(request: Request, outputs: Results) -> Any:
     return _returned(request, results)
 
 
+def _present(request: Request, results: Results) -> Results:
+    """An operator gives an empty tensor for an absent result, and an eager call None.
+
+    Checkpointing may recompute either by the other, so both must save the same. A traced graph has no such twin.
+    """
+    if not any(type(x) is torch.Tensor and x.shape == (0,) for x in results):
+        return results
+    with no_dispatch():  # a dispatch mode should not meet tensors with no memory
+        blanks = request.blanks
+    return tuple(None if blank is None else x for x, blank in zip(results, blanks, strict=True))
+
+
 def _save(op: Op, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     request, results = op.request(*inputs[:-1]), as_results(output)
     recorder = autograd.Recorder(request)
-    recorder.save(ctx, tuple(request.tensors.values()), tuple(request.scalars.values()), results)
+    recorder.save(ctx, tuple(request.tensors.values()), tuple(request.scalars.values()), _present(request, results))
     count = recorder.differentiable
     ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if i >= count or not x.is_floating_point()))  # type: ignore[union-attr]
