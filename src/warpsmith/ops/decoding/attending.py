@@ -122,8 +122,11 @@ def _heads(projected: Projected, operands: list[Any]) -> Heads:
 def configure(problem: _Problem, device: Device) -> Config:
     """The lengths are on the device, so each program works out its own share of the tokens."""
     batch, kv_heads, _, _, width = problem.sizes
-    tile_keys = min(max(8192 // (power_of_two(width) * problem.dtype.itemsize), 16), 64)
-    parts = min(2 * device.sms // (batch * kv_heads), ceil_div(problem.window, tile_keys), _MOST_PARTS)
+    tile_bytes = 16384 if device.arch == 90 and problem.dtype.itemsize == 2 else 8192
+    tile_keys = min(max(tile_bytes // (power_of_two(width) * problem.dtype.itemsize), 16), 128)
+    # Two programs for each SM, but only one where that would make many parts to join.
+    filling = device.sms / (batch * kv_heads)
+    parts = min(int(max(filling, min(2 * filling, 8))), ceil_div(problem.window, tile_keys), _MOST_PARTS)
     return Config(max(parts, 1), tile_keys, 4)
 
 

@@ -13,15 +13,6 @@ struct Strip {
   int rows;
 };
 
-// Starts to bring some bytes into L2.
-__device__ __forceinline__ void prefetch(const void* from, int bytes) {
-#if defined(BULK)
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#else
-  for (int i = 0; i < bytes; i += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)from + i));
-#endif
-}
-
 // A tile of a row-major matrix whose elements are BYTES wide. Its chunks of 16 bytes are swizzled for ldmatrix.
 template <int BYTES>
 struct RowMajorTile {
@@ -42,11 +33,6 @@ struct RowMajorTile {
       const int row = down + lane / CHUNKS;
       cp_async(&chunks[row][chunk ^ (row / 2)], from + down * strip.pitch, row < rows);
     }
-  }
-
-  __device__ __forceinline__ static void announce(const Strip& strip, int group, int k) {
-    const int row = threadIdx.x % WARP, bytes = at_most(k - group * GROUP, GROUP) * BYTES;
-    if (row < at_most(strip.rows, STRIP) && bytes > 0) prefetch(strip.first + row * strip.pitch + group * GROUP * BYTES, bytes);
   }
 
   // A lane's word of each of two chunks, for its even row and its odd one.
@@ -141,12 +127,6 @@ struct Int4 {
 #pragma unroll
       for (int i = 0; i < CHUNKS; i += WARP)
         if (i + WARP <= CHUNKS || i + lane < CHUNKS) cp_async(reinterpret_cast<uint4*>(this) + lane + i, from + i, inside);
-    }
-
-    __device__ __forceinline__ static void announce(const Strip& strip, int group, int k) {
-      const int offset = threadIdx.x % WARP * 128;
-      if (offset < sizeof(WeightTile) && strip.rows > 0 && group * GROUP < k)
-        prefetch(strip.first + group * strip.pitch + offset, at_most(sizeof(WeightTile) - offset, 128));
     }
   };
   Decoder<T> decoder;

@@ -27,7 +27,7 @@ template <Float16 T>
 struct Arguments {
   Matrix<T> matrices[3];
   const T *x, *gain, *residual;  // the last two may be null
-  int x_pitch, m, k, ahead;
+  int x_pitch, m, k;
   float eps;
 };
 
@@ -96,14 +96,10 @@ struct Projection {
       for (int s = 0; s < STRIPS; ++s) stage.weights[team][first_strip + s].fetch(strips[s], step * TEAMS + team, k);
       if constexpr (NORM != Norm::none) fetch_rows<1>(stage.x + TILE_M, given.gain, 0, 1, step * DEPTH, k);
     };
-    auto announce = [&](int step) {
-      for (int s = 0; s < STRIPS; ++s) Tile::announce(strips[s], step * TEAMS + team, k);
-    };
     auto fetch_x = [&](int step, Stage& stage) { fetch_rows<TILE_M>(stage.x, given.x, given.x_pitch, m, step * DEPTH, k); };
 
     // Prologue: the weights are on their way before the kernel that makes x has ended.
     for (int step = 0; step < at_most(STAGES, steps); ++step) fetch_constants(step, stages[step]);
-    for (int step = STAGES; step < at_most(STAGES + given.ahead, steps); ++step) announce(step);
     const int col = threadIdx.x % COLS, top = threadIdx.x / COLS;
     Affine affine, up_affine;
     affine.read(matrix, left + col);
@@ -149,7 +145,6 @@ struct Projection {
       if (step + STAGES < steps) {
         fetch_constants(step + STAGES, stage);
         fetch_x(step + STAGES, stage);
-        if (given.ahead) announce(step + STAGES + given.ahead);
       }
       cp_async_commit();
     }

@@ -46,8 +46,6 @@ class Config(NamedTuple):
     teams: int
     stages: int
     strips: int = 1
-    ahead: int = 0
-    bulk: int = 0
 
 
 class Part(NamedTuple):
@@ -148,6 +146,8 @@ def configure(problem: Problem, device: Device) -> Config:
     tile_m = power_of_two(problem.m)
     widths = [width for width in (16, 32, 64, 128) if width >= STRIP * (1 + problem.is_gated)]
     widths = [one for one in widths if 2 * problem.stage_bytes(Config(tile_m, one, 1, 2, 1)) <= device.shared_bytes]
+    if tile_m <= 8 and problem.format == "Dense":  # x costs little, and smaller blocks share the SMs out more evenly
+        widths.pop()
     tile_n = max((width for width in widths if problem.blocks(width) >= 0.7 * device.sms), default=widths[0])
     strips = 2 if tile_n > 32 and (tile_m > 8 or problem.format != "Dense") else 1
     room = device.shared_bytes // 2 - KIB if device.has_dependent_launch else device.shared_bytes
@@ -180,15 +180,14 @@ def plan_projection(device: Device, problem: Problem, config: Config | None = No
             part.n,
         )
     inputs = pointer(_X, dtype), pointer(_GAIN, dtype, problem.norm != "none")
-    sizes = problem.x_pitch, problem.m, problem.k, config.ahead
+    sizes = problem.x_pitch, problem.m, problem.k
     arguments = Struct(
         (tuple(matrices), *inputs, pointer(_RESIDUAL, dtype, problem.has_residual), *sizes, Scalar(_EPS))
     )
 
     kind = [TYPES[dtype], problem.format, f"Norm::{problem.norm}", f"Activation::{problem.activation or 'none'}"]
-    kind += [str(problem.is_gated).lower(), *map(str, config[:5])]
+    kind += [str(problem.is_gated).lower(), *map(str, config)]
     program = cuda_program("project", f"{kind[0]}, Projection<{', '.join(kind)}>")
-    program = program._replace(text="#define BULK\n" * config.bulk + program.text)
     grid, threads = problem.blocks(config.tile_n), config.teams * config.tile_n // STRIP // config.strips * 32
     plan = Plan(device, _MATRICES + 4 * len(problem.parts))
     early, shared = device.has_dependent_launch, problem.shared_bytes(config)
