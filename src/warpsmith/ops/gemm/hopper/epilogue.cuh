@@ -3,6 +3,7 @@
 //   using Staged                  the type that it wants them in. One of 16 bits is rounded, and is staged faster.
 //   prefetch(Box)                 is called as a tile begins, to warm the caches with what `fetch` will read.
 //   fetch(Place) -> Inputs        loads whatever else it needs. Several are in flight before the first `apply`.
+//   FETCHES_AHEAD                 may be set, to load a subtile's inputs during the one before it.
 //   apply(values, Inputs, Place)  computes, and stores.
 //
 // Neighbouring threads get neighbouring places, so its loads and stores are coalesced. It sees each place inside the

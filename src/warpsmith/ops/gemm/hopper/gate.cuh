@@ -55,13 +55,12 @@ template <Activation ACTIVATION, bool GATED, bool AGAIN>
 struct GateBackward {
   using Staged = Element;
   using Inputs = Pair<Element>;
+  static constexpr bool FETCHES_AHEAD = true;
   Matrix<Element> hidden;
   Element *gate, *up, *gate_grad, *up_grad;
 
-  __device__ __forceinline__ void prefetch(Box box) const {
-    like(hidden, gate).prefetch(box);
-    if (GATED) like(hidden, up).prefetch(box);
-  }
+  // Asking L2 for a whole tile of the factors beforehand measures slower.
+  __device__ __forceinline__ void prefetch(Box) const {}
 
   __device__ __forceinline__ Inputs fetch(Place at) const {
     const auto g = like(hidden, gate).load(at);

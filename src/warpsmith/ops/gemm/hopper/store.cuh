@@ -105,50 +105,64 @@ __device__ __forceinline__ Box box_of(const auto& schedule, const Work& work, in
   return SWAP ? Box{{work.slab, left, top}, width, height} : Box{{work.slab, top, left / SPAN}, height, width / SPAN};
 }
 
-// Calls the epilogue on what `box` has of the subtile at (top, left) along the M and the N operand.
-template <typename Subtile, typename Epilogue, typename Read>
-__device__ __forceinline__ void apply(const Epilogue& epilogue, const Box& box, int top, int left, Read read) {
-  constexpr int ACROSS = Subtile::COLS / (WIDTH * SPAN), DOWN = WARPGROUP / ACROSS;  // threads
-  constexpr int PASSES = ceil_div(SWAP ? at_most(Subtile::ROWS, MMA_N) : 64, DOWN);
-  constexpr int AT_ONCE = at_most(PASSES & -PASSES, WIDTH == 1 ? 8 : 4);
-  const int x = threadIdx.x % ACROSS * WIDTH, col = (SWAP ? top : left / SPAN) + x;
-  const auto place = [&](int y) {
-    const int row = (SWAP ? left : top) + y;
+// Where a thread calls the epilogue: at PASSES places in each subtile, AT_ONCE of them together.
+template <typename Subtile>
+struct Places {
+  static constexpr int ACROSS = Subtile::COLS / (WIDTH * SPAN), DOWN = WARPGROUP / ACROSS;  // threads
+  static constexpr int PASSES = ceil_div(SWAP ? at_most(Subtile::ROWS, MMA_N) : 64, DOWN);
+  static constexpr int AT_ONCE = at_most(PASSES & -PASSES, WIDTH == 1 ? 8 : 4);
+  const Box& box;
+  int top, left;  // of the warpgroup's part of the tile, along the M and the N operand
+
+  __device__ __forceinline__ static int x() { return threadIdx.x % ACROSS * WIDTH; }
+  __device__ __forceinline__ static int y(int pass) { return pass * DOWN + threadIdx.x % WARPGROUP / ACROSS; }
+
+  __device__ __forceinline__ Place at(unsigned subtile, int pass) const {
+    const int m = top + subtile / Subtile::COUNT * 64, n = left + subtile % Subtile::COUNT * Subtile::SIDE;
+    const int row = (SWAP ? n : m) + y(pass), col = (SWAP ? m : n / SPAN) + x();
     const bool is_inside = unsigned(row - box.corner.row) < box.rows & unsigned(col - box.corner.col) < box.cols;
-    return Place{box.corner.batch, row, col, is_inside};
-  };
-  const auto take = [&](int y) {
-    if constexpr (PARTNER) return Pair<typename Epilogue::Staged>{read(y, 2 * x), read(y, 2 * x + WIDTH)};
-    else return read(y, x);
-  };
-#pragma unroll 1
-  for (int done = 0; done < PASSES; done += AT_ONCE) {
-    const int y = done * DOWN + threadIdx.x % WARPGROUP / ACROSS;
-    typename Epilogue::Inputs inputs[AT_ONCE];
-    decltype(take(y)) values[AT_ONCE];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) inputs[i] = epilogue.fetch(place(y + i * DOWN));
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) values[i] = take(y + i * DOWN);
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) epilogue.apply(values[i], inputs[i], place(y + i * DOWN));
+    return {box.corner.batch, row, col, is_inside};
   }
-}
+
+  __device__ __forceinline__ static auto read(Subtile& subtile, int pass) {
+    if constexpr (PARTNER) return Pair{subtile.read(y(pass), 2 * x()), subtile.read(y(pass), 2 * x() + WIDTH)};
+    else return subtile.read(y(pass), x());
+  }
+};
 
 // The loop is rolled, so that the epilogue's code exists once.
 // With two buffers, one barrier a subtile is enough: whoever has passed it has also read the subtile before.
 template <typename Epilogue, typename Subtile>
 __device__ __forceinline__ void store_tile(const Accumulators& sums, float alpha, const Epilogue& epilogue,
                                            const Box& box, int top, int left, Subtile (&buffers)[BUFFERS], int group) {
-  constexpr int COUNT = Subtile::COUNT, SIDE = Subtile::SIDE;
+  constexpr int SUBTILES = PARTS * Subtile::COUNT, PASSES = Places<Subtile>::PASSES, AT_ONCE = Places<Subtile>::AT_ONCE;
+  constexpr bool AHEAD = PASSES == AT_ONCE && requires { requires Epilogue::FETCHES_AHEAD; };
+  const Places<Subtile> places{box, top, left};
   const Fragments<typename Epilogue::Staged> fragments(sums, alpha);
+  typename Epilogue::Inputs inputs[AT_ONCE];
+#pragma unroll
+  for (int j = 0; j < AT_ONCE && AHEAD; ++j) inputs[j] = epilogue.fetch(places.at(0, j));
 #pragma unroll 1
-  for (unsigned i = 0; i < PARTS * COUNT; ++i) {
+  for (unsigned i = 0; i < SUBTILES; ++i) {
     Subtile& subtile = buffers[i % BUFFERS];
     if (i == 0 || BUFFERS == 1) sync_warpgroup(group);
-    subtile.template write_one<0, PARTS * COUNT>(fragments, i);
+    subtile.template write_one<0, SUBTILES>(fragments, i);
     sync_warpgroup(group);
-    const auto read = [&](int y, int x) { return subtile.read(y, x); };
-    apply<Subtile>(epilogue, box, top + i / COUNT * 64, left + i % COUNT * SIDE, read);
+#pragma unroll 1
+    for (int done = 0; done < PASSES; done += AT_ONCE) {
+      decltype(places.read(subtile, 0)) values[AT_ONCE];
+      typename Epilogue::Inputs next[AT_ONCE];  // after the last subtile, their places are outside the box
+#pragma unroll
+      for (int j = 0; j < AT_ONCE && AHEAD; ++j) next[j] = epilogue.fetch(places.at(i + 1, j));
+#pragma unroll
+      for (int j = 0; j < AT_ONCE && !AHEAD; ++j) inputs[j] = epilogue.fetch(places.at(i, done + j));
+#pragma unroll
+      for (int j = 0; j < AT_ONCE; ++j) values[j] = places.read(subtile, done + j);
+#pragma unroll
+      for (int j = 0; j < AT_ONCE; ++j) {
+        epilogue.apply(values[j], inputs[j], places.at(i, done + j));
+        if (AHEAD) inputs[j] = next[j];
+      }
+    }
   }
 }
