@@ -549,8 +549,19 @@ def test_layers_share_the_summary_of_a_mask_within_one_pass(launches):
     def hide(module, args, kwargs):
         kwargs["attention_mask"].data[..., 10] = False
 
+    hooks = [one.model.layers[1].self_attn.register_forward_pre_hook(hide, with_kwargs=True) for one in (ours, theirs)]
+    assert summaries() == 2
+    for hook in hooks:
+        hook.remove()
+    assert summaries() == 1
+
+    class Hiding(torch.nn.Sequential):
+        def forward(self, *args, **kwargs):
+            hide(self, args, kwargs)
+            return self[0](*args, **kwargs)
+
     for model in (ours, theirs):
-        model.model.layers[1].register_forward_pre_hook(hide, with_kwargs=True)
+        model.model.layers[1] = Hiding(model.model.layers[1])
     assert summaries() == 2
 
 

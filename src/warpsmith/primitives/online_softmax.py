@@ -7,7 +7,10 @@ at -inf, so a fully masked row makes no NaN.
 
 An exponent takes one FMA, `score * factor - offset`, where the offset is `row_max * factor`. That product is rounded,
 so the largest score's p is not quite 1, and the less so the larger the scores. Every p of the row is off by the same
-ratio, which `settle` divides out at the end. So large scores cost no accuracy, and ordinary ones no second instruction.
+ratio, which `settle` divides out at the end.
+
+From an offset of 2^28 on, that ratio would leave float16's range. But there the next float below the maximum has at
+most 2^-15 of its weight. Such a row is huge, and gives all its weight to the maximum and its ties.
 """
 
 import triton
@@ -23,22 +26,22 @@ def shifted_exp(scores: tl.tensor, row_max: tl.tensor, scale: tl.tensor) -> tl.t
 
 
 @triton.jit
-def factor_of(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """scale * log2(e), or else the power of two that makes the offset 2^27 or a little more, if that is smaller.
-
-    The rounding of a larger offset would take p out of float16's range. There, neighbouring floats are so far apart
-    that only the maximum has any weight, whatever the factor, and a product with a power of two is exact.
-    """
-    EXPONENT: tl.constexpr = 0x7F800000
-    power = ((127 + 127 + 27) << 23) - (row_max.to(tl.uint32, bitcast=True) & EXPONENT)
-    factor = tl.cast(scale * LOG2_E, tl.float32).to(tl.uint32, bitcast=True)
-    return tl.minimum(factor, power).to(tl.float32, bitcast=True)  # positive floats are in the order of their bits
+def least_huge(scale: tl.tensor) -> tl.tensor:
+    return 0.99 * 2.0**28 / (scale * LOG2_E)
 
 
 @triton.jit
-def offset_of(row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """The rounded product. A plain one might be fused into a later subtraction, and so be rounded only sometimes."""
-    return tl.fma(row_max, factor, 0.0)
+def factor_of(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """scale * log2(e). A huge row gets the power of two that takes its maximum to about 2^36, with no rounding."""
+    EXPONENT: tl.constexpr = 0x7F800000
+    power = ((127 + 127 + 36) << 23) - (row_max.to(tl.uint32, bitcast=True) & EXPONENT)
+    return tl.where(tl.abs(row_max) >= least_huge(scale), power.to(tl.float32, bitcast=True), scale * LOG2_E)
+
+
+@triton.jit
+def rounded_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """A plain product might be fused into a later sum, and so be rounded only sometimes."""
+    return tl.fma(x, y, 0.0)
 
 
 # --8<-- [start:absorb]
@@ -47,9 +50,11 @@ def softmax_step(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scal
     """Returns the block's unnormalised P, the factor that rescales the accumulator, and the new row_max and row_sum."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     factor = factor_of(new_max, scale)  # scale * log2(e)
-    offset = offset_of(new_max, factor)  # new_max * factor
-    p = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
-    rescale = tl.exp2(offset_of(row_max, factor) - offset)
+    minus_offset = rounded_product(new_max, factor * -1.0)
+    p = tl.exp2(tl.fma(scores, factor[:, None], minus_offset[:, None]))
+    rescale = tl.exp2(rounded_product(row_max, factor) + minus_offset)
+    is_no_longer_huge = (row_max <= -least_huge(scale)) & ~(tl.abs(new_max) >= least_huge(scale))
+    rescale = tl.where(is_no_longer_huge, 0.0, rescale)
     new_sum = row_sum * rescale + tl.sum(p, 1)
     return p, rescale, new_max, new_sum
     # --8<-- [end:absorb]
@@ -63,7 +68,7 @@ def settle(row_max: tl.tensor, row_sum: tl.tensor, scale: tl.tensor, DTYPE: tl.c
     the backward pass needs: its dP - D must cancel, or large keys would multiply what is left.
     """
     factor = factor_of(row_max, scale)
-    peak = tl.exp2(tl.fma(row_max, factor, -offset_of(row_max, factor)))
+    peak = tl.exp2(tl.fma(row_max, factor, -rounded_product(row_max, factor)))
     return 1.0 / peak.to(DTYPE).to(tl.float32), row_sum / peak
 
 

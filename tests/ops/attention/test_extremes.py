@@ -101,6 +101,23 @@ def test_scores_of_every_magnitude_as_ptx(kernel):
     torch.manual_seed(0)
     with emulating(SMALL_H100):
         assert_scores_of_every_magnitude(Target("cpu", kernel), FP16)
+        assert_many_keys_one_float_below_a_huge_maximum(Target("cpu", kernel))
+
+
+def assert_many_keys_one_float_below_a_huge_maximum(target):
+    """Each query has a size of its own. Its one best key comes in the first block, or in the last."""
+    q, k, v = qkv(target._replace(dtype=FP16), 132, 300, heads=1)
+    exponents = [28, 29, 30, 31, 40, 100]
+    peaks = torch.tensor([sign * size * 2.0**e for e in exponents for size in (1, 1.3) for sign in (1, -1)]).repeat(6)
+    peaks = peaks[:132, None].to(q.device)
+    bias = peaks.nextafter(peaks.new_tensor(-torch.inf)).repeat(1, 300)
+    bias[:66, 5:6], bias[66:, 295:296] = peaks[:66], peaks[66:]
+    out = ws.attention(q * 0, k, v, bias, kernel=target.kernel)
+    assert_near([out], [bias.double().softmax(-1) @ v.double()], 2 * torch.finfo(FP16).eps)
+
+
+def test_many_keys_one_float_below_a_huge_maximum(target):
+    assert_many_keys_one_float_below_a_huge_maximum(target)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(2, 5), (70, 200), (200, 70)])

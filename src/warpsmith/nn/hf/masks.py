@@ -1,7 +1,8 @@
 """Prepares a mask for our attention, once for all the layers of a forward pass if the model built that mask.
 
 A tensor's version misses a write through `.data` or NumPy. So nothing is shared where the user's code could reach
-the mask between two layers: if it was an argument of the model, or if a layer has a hook.
+the mask between two layers: if it was an argument of the model, or if a module that it may pass through has a hook
+or is of the user's own class.
 """
 
 import contextvars
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
-from warpsmith.nn.patches import Mixin, is_unwatched
+from warpsmith.nn.patches import Mixin, is_unwatched, own_class
 from warpsmith.ops.attention.api import attention
 from warpsmith.ops.attention.sharing import Summaries, known_summaries
 from warpsmith.runtime.torch_state import tree_leaves, version, view_base
@@ -59,12 +60,22 @@ class _Pass:
         if mask.is_cuda and torch.cuda.is_current_stream_capturing():  # each layer may be a graph of its own
             return False
         given = (x for x in tree_leaves(self.arguments) if isinstance(x, Tensor))
-        return self._has_no_hooks and not any(_owner(x) is _owner(mask) for x in given)
+        return self._is_stock and not any(_owner(x) is _owner(mask) for x in given)
 
     @functools.cached_property
-    def _has_no_hooks(self) -> bool:
+    def _is_stock(self) -> bool:
         layers = [layer for one in self.backbone.children() if type(one) is torch.nn.ModuleList for layer in one]
-        return all(is_unwatched(one) for layer in layers if layer is not None for one in (layer, *layer.children()))
+        return _is_stock_class(self.backbone) and all(_passes_on(layer) for layer in layers if layer is not None)
+
+
+def _is_stock_class(module: Any) -> bool:
+    return own_class(module).__module__.partition(".")[0] in ("transformers", "torch", "peft", "warpsmith")
+
+
+def _passes_on(module: Any) -> bool:
+    """Whether a mask goes through a layer untouched by the user."""
+    children = (one for one in module._modules.values() if one is not None and one._modules)  # no leaf is given it
+    return _is_stock_class(module) and is_unwatched(module) and all(map(_passes_on, children))
 
 
 def _owner(x: Tensor) -> Tensor:
