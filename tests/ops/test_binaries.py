@@ -52,7 +52,7 @@ def test_new_lengths_need_only_a_handful_of_compiles(op):
     shape = registry.find_spec(op).default_shapes[0]
     shapes = [(*shape[:2], n, shape[3]) if "rope" in op else (n, *shape[1:]) for n in range(100, 151)]
     plans = [plan_for(op, one) for one in shapes]
-    calls = [[x for _, part in getattr(plan, "chunks", [(0, plan)]) for x in part.launches] for plan in plans]
+    calls = [[x for part in getattr(plan, "plans", [plan]) for x in part.launches] for plan in plans]
     assert len({(x.program, split(x.arguments, [])) for call in calls for x in call}) <= 5 * max(map(len, calls))
 
 

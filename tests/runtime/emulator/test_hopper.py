@@ -44,6 +44,7 @@ HOPPER = [
     ("grouped_gemm_backward", "hopper", (3, 700, 136, 72), "bf16"),
     *[("mlp" + way, "hopper", (150, 72, 136), "bf16") for way in ("", "_backward")],
     *[("linears" + way, "hopper", (150, 72, 136, 24), "bf16") for way in ("", "_backward")],
+    ("linear_cross_entropy", "hopper", (150, 520, 136), "bf16"),
     ("moe", "hopper", (150, 5, 3, 264, 136), "bf16"),
     ("attention", "hopper", (1, 3, 600, 64), "fp16"),
     ("attention", "hopper", (1, 3, 400, 128), "bf16"),

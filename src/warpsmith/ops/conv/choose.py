@@ -1,8 +1,7 @@
 """Picks the kernel for a convolution or a gradient of it. Pure: it runs, times and compiles nothing."""
 
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.conv.layout import is_channels_last
-from warpsmith.ops.conv.problem import Convolution, described
+from warpsmith.ops.conv.problem import Convolution, described, is_channels_last
 from warpsmith.runtime import registry
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.op import Preference

@@ -7,7 +7,7 @@ from typing import Any
 
 from warpsmith.ops._layout.mapping import add_dense_copy, add_map, made_dense
 from warpsmith.ops._layout.walk import constant, scratch
-from warpsmith.ops.conv.problem import Convolution, convolutions
+from warpsmith.ops.conv.problem import Convolution, convolutions, is_channels_last
 from warpsmith.primitives.mapping import copy
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, NoConfig
@@ -45,10 +45,6 @@ class ConvKernel(Kernel[Problem, Any]):
                 add_map(plan, copy, [constant(0)], [conv.out])
         plan.copies = list(dict.fromkeys(plan.copies))
         return plan
-
-
-def is_channels_last(image: Operand) -> bool:
-    return next((step for step in image.strides[:2:-1] if step), 1) == 1 and image.strides[3:] != (0, 0)
 
 
 def channels_last(plan: Plan, image: Operand, name: str) -> Operand:

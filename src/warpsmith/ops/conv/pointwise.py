@@ -3,8 +3,8 @@
 from typing import Any
 
 from warpsmith.ops._layout.mapping import add_dense_copy
-from warpsmith.ops.conv.layout import ConvKernel, is_channels_last, written
-from warpsmith.ops.conv.problem import Convolution
+from warpsmith.ops.conv.layout import ConvKernel, written
+from warpsmith.ops.conv.problem import Convolution, is_channels_last
 from warpsmith.ops.gemm.shared.embedded import add_gemm
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.plan import Plan

@@ -104,3 +104,7 @@ def _phase(forward: Convolution, phase: tuple[int, ...]) -> Convolution:
         weight = weight.take(2 + axis, range(last, last - gap * len(taps), -gap))
         windows.append(Window(1, gap * step // stride, (first - start - last * step) // stride))
     return Convolution(forward.out, weight, result, tuple(windows), forward.tf32)
+
+
+def is_channels_last(image: Operand) -> bool:
+    return next((step for step in image.strides[:2:-1] if step), 1) == 1 and image.strides[3:] != (0, 0)

@@ -8,7 +8,7 @@ import torch
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops._layout.specialised import hopper_refusal
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS, HopperConfig
-from warpsmith.ops.gemm.hopper.epilogue import ABSENT, Epilogue, matrix_argument
+from warpsmith.ops.gemm.hopper.epilogue import ABSENT, NULL, Epilogue, matrix_argument
 from warpsmith.ops.gemm.hopper.layout import GroupedSchedule, add_hopper
 from warpsmith.ops.gemm.hopper.operand import Piece, Pieces
 from warpsmith.ops.gemm.problem import GemmProblem, Matrix
@@ -107,7 +107,7 @@ def add_product(plan: Plan, job: Grouped, config: HopperConfig) -> None:
     weights, epilogue = Pieces([[Piece(b, slot)]]), _plain(job.out)
     if job.gated:  # half of each tile is gates, and half their values
         weights = Pieces([[Piece(b, slot), Piece(b, slot, first_row=-job.n)]], is_stacked=True)
-        members = (*epilogue.members * 3, ABSENT, ABSENT)
+        members = (*epilogue.members, NULL, NULL, ABSENT, ABSENT)  # it saves no factors, and has no biases
         epilogue = Epilogue("Gate<Activation::silu, false, Absent>", members, _VECTOR, "gate.cuh", config.tile_n // 2)
     across = ceil_div(b.rows, config.tile_n * config.cluster_n)
     members = (_groups(job), across, ceil_div(config.band, config.cluster_m))

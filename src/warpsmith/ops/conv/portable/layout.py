@@ -12,11 +12,11 @@ from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops._layout.tiled import ProductConfig, add_launch
 from warpsmith.ops._layout.walk import scratch
 from warpsmith.ops.conv.images import Shape, array, hinted, shape_of
-from warpsmith.ops.conv.layout import ConvKernel, channels_last, dense_weight, is_channels_last
+from warpsmith.ops.conv.layout import ConvKernel, channels_last, dense_weight
 from warpsmith.ops.conv.portable import runs
 from warpsmith.ops.conv.portable.direct_kernel import Strips, conv_direct, conv_direct_weight
 from warpsmith.ops.conv.portable.implicit_kernel import Depth, conv_implicit, conv_implicit_weight
-from warpsmith.ops.conv.problem import Convolution, convolutions, described
+from warpsmith.ops.conv.problem import Convolution, convolutions, described, is_channels_last
 from warpsmith.primitives.division import divisor
 from warpsmith.runtime.arguments import Const
 from warpsmith.runtime.device import Device

@@ -8,8 +8,8 @@ from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops._layout.tiled import add_launch
 from warpsmith.ops._layout.walk import scratch
 from warpsmith.ops.conv.images import array, shape_of
-from warpsmith.ops.conv.layout import ConvKernel, is_channels_last, written
-from warpsmith.ops.conv.problem import Convolution
+from warpsmith.ops.conv.layout import ConvKernel, written
+from warpsmith.ops.conv.problem import Convolution, is_channels_last
 from warpsmith.ops.conv.winograd.kernel import conv_winograd_input, conv_winograd_output, conv_winograd_weight
 from warpsmith.ops.gemm.shared.embedded import add_gemm
 from warpsmith.primitives.division import divisor

@@ -10,6 +10,7 @@ from warpsmith.runtime.arguments import ALIGNMENT, Int, Pointer, Scalar, TensorM
 
 AXES = 3  # of a batch, which with a matrix's two are all that TMA has
 ABSENT = (0,)
+NULL = Int(0, wide=True)  # a pointer
 DIRECT_SIDE = 64  # of the subtiles that `Direct` stores
 
 
@@ -76,7 +77,7 @@ def fastest_epilogue(problem: GemmProblem, config: HopperConfig, slot: int) -> E
     maps = [
         TensorMap(one, out.dtype, shape, strides, box, False) for one in ([slot, SAVED] if problem.saves else [slot])
     ]
-    members = (*maps, Pointer(BIAS, bias.dtype) if bias else Int(0, wide=True), out.cols)
+    members = (*maps, Pointer(BIAS, bias.dtype) if bias else NULL, out.cols)
     types = [
         C_TYPES[out.dtype],
         C_TYPES[bias.dtype] if bias else "Absent",

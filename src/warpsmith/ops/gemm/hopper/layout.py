@@ -10,7 +10,7 @@ from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.gemm.hopper.choice import choose_config, promising_configs
 from warpsmith.ops.gemm.hopper.config import SUBTILE_BYTES, HopperConfig
 from warpsmith.ops.gemm.hopper.cost import MOST_STREAM_SLICES, resident_clusters
-from warpsmith.ops.gemm.hopper.epilogue import AXES, Epilogue, fastest_epilogue, linear_epilogue
+from warpsmith.ops.gemm.hopper.epilogue import AXES, NULL, Epilogue, fastest_epilogue, linear_epilogue
 from warpsmith.ops.gemm.hopper.operand import Pieces, pieces_of
 from warpsmith.ops.gemm.hopper.source import Constants, program
 from warpsmith.ops.gemm.problem import ALPHA, FP8, OUT, SLOTS, A, B, GemmProblem, Matrix
@@ -19,15 +19,13 @@ from warpsmith.ops.gemm.shared.config import BARRIER_BYTES, schedule_variations
 from warpsmith.ops.gemm.shared.tma import readable, tma_refusal
 from warpsmith.primitives.division import divisor
 from warpsmith.primitives.tile_order import make_tile_order
-from warpsmith.runtime.arguments import Int, Pointer, Scalar, Struct
+from warpsmith.runtime.arguments import Pointer, Scalar, Struct
 from warpsmith.runtime.cuda.binding import add_clear
 from warpsmith.runtime.cuda.kernel import compiler_refusal
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Kernel, Settings
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Launch
-
-_NULL = Int(0, wide=True)
 
 
 class Hopper(Kernel[GemmProblem, HopperConfig]):
@@ -140,7 +138,7 @@ def add_hopper(
     slicing = (divisor(slices), ceil_div(steps, slices))
     schedule = (*order, m_size, n_size, m_last, n_last, units - tail, steps, *slicing, tail * steps, share)
 
-    workspace = _add_workspace(plan, config, workers * math.prod(cluster)) if tail else (_NULL, _NULL)
+    workspace = _add_workspace(plan, config, workers * math.prod(cluster)) if tail else (NULL, NULL)
     batched = problem.batch > 1 or grouped is not None
     m_pieces, n_pieces = pieces_of(*m_operand), pieces_of(*n_operand)
     can_trim = isinstance(a[1], int) and a[0].row_major and not grouped  # TMA is slow to make up zeros for missing rows
