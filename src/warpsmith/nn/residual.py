@@ -4,13 +4,15 @@ A norm of a sum is one kernel. An MLP adds the residual in its last product. And
 that norm's backward pass adds the two gradients.
 
 Such a layer only passes values among its children, and adds them. So it is traced with no tensors at all: each
-argument and each child's result is a token that allows nothing else. The graph is then written out as a function.
+argument, each child and each child's result is a token that allows nothing else, and the code runs with no globals
+or builtins. So it can have no effect that the graph lacks. The graph is then written out as a function.
 """
 
 import dis
-import functools
+import inspect
 import operator
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,12 +25,14 @@ from warpsmith.nn.calls import COMPILING, as_at_first, declines, settle
 from warpsmith.nn.gated import GatedMlp
 from warpsmith.nn.graphs.tracing import UntraceableError
 from warpsmith.nn.patches import Mixin, is_unwatched
-from warpsmith.nn.reads import Reads
 from warpsmith.nn.rowwise import Rowwise
 from warpsmith.runtime.torch_state import is_jit_tracing, needs_gradient
 
 _MORE = "it does more than pass values among its children and add them"
 _LAYERS = "transformers.modeling_layers"
+_DEPRECATION = "transformers.utils.deprecation"
+_PLAIN = (type(None), bool, int, float, str)
+_UNSEEN = ("MATCH", "MAKE_FUNCTION", "STORE_GLOBAL", "DELETE_GLOBAL")  # how the names of such instructions begin
 
 _kinds = Kinds(lambda child: ())
 
@@ -90,18 +94,34 @@ def program_of(layer: Any, forward: Any, norms: tuple[str, ...], args: Any, kwar
 
 def _without_checkpointing(forward: Any) -> Any:
     """Transformers 5.27 wraps the `forward` of each class of layer. Only the outermost acts, which is around ours."""
-    while getattr(forward, "__globals__", {}).get("__name__") == _LAYERS and hasattr(forward, "__wrapped__"):
+    while _is_wrapped_by(_LAYERS, forward):
         forward = forward.__wrapped__
     return forward
+
+
+def _is_wrapped_by(home: str, forward: Any) -> bool:
+    return getattr(forward, "__globals__", {}).get("__name__") == home and hasattr(forward, "__wrapped__")
 
 
 def _is_switch(x: Any) -> bool:
     return x is None or x is True or x is False
 
 
-class _Token:
+class _Sealed:
+    """It stands for something of which nothing may be asked."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise UntraceableError(_MORE)
+
+    __bool__ = __eq__ = __ne__ = __iadd__ = __imul__ = __getattr__ = __setattr__ = __delattr__ = _refuse
+    __class__ = property(_refuse)
+
+
+class _Token(_Sealed):
+    node: Node
+
     def __init__(self, node: Node) -> None:
-        self.node = node
+        vars(self)["node"] = node
 
     def _apply(self, function: Any, *args: Any) -> "_Token":
         return _Token(self.node.graph.call_function(function, _nodes(args)))
@@ -126,11 +146,72 @@ class _Token:
             self._refuse()
         return iter([self[index] for index in range(count)])
 
-    def _refuse(self, *_: Any) -> Any:
-        raise UntraceableError(_MORE)
 
-    __bool__ = __eq__ = __ne__ = __iadd__ = __imul__ = __getattr__ = _refuse
-    __class__ = property(_refuse)  # which `isinstance` asks for
+def _double_of(layer: Any, graph: Graph) -> Any:
+    """It has the layer's children, which can only be called, and its plain attributes, which `Kinds` watches."""
+
+    def child(name: str) -> Any:
+        class Child(_Sealed):
+            def __call__(self, /, *args: Any, **kwargs: Any) -> _Token:
+                return _Token(graph.create_node("call_module", name, _nodes(args), _nodes(kwargs)))
+
+        return Child()
+
+    class Double(_Sealed):
+        def __getattribute__(self, name: str) -> Any:
+            x = inspect.getattr_static(layer, name, layer._modules.get(name, self))
+            if type(x) in _PLAIN:
+                return x
+            if x is not layer._modules.get(name):
+                raise UntraceableError(_MORE)
+            return child(name)
+
+    return Double()
+
+
+def _sealed(forward: Any, keywords: Any) -> Callable[..., Any]:
+    """The same code, which can reach nothing but its arguments. An unknown decorator is refused for its closure."""
+    while _is_wrapped_by(_DEPRECATION, forward):  # it renames a keyword, and does nothing in a call without that
+        if inspect.getclosurevars(forward).nonlocals.get("old_name") in (None, *keywords):
+            raise UntraceableError(_MORE)
+        forward = forward.__wrapped__
+    if not inspect.isfunction(forward) or forward.__closure__ or _evades_tokens(forward.__code__):
+        raise UntraceableError(_MORE)
+    if any(type(x) not in _PLAIN for x in (*(forward.__defaults__ or ()), *(forward.__kwdefaults__ or {}).values())):
+        raise UntraceableError(_MORE)
+    sealed = types.FunctionType(forward.__code__, {"__builtins__": {}}, argdefs=forward.__defaults__)
+    sealed.__kwdefaults__ = forward.__kwdefaults__
+    return sealed
+
+
+def _evades_tokens(code: types.CodeType) -> bool:
+    """Whether it does what no token is told of, such as `try`, `with`, or asking whether a result `is None`."""
+    steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG" or one.is_jump_target]
+    if code.co_exceptiontable or any(one.opname.startswith(_UNSEEN) for one in steps):
+        return True
+
+    def names(step: dis.Instruction) -> tuple[str, ...]:  # since Python 3.13, one instruction may have two
+        return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+    bound = {name for one in steps if one.opname.startswith("STORE_FAST") for name in names(one)}
+
+    def is_known(step: dis.Instruction) -> bool:
+        """An attribute or an argument. Each is traced again if it becomes None, True or False."""
+        is_argument = step.opname.startswith("LOAD_FAST") and names(step)[-1] not in bound
+        return is_argument or step.opname == "LOAD_ATTR"
+
+    for index, step in enumerate(steps):
+        if step.opname == "IS_OP":
+            operand, *rest = steps[index - 2 : index + 1]
+            if rest[0].opname != "LOAD_CONST" or not _is_switch(rest[0].argval):
+                return True
+        elif step.opname.endswith("_NONE"):
+            operand, *rest = steps[index - 1 : index + 1]
+        else:
+            continue
+        if not is_known(operand) or any(one.is_jump_target for one in rest):
+            return True
+    return False
 
 
 def _nodes(x: Any) -> Any:
@@ -140,7 +221,7 @@ def _nodes(x: Any) -> Any:
         return type(x)(map(_nodes, x))
     if type(x) is dict:
         return {name: _nodes(one) for name, one in x.items()}
-    if _is_switch(x) or type(x) in (int, float, str):
+    if type(x) in _PLAIN:
         return x
     raise UntraceableError(_MORE)
 
@@ -152,17 +233,9 @@ def _trace(layer: Any, forward: Any, args: Any, kwargs: Any) -> Graph:
         token = _Token(graph.placeholder(f"argument_{index}"))
         given.append(x if _is_switch(x) else token)
 
-    def call_child(name: str, /, *args: Any, **kwargs: Any) -> _Token:
-        return _Token(graph.create_node("call_module", name, _nodes(args), _nodes(kwargs)))
-
-    def call(double: Any) -> Any:
-        return forward(double, *given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
-
-    reads = Reads(forward, layer, _kinds.opacity)
-    if reads.tensors or reads.names & {"type", "no_grad", "autocast", "is_grad_enabled", "enable_grad"}:
-        raise UntraceableError(_MORE)
+    sealed, keywords = _sealed(forward, kwargs), dict(zip(kwargs, given[len(args) :], strict=True))
     try:
-        graph.output(_nodes(reads.run(call, {}, lambda name, _: functools.partial(call_child, name))))
+        graph.output(_nodes(sealed(_double_of(layer, graph), *given[: len(args)], **keywords)))
     except Exception as error:  # a token is no tensor, and whatever wants one raises in its own way
         raise UntraceableError(_MORE) from error
     return graph
