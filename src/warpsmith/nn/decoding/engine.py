@@ -48,7 +48,10 @@ class Engine:
         device = device_at(-1 if call.place.type == "cpu" else call.place.index)
         with self.lock:
             state = state_of(model)
-            if state != self.state or len(self.steps) >= _MOST_STEPS:
+            is_stale = state != self.state or not all(
+                one.has_settings_of(model) for one in self.steps.values() if isinstance(one, Step)
+            )
+            if is_stale or len(self.steps) >= _MOST_STEPS:
                 self.state, self.steps, self.idle, self.sized = state, {}, {}, {}
             if (call, device) not in self.steps:
                 if not may_trace:

@@ -12,11 +12,13 @@ from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 
 from warpsmith.nn.decoding.fusing import fuse
+from warpsmith.nn.decoding.settings import Settings
 from warpsmith.nn.decoding.tracing import ELSEWHERE, Call, trace_step
 from warpsmith.nn.eight_bit import EightBit
 from warpsmith.nn.graphs.nodes import value
 from warpsmith.nn.graphs.tracing import UntraceableError
 from warpsmith.nn.patches import own_class
+from warpsmith.nn.reads import is_config
 from warpsmith.ops.decoding.attending import Cache
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.torch_state import has_no_hooks, no_subclass_functions
@@ -35,8 +37,11 @@ class Step:
     """It reads the model's weights in place. Raises UntraceableError with the reason if the model has no such step."""
 
     def __init__(self, model: Any, call: Call, device: Device) -> None:
+        self._check = Settings(model, tuple(x for one in _registered() for x in one.values())).check
         traced = trace_step(model, call)
         weakref.finalize(self, _let_go, list(traced.graph.nodes), traced.graph)
+        if not self.has_settings_of(model):
+            raise UntraceableError("its forward pass changes a setting")
         self.layers = fuse(traced, call, device)
         self.batches: dict[int, str | None] = {}  # those that it has been tried on, and why it failed
         self.windows = dict(enumerate(call.windows))
@@ -44,6 +49,10 @@ class Step:
         self._nodes, self._sizes = list(traced.graph.nodes), traced.sizes
         if value(traced.logits).dim() != 3 or any(_is_elsewhere(node, call.place) for node in self._nodes):
             raise UntraceableError(ELSEWHERE)
+
+    def has_settings_of(self, model: Any) -> bool:
+        """Whether what its code reads beyond `state_of` is as it was at the trace."""
+        return self._check(model) is not None
 
     def sized(self, batch: int, capacity: int) -> Run:
         """What depends on nothing but these sizes is computed here, once."""
@@ -104,7 +113,7 @@ def _is_elsewhere(node: Node, place: torch.device) -> bool:
 
 
 def state_of(model: Module) -> list[Any]:
-    """All that a step's trace may have read, and where the weights lie. Their values are no part of it."""
+    """What a step's trace may have read of the modules, and where the weights lie. Their values are no part of it."""
     state: list[Any] = [has_no_hooks(Module())]
     seen: set[int] = set()
 
@@ -121,7 +130,7 @@ def state_of(model: Module) -> list[Any]:
             state.append((id(x), kind, address, x.shape, x.dtype, address and x.stride()))
         else:
             state.append((id(x), kind))
-            if id(x) not in seen and (isinstance(x, Module) or hasattr(kind, "get_text_config")):
+            if id(x) not in seen and (isinstance(x, Module) or is_config(x)):
                 seen.add(id(x))
                 add_contents(x)
 
