@@ -32,6 +32,7 @@ _BUILT_IN = 1 << 8  # among a type's flags
 _UNCALLED = {"__init__", "__post_init__", "__repr__", "__setattr__", "__delattr__", "__getstate__", "__setstate__"}
 _ASKING = {"getattr", "hasattr", "vars", "__dict__"}
 _PURE_BUILTINS = ("torch", "math", "builtins", "_operator", "_warnings")  # the trace itself gives a warning, once
+_TRUSTED = ("torch", "packaging")  # besides Python's own. The second compares versions, for warnings
 _TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
 _SPYING = {"register_hook", "retain_grad", "stride", "is_contiguous", "data_ptr", "print", "globals"}  # in no graph
 
@@ -357,7 +358,7 @@ def home_of(x: Any) -> str:
 
 
 def is_trusted(x: Any) -> bool:
-    return (home := home_of(x)) == "torch" or home in sys.stdlib_module_names
+    return (home := home_of(x)) in _TRUSTED or home in sys.stdlib_module_names
 
 
 def is_config(x: Any) -> bool:
@@ -366,7 +367,7 @@ def is_config(x: Any) -> bool:
 
 def _hides_state(kind: type) -> bool:
     """As an array, a deque, `os.environ` and a thread's locals do."""
-    if kind in _STATELESS or home_of(kind) == "torch":
+    if kind in _STATELESS or home_of(kind) in _TRUSTED:
         return False
     return is_trusted(kind) or bool(kind.__flags__ & _BUILT_IN)
 
