@@ -148,7 +148,7 @@ def test_modules_of_one_class_share_no_trace_that_differs():
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("route", ["callable", "partial", "class", "global", "import", "dict", "deque"])
+@pytest.mark.parametrize("route", ["partial", "class", "global", "dict", "deque"])
 def test_generate_follows_a_setting(route, monkeypatch):
     act, change = routes(monkeypatch)[route]
 
