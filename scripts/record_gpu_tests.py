@@ -24,7 +24,7 @@ import racecheck
 
 ROOT = Path(__file__).resolve().parents[1]
 
-_PYTEST = ["python3", "-m", "pytest", "-q", "-rfEs", "--tb=short"]
+_PYTEST = ["python3", "-m", "pytest", "-v", "-rfEs", "--tb=short"]
 _SIX_WORKERS = ["-n", "6", "--dist", "worksteal"]
 _ALL_WORKERS = ["-n", "auto", "--dist", "worksteal"]
 
@@ -126,7 +126,8 @@ def record(name: str, path: Path, logs: Path, revision: str) -> int:
     try:
         status = _run(part.command, log, environment)
     except StoppedError as stop:
-        lines = summarise(log.read_text(errors="replace"), part)
+        text = log.read_text(errors="replace")
+        lines = [*so_far(text), *summarise(text, part)]
         store(path, name, [*head, *lines, f"exit status none: {stop} stopped it before it ended"])
         raise
     text = log.read_text(errors="replace")
@@ -134,6 +135,16 @@ def record(name: str, path: Path, logs: Path, revision: str) -> int:
     status = status or int(bool(faults))
     store(path, name, [*head, *summarise(text, part), *faults, f"exit status {status}"])
     return status
+
+
+def so_far(log: str) -> list[str]:
+    """A run that is stopped prints no summary, so this counts the outcomes of its workers, and names the failures."""
+    outcomes = re.findall(r"^\[gw\d+\] \[ *\d+%\] (\w+) (.*?) *$", log, re.MULTILINE)
+    counts = collections.Counter(outcome.lower() for outcome, _ in outcomes)
+    failures = [f"{outcome} {test}" for outcome, test in outcomes if outcome in ("FAILED", "ERROR")]
+    return (
+        [*failures, "so far: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items())] if counts else []
+    )
 
 
 def summarise(log: str, part: Part) -> list[str]:

@@ -140,3 +140,11 @@ def entry_name(program):
         return program.function.__name__
     name = program.entry.partition("<")[0]
     return f"_Z{len(name)}{name}"
+
+
+def test_a_run_that_was_stopped_names_its_failures(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    so_far = importlib.import_module("record_gpu_tests").so_far
+    log = "a.py::one\n[gw0] [  1%] PASSED a.py::one \n[gw11] [ 84%] FAILED a.py::two[x y] \na.py::three"
+    assert so_far(log) == ["FAILED a.py::two[x y]", "so far: 1 passed, 1 failed"]
+    assert so_far("bringing up nodes...") == []

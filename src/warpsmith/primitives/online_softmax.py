@@ -10,13 +10,15 @@ so the largest score's p is not quite 1, and the less so the larger the scores. 
 ratio, which `settle` divides out at the end.
 
 From an offset of 2^28 on, that ratio would leave float16's range. But there the next float below the maximum has at
-most 2^-15 of its weight. Such a row is huge, and gives all its weight to the maximum and its ties.
+most 2^-16 of its weight. Such a row is huge, and gives all its weight to the maximum and its ties.
 """
 
 import triton
 import triton.language as tl
 
 from warpsmith.primitives.activations import LOG2_E
+
+HUGE = tl.constexpr(2.0**28)
 
 
 @triton.jit
@@ -26,8 +28,14 @@ def shifted_exp(scores: tl.tensor, row_max: tl.tensor, scale: tl.tensor) -> tl.t
 
 
 @triton.jit
-def least_huge(scale: tl.tensor) -> tl.tensor:
-    return 0.99 * 2.0**28 / (scale * LOG2_E)
+def rounded_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """A plain product might be fused into a later sum, and so be rounded only sometimes."""
+    return tl.fma(x, y, 0.0)
+
+
+@triton.jit
+def is_huge(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.abs(rounded_product(row_max, scale * LOG2_E)) >= HUGE
 
 
 @triton.jit
@@ -35,13 +43,7 @@ def factor_of(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """scale * log2(e). A huge row gets the power of two that takes its maximum to about 2^36, with no rounding."""
     EXPONENT: tl.constexpr = 0x7F800000
     power = ((127 + 127 + 36) << 23) - (row_max.to(tl.uint32, bitcast=True) & EXPONENT)
-    return tl.where(tl.abs(row_max) >= least_huge(scale), power.to(tl.float32, bitcast=True), scale * LOG2_E)
-
-
-@triton.jit
-def rounded_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """A plain product might be fused into a later sum, and so be rounded only sometimes."""
-    return tl.fma(x, y, 0.0)
+    return tl.where(is_huge(row_max, scale), power.to(tl.float32, bitcast=True), scale * LOG2_E)
 
 
 # --8<-- [start:absorb]
@@ -52,9 +54,9 @@ def softmax_step(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scal
     factor = factor_of(new_max, scale)  # scale * log2(e)
     minus_offset = rounded_product(new_max, factor * -1.0)
     p = tl.exp2(tl.fma(scores, factor[:, None], minus_offset[:, None]))
-    rescale = tl.exp2(rounded_product(row_max, factor) + minus_offset)
-    is_no_longer_huge = (row_max <= -least_huge(scale)) & ~(tl.abs(new_max) >= least_huge(scale))
-    rescale = tl.where(is_no_longer_huge, 0.0, rescale)
+    old_offset = rounded_product(row_max, factor)
+    is_no_longer_huge = (old_offset <= -HUGE) & ~is_huge(new_max, scale)
+    rescale = tl.where(is_no_longer_huge, 0.0, tl.exp2(old_offset + minus_offset))
     new_sum = row_sum * rescale + tl.sum(p, 1)
     return p, rescale, new_max, new_sum
     # --8<-- [end:absorb]

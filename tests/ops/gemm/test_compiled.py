@@ -5,7 +5,7 @@ import re
 import pytest
 from support import BF16, FP16, FP32, Target, route_of, sound_binaries, under_each_triton
 
-from warpsmith.ops.gemm.hopper.choice import TILES
+from warpsmith.ops.gemm.hopper.choice import TILES, candidates
 from warpsmith.runtime.device import H100, KNOWN_GPUS
 
 META = Target("meta")
@@ -24,7 +24,12 @@ def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
 @pytest.mark.parametrize("join", ["kernel", "stream"])
 @pytest.mark.slow
 def test_the_widest_hopper_tiles(consumers, mma_m, sides, step_bytes, join):
-    settings = f"tile_m={mma_m},tile_n={sides[0]},tile_k={step_bytes // 2},consumers={consumers},split_k=1,join={join}"
+    """Of those that an ordinary call may choose."""
+    configs, _ = candidates(2, (False, False), 0, H100, ())
+    kind = (consumers, mma_m, step_bytes // 2, join)
+    side = max(one.mma_n for one in configs if (one.consumers, one.mma_m, one.tile_k, one.join) == kind)
+    assert side >= sides[1]
+    settings = f"tile_m={mma_m},tile_n={side},tile_k={step_bytes // 2},consumers={consumers},split_k=1,join={join}"
     binary = compile_call(*META.factors(4096, 4096, 4096, "nt"), kernel=f"hopper:{settings}")["gemm_hopper"]
     for instruction in ("HGMMA", "UTMALDG.2D.MULTICAST", "STSM"):
         assert instruction in binary.sass

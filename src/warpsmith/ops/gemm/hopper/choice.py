@@ -35,7 +35,7 @@ _SPLITS = (
     *(("kernel", slices) for slices in (3, 5, 8, 11, 16, 22, 32)),  # beyond 32, the sum takes another trip to memory
 )
 _MOST_STAGES = 12
-_ACCUMULATORS = (224, 192, 160)  # with more, each weight of epilogue would spill
+_ACCUMULATORS = (208, 192, 160)  # with more, each weight of epilogue would spill
 _STREAM_REGISTERS = 16  # and stream-K needs these besides
 _ONE_WAVE_BAND = 4  # one wave has nothing to keep in L2 for the next, and measures faster in narrow bands
 _WORTH_TUNING = 24
