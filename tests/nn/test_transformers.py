@@ -554,6 +554,8 @@ def test_layers_share_the_summary_of_a_mask_within_one_pass(launches):
     for hook in hooks:
         hook.remove()
     assert summaries() == 1
+    with ours.model.layers[1].input_layernorm.register_forward_pre_hook(lambda *_: None):
+        assert summaries() == 2
 
     class Hiding(torch.nn.Sequential):
         def forward(self, *args, **kwargs):

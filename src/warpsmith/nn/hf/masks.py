@@ -74,8 +74,7 @@ def _is_stock_class(module: Any) -> bool:
 
 def _passes_on(module: Any) -> bool:
     """Whether a mask goes through a layer untouched by the user."""
-    children = (one for one in module._modules.values() if one is not None and one._modules)  # no leaf is given it
-    return _is_stock_class(module) and is_unwatched(module) and all(map(_passes_on, children))
+    return all(_is_stock_class(one) and is_unwatched(one) for one in module.modules())
 
 
 def _owner(x: Tensor) -> Tensor:
