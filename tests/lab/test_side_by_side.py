@@ -125,10 +125,19 @@ def test_work_that_runs_out_of_memory_goes_again_when_there_is_clearly_more(room
     assert held[-1] == 0
 
 
+@pytest.mark.parametrize(("part", "holds"), [(1 / 4, [1 / 4, 1, True, False, 1 / 4, 0]), (1, [1, True, False, 0])])
+def test_a_job_has_the_whole_gpu_while_it_is_timed_and_then_the_share_that_it_had(part, holds, monkeypatch):
+    asked = []
+    monkeypatch.setattr(worker, "ask_parent", lambda question: asked.append(question[1]))
+    with turns.share(part), turns.alone():
+        pass
+    assert asked == holds
+
+
 def act(job):
     """What a worker does in place of a benchmark. The job's suite says what."""
     what, _, folder = job.suite.partition(":")
-    with turns.share(1), turns.alone():
+    with turns.share(1 / 4), turns.alone():
         if what == "crash":
             os._exit(3)
         if what == "crowded" and not Path(folder, "tried").exists():
@@ -159,7 +168,7 @@ def take_a_turn(job):
     (other,) = pids - {str(os.getpid())}
     status = Path(f"/proc/{other}/status")
     record = job.record(job.ours, "compiled")
-    with turns.share(1), turns.alone():
+    with turns.share(1 / 4), turns.alone():
         (folder / "turn").touch(exist_ok=False)
         time.sleep(0.5)
         record.passed = not status.exists() or not re.search(r"State:\s+[RS]", status.read_text())

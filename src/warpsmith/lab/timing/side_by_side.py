@@ -33,7 +33,7 @@ def run_here(job: AnyJob) -> list[Record]:
         return run_job(job, device, timer.USUAL)
     with job.posed() as posed:
         _compile(job, posed)
-    with turns.share(1):
+    with turns.share(1 / 4):  # much of a check is the host's work
         return run_job(job, device, timer.USUAL)
 
 

@@ -24,6 +24,8 @@ Turn = contextlib.AbstractContextManager[None]
 _SEATS = 8
 _MORE_ROOM = 1.25  # times the memory that was too little: with less, another try would likely waste the GPU's time
 
+_share = [0.0]  # in a worker: the part of the GPU that its job holds
+
 
 @contextlib.contextmanager
 def share(part: float) -> Iterator[None]:
@@ -117,12 +119,14 @@ def _room() -> int:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Inside `share(1)`. The other jobs stand still, so that they take neither the GPU nor the host's cores."""
+    """It waits for the whole GPU. The other jobs stand still, so that they take neither that nor the host's cores."""
+    before = _hold(1)
     worker.ask_parent(("pause", True))
     try:
         yield
     finally:
         worker.ask_parent(("pause", False))
+        _hold(before)
 
 
 def clock() -> float:
@@ -136,10 +140,15 @@ def _release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _hold(part: float) -> None:
-    if not part:
-        _release_memory()
-    worker.ask_parent(("hold", part))
+def _hold(part: float) -> float:
+    """Changes this job's share, and returns the one before. While it waits, the others may use what it has cached."""
+    before = _share[0]
+    if part != before:
+        if before:
+            _release_memory()
+        worker.ask_parent(("hold", part))
+        _share[0] = part
+    return before
 
 
 class Rota:
