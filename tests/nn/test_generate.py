@@ -109,6 +109,21 @@ def test_a_layer_is_five_calls(device, kernels):
     assert kernels[-7:] == [*layer, "projection", "sampling"]
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("qwen3_moe", {"norm_topk_prob": False}), ("mixtral", {"output_router_logits": False}), ("gpt_oss", {})],
+)
+@torch.no_grad()
+def test_experts_and_their_router_are_fused(device, kernels, family, changes):
+    """In float32, where no rounding sends a token to another expert. A second layer's cache shows any error."""
+    ours, stock = models(device.place, family, skip=set(OTHER_KINDS) - {"experts"}, num_hidden_layers=2, **changes)
+    options = prompts(device.place) | {"max_new_tokens": 2, "return_dict_in_generate": True}
+    found, wanted = ours.generate(**options), stock.generate(**options)
+    assert kernels[-4:] == ["attention", "routing", "mixture", "sampling"]
+    assert torch.equal(found.sequences, wanted.sequences)
+    assert_same_caches(found[KEYWORD], wanted[KEYWORD])
+
+
 @pytest.mark.parametrize(("weights", "dtype"), [("int4", BF16), ("int8", torch.float16)])
 def test_quantized_weights_are_fused(device, kernels, weights, dtype):
     ours = tiny("phi3", device.place, dtype).eval()
@@ -224,6 +239,24 @@ def test_changes_to_the_model_are_followed(device, traces, monkeypatch):
     assert outcomes(both[0], "generate") == {None: 5}
 
 
+class Shifted(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.shift = inner, torch.nn.Buffer(torch.randn(64, device=inner.up_proj.weight.device))
+
+    def forward(self, x):
+        return (2 * self.inner(x)).add_(self.shift)
+
+
+def test_a_write_in_place_keeps_its_dtype(device):
+    model = tiny("llama", device.place, BF16, tie_word_embeddings=False).eval()
+    model.model.layers[0].mlp = Shifted(model.model.layers[0].mlp)
+    ours, stock = pair(model, skip=OTHER_KINDS)
+    inputs = prompts(device.place)
+    assert_greedy(stock, ours.generate(**inputs, max_new_tokens=3), inputs, 0.2)
+    assert outcomes(ours, "generate") == {None: 1}
+
+
 def test_adapters_are_part_of_the_step(device):
     ours, stock = pair(with_lora(tiny("llama", device.place, tie_word_embeddings=False)).eval(), skip=OTHER_KINDS)
     options = prompts(device.place) | {"max_new_tokens": 3}
@@ -304,6 +337,16 @@ def test_a_graph_serves_every_prompt_and_is_freed(monkeypatch):
     before = torch.cuda.memory_allocated()
     report.undo()
     assert before - torch.cuda.memory_allocated() >= 3 * 4096 * 128
+
+
+@pytest.mark.gpu
+def test_captures_reserve_no_more_and_more():
+    ours, _ = models("cuda", dtype=BF16)
+    texts = [torch.randint(1, VOCABULARY, (rows, 9), device="cuda") for rows in (1, 2)]
+    runs = []
+    for _ in range(6):
+        runs.append(([ours.generate(text, max_new_tokens=5).tolist() for text in texts], torch.cuda.memory_reserved()))
+    assert runs[2:] == [runs[1]] * 4
 
 
 @pytest.mark.gpu

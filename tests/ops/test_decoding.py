@@ -10,10 +10,12 @@ from support import sound_binaries
 from torch.nn import functional
 
 import warpsmith as ws
-from warpsmith.ops.decoding import attending, projecting, sampling
+from warpsmith.ops.decoding import attending, mixing, projecting, sampling
 from warpsmith.ops.decoding.attending import Cache, Projected, Rope, attend
+from warpsmith.ops.decoding.mixing import Stack, mix, route
 from warpsmith.ops.decoding.projecting import Matrix, RmsNorm, project
 from warpsmith.ops.decoding.sampling import FAILED, Sequences, Settings
+from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.ops.quantized.int4.spec import int4_by_pytorch
 from warpsmith.runtime.device import KNOWN_GPUS
 from warpsmith.runtime.dispatch import mode
@@ -103,6 +105,88 @@ def test_a_residual_is_added_last(normal, m):
     x, weight, residual = normal(m, 2 * 1032)[:, 1:1033], normal(70, 1032) / 32, normal(m, 70)
     (found,) = project(x, [Matrix(weight)], activation="relu", residual=residual)
     assert_near(found, (x.double() @ weight.double().T).relu() + residual, BF16, units=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "m", "k", "config"),
+    [
+        ("dense", 50, 648, projecting.Config(64, 64, 1, 2, 1, 4)),
+        ("int8", 13, 1040, projecting.Config(16, 32, 2, 2, 1, 3)),
+        ("int4", 32, 256, projecting.Config(32, 64, 2, 3, 2, 2)),  # one slice is empty
+    ],
+)
+def test_a_cluster_shares_out_k(normal, device, kind, m, k, config):
+    if device.place != "cpu" and device.arch < 90:
+        pytest.skip("clusters need sm_90")
+    x, norm, bias, residual = normal(m, k), RmsNorm(normal(k), 1e-6), normal(80), normal(m, 80)
+    (gate, gate_values), (up, up_values) = (stored(normal(80, k) / 25, kind) for _ in "gu")
+    (found,) = project(x, [Matrix(gate, bias), Matrix(up)], norm, "silu", is_gated=True, config=config)
+    rows = normed(x, norm)
+    assert_near(found, functional.silu(rows @ gate_values.T + bias) * (rows @ up_values.T), BF16, units=4)
+    (found,) = project(x, [Matrix(up, bias)], residual=residual, config=config)
+    assert_near(found, x.double() @ up_values.T + bias + residual, BF16, units=1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "experts", "top", "renormalizes"),
+    [(BF16, 128, 8, True), (torch.float32, 60, 3, False), (FP16, 5, 5, True)],
+)
+def test_routing_is_a_softmax_and_the_top_k(normal, dtype, experts, top, renormalizes):
+    logits = (2 * normal(5, experts, dtype=dtype)).round()  # with ties, and zeros of both signs
+    logits[1] = -logits[1].abs() - 200
+    logits[2, 1:], logits[3, 2] = -math.inf, math.nan
+    shares, chosen = route(logits, top, renormalizes, torch.float32)
+    plain = [0, 1, 2, 4]
+    order = logits.double().sort(descending=True, stable=True).indices[:, :top]
+    exact = logits.double().softmax(1).gather(1, order)
+    exact = exact / exact.sum(1, keepdim=True) if renormalizes else exact
+    assert torch.equal(chosen[plain], order[plain])
+    assert_near(shares[plain], exact[plain], torch.float32, units=8)
+    assert shares[3].isnan().all()
+    assert len(set(chosen[3].tolist()) & set(range(experts))) == top
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "top", "experts", "gate", "features"),
+    [
+        (BF16, 1, 3, 9, Gate("silu", "gate_first"), "residual"),
+        (BF16, 3, 2, 7, Gate("silu", "interleaved", 1.702, 1.0, 1.0), "transposed bias"),
+        (FP16, 40, 2, 2, Gate("gelu_tanh", "up_first"), "bias residual"),
+        (torch.float32, 9, 2, 3, Gate("relu", "gate_first"), "transposed"),
+    ],
+)
+def test_experts_are_mixed(normal, dtype, tokens, top, experts, gate, features):
+    """Some choices name no expert, some name one twice, and nobody chooses the last, whose weights are NaN."""
+    hidden, inner = (136, 40) if dtype.itemsize == 2 else (67, 21)
+    x, shares = normal(tokens, hidden, dtype=dtype), normal(tokens, top, dtype=dtype)
+    chosen = torch.randint(experts - 1, (tokens, top), device=x.device)
+    chosen[1:2], chosen[2:3, 0], chosen[3:4, 1] = chosen[0, 0].item(), -1, experts
+    stacks = []
+    for n, k in ((2 * inner, hidden), (hidden, inner)):
+        weight = normal(experts, n, k, dtype=dtype) / math.sqrt(k)
+        weight[-1] = math.nan
+        bias = normal(experts, n, dtype=dtype) if "bias" in features else None
+        stacks.append(Stack(weight.mT.contiguous().mT if "transposed" in features else weight, bias))
+    residual = normal(tokens, hidden, dtype=dtype) if "residual" in features else None
+
+    found = mix(x, chosen, shares, *stacks, gate, residual)
+
+    exists = (chosen >= 0) & (chosen < experts)
+
+    def through(stack, rows):
+        bias = 0 if stack.bias is None else stack.bias[chosen * exists]
+        return (stack.weight[chosen * exists].double() @ rows[..., None])[..., 0] + bias
+
+    outputs = through(stacks[1], gate.in_pytorch(through(stacks[0], x.double()[:, None]), None))
+    exact = (outputs * (shares * exists)[..., None]).sum(1) + (0 if residual is None else residual)
+    assert_near(found, exact, dtype, units=8 if dtype.itemsize == 4 else 2)
+
+
+def test_experts_as_they_are_compiled():
+    with ws.emulate("sm_90"):
+        normal = lambda *shape, dtype=BF16: torch.randn(shape).to(dtype)  # noqa: E731
+        test_routing_is_a_softmax_and_the_top_k(normal, BF16, 128, 8, True)
+        test_experts_are_mixed(normal, BF16, 4, 2, 9, Gate("silu", "gate_first"), "bias residual")
 
 
 def rotated(x, norm, rope):
@@ -263,7 +347,7 @@ def test_draws_follow_the_distribution(normal, settings):
 def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
     """At the sizes of an 8B model, whose tensors here have no memory."""
     gpu, plans = KNOWN_GPUS[arch], []
-    for module in (attending, projecting, sampling):
+    for module in (attending, mixing, projecting, sampling):
         monkeypatch.setattr(module, "launch", lambda make, problem, _: plans.append(make(gpu, *problem)))
 
     def blank(*shape, dtype=BF16):
@@ -273,6 +357,8 @@ def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
     if arch in (75, 90):
         attend(q, kv, kv, Cache(keys, keys, blank(2, dtype=torch.int64)), 1.0, blank(2, 4096, dtype=torch.bool))
         Sequences.blank(2, 128256, 8, "meta").advance(blank(2, 128256))
+        stacks = Stack(blank(8, 4096, 28672).mT, blank(8, 28672)), Stack(blank(8, 4096, 14336))
+        mix(blank(64, 4096), blank(64, 2, dtype=torch.int64), blank(64, 2), *stacks, Gate("silu", "interleaved"))
     for rows in (1, 64) if arch >= 80 else ():
         project(blank(rows, 4096), [Matrix(blank(14336, 4096))] * 2, RmsNorm(blank(4096), 1e-5), "silu", True)
     for plan in plans:

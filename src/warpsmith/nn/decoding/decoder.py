@@ -24,9 +24,41 @@ _AHEAD = 2  # steps that the GPU has queued while the host reads an earlier one'
 capturing = threading.Lock()  # PyTorch lets no thread draw random numbers during a capture
 
 
+class Graphs:
+    """Captures a model's graphs. Those of one stream never overlap, so their temporaries share one pool of memory.
+
+    With a pool each, every capture would reserve more: PyTorch frees a pool only in `empty_cache`, or once the GPU is
+    full and no capture is under way.
+    """
+
+    def __init__(self) -> None:
+        self.newest: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}  # a pool lasts as long as a graph has it
+
+    def capture(self, launch: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """`torch.cuda.graph` would also synchronise, collect garbage and empty PyTorch's cache, which is far slower."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        with capturing, torch.cuda.stream(_stream_for_captures(stream)):
+            with contextlib.ExitStack() as cleanup:
+                if gc.isenabled():  # a collection could destroy another graph, which no capture allows
+                    gc.disable()
+                    cleanup.callback(gc.enable)
+                pool = self.newest[stream].pool() if stream in self.newest else None
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                cleanup.callback(graph.capture_end)
+                launch()
+            self.newest[stream] = graph
+        return graph
+
+
+@functools.cache
+def _stream_for_captures(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for each stream, which only graphs that never overlap may share."""
+    return torch.cuda.Stream(stream.device)
+
+
 class Decoder:
-    def __init__(self, step: Step, batch: int, place: torch.device) -> None:
-        self.step, self.batch, self.place = step, batch, place
+    def __init__(self, step: Step, batch: int, place: torch.device, graphs: Graphs) -> None:
+        self.step, self.batch, self.place, self.graphs = step, batch, place, graphs
         self.capacity = 0
         self.sequences = Sequences.blank(batch, step.vocabulary, 0, place)
         self.padding = torch.ones(batch, 0, dtype=torch.bool, device=place)
@@ -109,23 +141,4 @@ class Decoder:
             return
         self._launch()
         if self.place.type == "cuda":
-            self.graph = _captured(self._launch, self.place)
-
-
-def _captured(launch: Callable[[], None], place: torch.device) -> torch.cuda.CUDAGraph:
-    """`torch.cuda.graph` would also synchronise, collect garbage and empty PyTorch's cache, which takes far longer."""
-    graph = torch.cuda.CUDAGraph()
-    with capturing, torch.cuda.stream(_stream_for_captures(place)), contextlib.ExitStack() as cleanup:
-        if gc.isenabled():  # a collection could destroy another graph, which no capture allows
-            gc.disable()
-            cleanup.callback(gc.enable)
-        graph.capture_begin(capture_error_mode="thread_local")
-        cleanup.callback(graph.capture_end)
-        launch()
-    return graph
-
-
-@functools.cache
-def _stream_for_captures(place: torch.device) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream(place)
+            self.graph = self.graphs.capture(self._launch)

@@ -14,7 +14,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from warpsmith.nn.calls import Tally, declines, settle, subclass_refusal
 from warpsmith.nn.decoding import caches, generating
-from warpsmith.nn.decoding.decoder import Decoder
+from warpsmith.nn.decoding.decoder import Decoder, Graphs
 from warpsmith.nn.decoding.step import Run, Step, state_of
 from warpsmith.nn.decoding.tracing import Call
 from warpsmith.nn.graphs.tracing import UntraceableError
@@ -41,6 +41,7 @@ class Engine:
         self.state: list[Any] = []
         self.steps: dict[Any, Step | str] = {}
         self.idle: dict[Any, Decoder] = {}  # at most one. A call takes it out, so threads never share it
+        self.graphs = Graphs()
         self.sized: dict[Any, tuple[Run, Tensor]] = {}  # for the last static cache
 
     def step(self, model: Any, call: Call, may_trace: bool = True) -> Step | str:
@@ -84,7 +85,7 @@ class Engine:
             decoder = self.idle.pop(key, None)
             self.idle = {}
             with torch.inference_mode(False):
-                decoder = decoder or Decoder(step, len(prompt), prompt.device)
+                decoder = decoder or Decoder(step, len(prompt), prompt.device, self.graphs)
             result = generating.generate(model, decoder, job, prompt, config, streamer, keywords)
         if decoder.is_worth_keeping:
             self.idle = {key: decoder}
@@ -145,7 +146,7 @@ def _rehearsed(step: Step | str, tokens: Tensor) -> Step | str:
     if len(tokens) not in step.batches:
         try:
             with torch.inference_mode(False), torch.no_grad():
-                Decoder(step, len(tokens), tokens.device).rehearse()
+                Decoder(step, len(tokens), tokens.device, Graphs()).rehearse()
             step.batches[len(tokens)] = None
         except torch.OutOfMemoryError:
             raise

@@ -2,6 +2,7 @@
 
     norm, q, k, v -> norms of heads, RoPE, the cache, attention -> output, residual -> norm, gate, up -> down, residual
 
+With experts, the last two are: norm -> router -> softmax, top k -> gate, up -> down -> weighted sum, residual.
 A step has one token, so most reshapes and transposes leave the elements in their order, and are looked through.
 """
 
@@ -17,7 +18,8 @@ from torch.fx import Graph, Node
 from warpsmith.nn.calls import code_refusal
 from warpsmith.nn.decoding.caches import Layer
 from warpsmith.nn.decoding.rotations import Rotations
-from warpsmith.nn.decoding.tracing import Call, Traced, append_to_cache, cached
+from warpsmith.nn.decoding.routing import match_routing
+from warpsmith.nn.decoding.tracing import Call, Mixture, Traced, append_to_cache, cached
 from warpsmith.nn.eight_bit import EightBit
 from warpsmith.nn.graphs.attention import Attention, match_attention
 from warpsmith.nn.graphs.formulas import Norm
@@ -27,6 +29,7 @@ from warpsmith.nn.patches import own_class
 from warpsmith.nn.rowwise import Activation
 from warpsmith.ops.decoding.attending import LARGEST_GROUP, WIDEST_HEAD, Cache, Projected, Rope, attend
 from warpsmith.ops.decoding.launching import is_aligned
+from warpsmith.ops.decoding.mixing import MOST_CHOICES, Stack, mix, route
 from warpsmith.ops.decoding.projecting import MOST_MATRICES, Matrix, RmsNorm, format_of, project
 from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.ops.quantized.int4.packing import STRIP
@@ -57,6 +60,10 @@ def fuse(traced: Traced, call: Call, device: Device) -> dict[int, Layer]:
         raise UntraceableError("it uses its cache in a way that we do not know")
     if call.windows and sorted(layers) != list(range(len(call.windows))):
         raise UntraceableError("it does not use every layer of its cache")
+    for node in list(graph.nodes):
+        if isinstance(mixture := node.meta.get("part"), Mixture):
+            _fuse_experts(node, mixture)
+    _prune(graph)
     _fuse_products(graph, device)
     for node in graph.nodes:
         if is_op(node, aten.matmul) and _is_outer_product(*map(value, node.args)):  # as of RoPE's angles
@@ -169,24 +176,72 @@ def _fuse_attention(node: Node, found: Attention, caches: Node, rotations: Rotat
     return index, Layer(heads, width, key.dtype)
 
 
+def _fuse_experts(node: Node, mixture: Mixture) -> None:
+    experts, gate = mixture
+    x, chosen, shares = node.args
+    stacks = [
+        Stack(weight.mT if experts.is_transposed else weight, bias)
+        for name in ("gate_up_proj", "down_proj")
+        for weight, bias in [(getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None)]
+    ]
+    top, dtype = value(chosen).shape[-1], value(shares).dtype
+    is_routed = is_same_shape(value(chosen).shape, value(shares).shape) and is_same_shape(
+        value(chosen).shape, (value(x).shape[0], top)
+    )
+    if (
+        not is_routed
+        or type(top) is not int
+        or top > MOST_CHOICES
+        or not all(one.fits(value(x).dtype) for one in stacks)
+    ):
+        return
+
+    if routing := match_routing(chosen, shares):
+        both = _insert(node, route, (*routing, dtype), (value(shares), value(chosen)))
+        shares, chosen = (_insert(node, operator.getitem, (both, i), one) for i, one in enumerate(value(both)))
+    result = node
+    while (user := _only_user(result)) and _unmoved(user) is node:
+        result = user
+    residual = user and _residual(user, result)
+    end = user if user and residual else node
+    shape = tuple(value(end).shape[1:])
+
+    def run(x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+        return mix(x, chosen, shares, stacks[0], stacks[1], gate, residual).view(-1, *shape)
+
+    end.replace_all_uses_with(_insert(end, run, (x, chosen, shares, residual), value(end)))
+
+
 def _matrix(node: Any, device: Device) -> tuple[Matrix, str] | None:
     """The weight and its format, if the node is a linear layer that the kernel takes."""
     layer: Any = node.meta.get("part")
     weight: Any
     if isinstance(layer, EightBit) and layer._copy and not code_refusal(layer._stock):
-        (weight,) = layer._copy
+        (weight,), bias = layer._copy, layer.bias
     elif isinstance(layer, torch.nn.Module) and own_class(layer) is torch.nn.Linear:
-        weight = layer.weight
+        weight, bias = layer.weight, layer.bias
+    elif is_op(node, aten.linear) and all(one is None or _is_own(one) for one in arguments(node)[1:]):  # as of a router
+        weight, bias = (one and one.meta["tensor"] for one in arguments(node)[1:])
     else:
         return None
-    x, bias = value(node.args[0]), layer.bias
+    x = value(node.args[0])
     if tuple(weight.shape) != (value(node).shape[-1], x.shape[-1]) or weight.device != x.device:
         return None
-    if bias is not None and (bias.dtype, bias.device, bias.stride()) != (x.dtype, x.device, (1,)):
+    if bias is not None and (bias.dtype, bias.device, bias.shape, bias.stride()) != (
+        x.dtype,
+        x.device,
+        weight.shape[:1],
+        (1,),
+    ):
         return None
     name = format_of(weight, x.dtype, device)
     has_a_row_each = type(x.shape[0]) is not int and all(type(size) is int and size == 1 for size in x.shape[1:-1])
     return (Matrix(weight, bias), name) if name and has_a_row_each else None
+
+
+def _is_own(node: Node) -> bool:
+    """Whether it is a tensor that the model holds."""
+    return node.op == "placeholder" and "tensor" in node.meta
 
 
 def _fuse_products(graph: Graph, device: Device) -> None:

@@ -28,7 +28,8 @@ from warpsmith.nn.modules import Linear
 from warpsmith.nn.patches import has_device_hook, own_class
 from warpsmith.nn.rowwise import ROWWISE
 from warpsmith.nn.watched import Watched
-from warpsmith.runtime.torch_state import has_no_hooks, tree_map_only
+from warpsmith.ops.elementwise.gates import Gate
+from warpsmith.runtime.torch_state import has_no_hooks, schema_of, tree_map_only
 
 BATCH, CAPACITY = -1, -2  # as sizes of a Blank
 ELSEWHERE = "it is not all on one device"
@@ -53,6 +54,13 @@ class Traced(NamedTuple):
     graph: Graph
     logits: Node
     sizes: tuple[Any, Any]  # the symbols of the batch and of the capacity
+
+
+class Mixture(NamedTuple):
+    """The part of a node whose arguments are the tokens, their experts and those experts' shares."""
+
+    experts: Any
+    gate: Gate
 
 
 def append_to_cache(keys: Tensor, values: Tensor, layer: int) -> None:
@@ -88,7 +96,7 @@ def trace_step(model: Any, call: Call) -> Traced:
 
 class _StepTracer(Tracer):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is aten.detach_.default:  # with no gradients, it changes nothing
+        if func in (aten.detach.default, aten.detach_.default):  # with no gradients, they change nothing
             return args[0]
         if func is aten.lift_fresh.default:  # of what `torch.tensor` has made
             node = self.graph.create_node("get_attr", "constant")
@@ -99,7 +107,11 @@ class _StepTracer(Tracer):
             given = tree_map_only((Tensor, torch.SymInt), self.node_of, (args, kwargs or {}))
             result = self._empty([*query.shape[:-1], values.shape[-1]], query.dtype, query.device)
             return self._record(self.graph.create_node("call_function", func, *given), result)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if schema_of(func).is_mutable and any(x.dtype != result.dtype for x in args if isinstance(x, Tensor)):
+            # Its node is the op that is not in place, which would promote the dtype.
+            self._record(self.graph.call_function(aten.to.dtype, (self.node_of(result), result.dtype)), result)
+        return result
 
 
 def _add_node(tracer: Tracer, run: Any, part: Any, args: tuple[Tensor, ...], shape: Any, dtype: torch.dtype) -> Tensor:
@@ -202,8 +214,7 @@ class _Doubles:
         original = type(double).forward
         x = args[0] if args and not kwargs and isinstance(args[0], Tensor) else None
         if x is not None and isinstance(module, Experts) and len(args) == 3:
-            self._check_experts(module, args)
-            return _add_node(self.tracer, module.forward, None, args, x.shape, x.dtype)
+            return _add_node(self.tracer, module.forward, self._mixture(module, args), args, x.shape, x.dtype)
         if x is None or len(args) > 1 or not x.is_floating_point() or not x.dim() or type(x.shape[-1]) is not int:
             return original(double, *args, **kwargs)
         if _is_layer(module):
@@ -231,13 +242,14 @@ class _Doubles:
         """Like it, with no symbols."""
         return self.tracer._empty([size if type(size) is int else 2 for size in x.shape], x.dtype, x.device)
 
-    def _check_experts(self, module: Any, args: tuple[Tensor, ...]) -> None:
+    def _mixture(self, module: Any, args: tuple[Tensor, ...]) -> Mixture:
         """The model's own loop would read the routing on the host."""
         with concurrent.futures.ThreadPoolExecutor(1) as pool:  # where no mode is active
             forms = [(2 if type(x.shape[0]) is not int else len(x), x.shape[-1], x.dtype, x.device) for x in args]
             found = pool.submit(_recognise_experts, module, forms).result()
         if isinstance(found, str):
             raise UntraceableError(found)
+        return Mixture(module, found)
 
 
 @torch.no_grad()

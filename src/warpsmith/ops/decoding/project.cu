@@ -6,7 +6,11 @@
 // The weight is the tensor cores' A operand, so 8 rows of x fill an mma. A block has TILE_N rows of a weight and all of
 // K, along which TEAMS of its warps take turns. So a small matrix still gives every SM a block, with no second pass.
 // The norm's factor is one number a row, so it is applied after the product, and the sum of squares costs no pass either.
+//
+// Every block reads all of x, which for many rows and a narrow tile is more than it reads of the weight. From sm_90, a
+// cluster can have a wider tile instead, and each of its blocks one of the SLICES of K.
 #include <warpsmith/activations.cuh>
+#include <warpsmith/cluster.cuh>
 
 #include "formats.cuh"
 using namespace warpsmith;
@@ -32,7 +36,7 @@ struct Arguments {
 };
 
 template <Float16 T, template <Float16> class Format, Norm NORM, Activation ACTIVATION, bool IS_GATED, int TILE_M,
-          int TILE_N, int TEAMS, int STAGES, int STRIPS>
+          int TILE_N, int TEAMS, int STAGES, int STRIPS, int SLICES>
 struct Projection {
   using Reader = Format<T>;
   using Tile = typename Reader::Tile;
@@ -40,16 +44,39 @@ struct Projection {
   static constexpr int DEPTH = TEAMS * GROUP, PITCH = DEPTH + 8;  // the padding spreads x's rows over the banks
   static constexpr int OPERANDS = ceil_div(TILE_M, 8), OPERAND_ROWS = at_most(TILE_M, 8);
   static constexpr int COLS = IS_GATED ? TILE_N / 2 : TILE_N;  // of the result. The first half of a tile is the gate's
-  static constexpr int ROWS_A_PASS = THREADS / COLS, PASSES = ceil_div(TILE_M, ROWS_A_PASS);
+  static constexpr int ROWS_A_PASS = THREADS / COLS, PASSES = ceil_div(TILE_M, SLICES * ROWS_A_PASS);
 
   struct Stage {
     Tile weights[TEAMS][TILE_N / STRIP];
     T x[TILE_M + (NORM != Norm::none)][PITCH];  // and then the gain
   };
 
+  // Each team's products, transposed. A row's sum of squares follows them, and its padding spreads the rows over the banks.
   struct Sums {
-    float products[TEAMS][8 * OPERANDS][TILE_N + 4];
-    float squares[TEAMS][8 * OPERANDS];
+    float of[TEAMS][8 * OPERANDS][TILE_N + 4];
+
+    // Into the first team's, so that less has to cross between the blocks of a cluster.
+    __device__ __forceinline__ void add_teams(int rows) {
+      constexpr int ACROSS = TILE_N / 4 + (NORM != Norm::none);
+      for (int i = threadIdx.x; i < rows * ACROSS; i += THREADS) {
+        Vector<float, 4> total = {};
+        for (int team = 0; team < TEAMS; ++team) {
+          const Vector<float, 4> part = load<4>(&of[team][i / ACROSS][i % ACROSS * 4]);
+          for (int j = 0; j < 4; ++j) total.at[j] += part.at[j];
+        }
+        store(&of[0][i / ACROSS][i % ACROSS * 4], total);
+      }
+    }
+
+    // Over all of K, in a fixed order.
+    __device__ __forceinline__ float total(int row, int col) const {
+      float sum = 0;
+      if constexpr (SLICES > 1)
+        for (int slice = 0; slice < SLICES; ++slice) sum += in_block(this, slice)->of[0][row][col];
+      else
+        for (int team = 0; team < TEAMS; ++team) sum += of[team][row][col];
+      return sum;
+    }
   };
 
   // What the epilogue needs of one row of a weight.
@@ -75,9 +102,11 @@ struct Projection {
 
   __device__ __forceinline__ static void run(const Arguments<T>& given) {
     let_next_kernel_start();
-    const int m = given.m, k = given.k, steps = ceil_div(k, DEPTH);
+    const int m = given.m, k = given.k, slice = SLICES > 1 ? blockIdx.y : 0;
+    const int first_step = slice * ceil_div(k, DEPTH) / SLICES;
+    const int steps = (slice + 1) * ceil_div(k, DEPTH) / SLICES - first_step;
     const int lane = threadIdx.x % WARP, team = threadIdx.x / WARP / TEAM_WARPS;
-    const int first_strip = threadIdx.x / WARP % TEAM_WARPS * STRIPS;
+    const int member = threadIdx.x / WARP % TEAM_WARPS, first_strip = member * STRIPS;
     Stage* stages = dynamic_shared<Stage>();
 
     // The blocks of one matrix follow those of another.
@@ -93,14 +122,18 @@ struct Projection {
     }
 
     auto fetch_constants = [&](int step, Stage& stage) {
-      for (int s = 0; s < STRIPS; ++s) stage.weights[team][first_strip + s].fetch(strips[s], step * TEAMS + team, k);
-      if constexpr (NORM != Norm::none) fetch_rows<1>(stage.x + TILE_M, given.gain, 0, 1, step * DEPTH, k);
+      const int group = (first_step + step) * TEAMS;
+      for (int s = 0; s < STRIPS; ++s) stage.weights[team][first_strip + s].fetch(strips[s], group + team, k);
+      if constexpr (NORM != Norm::none) fetch_rows<1>(stage.x + TILE_M, given.gain, 0, 1, group * GROUP, k);
     };
-    auto fetch_x = [&](int step, Stage& stage) { fetch_rows<TILE_M>(stage.x, given.x, given.x_pitch, m, step * DEPTH, k); };
+    auto fetch_x = [&](int step, Stage& stage) {
+      fetch_rows<TILE_M>(stage.x, given.x, given.x_pitch, m, (first_step + step) * DEPTH, k);
+    };
 
     // Prologue: the weights are on their way before the kernel that makes x has ended.
     for (int step = 0; step < at_most(STAGES, steps); ++step) fetch_constants(step, stages[step]);
-    const int col = threadIdx.x % COLS, top = threadIdx.x / COLS;
+    const int col = threadIdx.x % COLS;  // of the results that this thread finishes
+    auto row_of = [&](int pass) { return (pass * SLICES + slice) * ROWS_A_PASS + int(threadIdx.x) / COLS; };
     Affine affine, up_affine;
     affine.read(matrix, left + col);
     if constexpr (IS_GATED) up_affine.read(given.matrices[1], left + col);
@@ -113,11 +146,11 @@ struct Projection {
     T residuals[PASSES] = {};
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass)
-      if (const int row = top + pass * ROWS_A_PASS; !IS_GATED && given.residual && row < m && left + col < matrix.n)
+      if (const int row = row_of(pass); !IS_GATED && given.residual && row < m && left + col < matrix.n)
         residuals[pass] = given.residual[row * matrix.n + left + col];
 
-    // Main loop.
-    float products[STRIPS][OPERANDS][4] = {}, squares[OPERANDS][4] = {};
+    // Main loop. A team's warps share out the sums of squares.
+    float products[STRIPS][OPERANDS][4] = {}, squares[ceil_div(OPERANDS, TEAM_WARPS)][4] = {};
     for (unsigned step = 0; step < steps; ++step) {
       Stage& stage = stages[step % STAGES];
       cp_async_wait<STAGES - 1>();
@@ -134,7 +167,8 @@ struct Projection {
           Reader::inputs(x, &stage.x[8 * j][team * GROUP + along], PITCH, OPERAND_ROWS);
           if constexpr (NORM != Norm::none) {
             // The sums of squares are the diagonal of x @ x.T, and a B operand is also the top half of an A operand.
-            for (int i = 0; i < 4; i += 2) mma<T>(squares[j], {x[i], 0, x[i + 1], 0}, x[i], x[i + 1]);
+            if (j % TEAM_WARPS == member)
+              for (int i = 0; i < 4; i += 2) mma<T>(squares[j / TEAM_WARPS], {x[i], 0, x[i + 1], 0}, x[i], x[i + 1]);
             for (int i = 0; i < 4; ++i) x[i] = fma_pairs<T>(x[i], gain[i], NORM == Norm::times_gain ? 0 : x[i]);
           }
           for (int i = 0; i < 2; ++i)
@@ -149,34 +183,36 @@ struct Projection {
       cp_async_commit();
     }
 
-    // Epilogue: the teams' sums take the place of the stages, transposed, and are added in a fixed order.
+    // Epilogue: the sums take the place of the stages.
     Sums& sums = *dynamic_shared<Sums>();
 #pragma unroll
     for (int j = 0; j < OPERANDS; ++j) {
       for (int s = 0; s < STRIPS; ++s)
         for (int i = 0; i < 2; ++i)
-          store(&sums.products[team][8 * j + lane % 4 * 2 + i][(first_strip + s) * STRIP + lane / 4 * 2],
+          store(&sums.of[team][8 * j + lane % 4 * 2 + i][(first_strip + s) * STRIP + lane / 4 * 2],
                 Vector<float, 2>{products[s][j][i], products[s][j][i + 2]});
-      if (NORM != Norm::none && first_strip == 0 && lane % 4 == lane / 8)
-        sums.squares[team][8 * j + lane / 4] = lane / 4 % 2 ? squares[j][1] : squares[j][0];
+      const float* own = squares[j / TEAM_WARPS];
+      if (NORM != Norm::none && j % TEAM_WARPS == member && lane % 4 == lane / 8)
+        store(&sums.of[team][8 * j + lane / 4][TILE_N], Vector<float, 4>{lane / 4 % 2 ? own[1] : own[0]});
     }
-    __syncthreads();
+    if constexpr (SLICES == 1 || TEAMS > 1) __syncthreads();
+    if constexpr (SLICES > 1 && TEAMS > 1) sums.add_teams(m);
+    if constexpr (SLICES > 1) cluster_sync();
+
+    float results[PASSES];  // a store in between would hold up the next pass's loads
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      const int row = top + pass * ROWS_A_PASS;
-      if (row >= m || left + col >= matrix.n) break;
-      float product = 0, up = 0, square = 0;
-#pragma unroll
-      for (int one = 0; one < TEAMS; ++one) {
-        product += sums.products[one][row][col];
-        if constexpr (IS_GATED) up += sums.products[one][row][COLS + col];
-        if constexpr (NORM != Norm::none) square += sums.squares[one][row];
-      }
-      const float factor = NORM == Norm::none ? 1 : rsqrtf(square / k + given.eps);
-      float result = activate<ACTIVATION>(product * factor * affine.scale + affine.bias);
-      if constexpr (IS_GATED) result *= up * factor * up_affine.scale + up_affine.bias;
-      matrix.out[row * matrix.n + left + col] = T(result + float(residuals[pass]));
+      const int row = at_most(row_of(pass), m - 1);
+      const float factor = NORM == Norm::none ? 1 : rsqrtf(sums.total(row, TILE_N) / k + given.eps);
+      results[pass] = activate<ACTIVATION>(sums.total(row, col) * factor * affine.scale + affine.bias);
+      if constexpr (IS_GATED) results[pass] *= sums.total(row, COLS + col) * factor * up_affine.scale + up_affine.bias;
     }
+    if constexpr (SLICES > 1) cluster_arrive();
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass)
+      if (const int row = row_of(pass); row < m && left + col < matrix.n)
+        matrix.out[row * matrix.n + left + col] = T(results[pass] + float(residuals[pass]));
+    if constexpr (SLICES > 1) cluster_wait();  // no block may end while another reads its sums
   }
 };
 

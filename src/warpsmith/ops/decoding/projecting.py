@@ -45,7 +45,8 @@ class Config(NamedTuple):
     tile_n: int
     teams: int
     stages: int
-    strips: int = 1
+    strips: int = 1  # of 16 rows of the weight, for each warp
+    slices: int = 1  # of K, one for each block of a cluster
 
 
 class Part(NamedTuple):
@@ -77,7 +78,7 @@ class Problem(NamedTuple):
         return config.teams * config.tile_n // STRIP * _TILE_BYTES[self.format] + rows * (config.teams * 2 * STEP + 16)
 
     def shared_bytes(self, config: Config) -> int:
-        sums = config.teams * max(config.tile_m, 8) * (config.tile_n + 5) * 4
+        sums = config.teams * max(config.tile_m, 8) * (config.tile_n + 4) * 4
         return max(config.stages * self.stage_bytes(config), sums)
 
 
@@ -191,5 +192,8 @@ def plan_projection(device: Device, problem: Problem, config: Config | None = No
     grid, threads = problem.blocks(config.tile_n), config.teams * config.tile_n // STRIP // config.strips * 32
     plan = Plan(device, _MATRICES + 4 * len(problem.parts))
     early, shared = device.has_dependent_launch, problem.shared_bytes(config)
-    plan.launches.append(Launch(program, (grid, 1, 1), (arguments,), early, (threads, 1, 1), shared))
+    cluster = (1, config.slices, 1) if config.slices > 1 else None
+    plan.launches.append(
+        Launch(program, (grid, config.slices, 1), (arguments,), early, (threads, 1, 1), shared, cluster)
+    )
     return plan
