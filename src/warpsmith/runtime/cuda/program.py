@@ -37,8 +37,11 @@ class CudaProgram(NamedTuple):
 
 
 @functools.cache
-def specialised(header: Path, entry: str, **definitions: int | torch.dtype) -> CudaProgram:
-    """The kernel in `header`, which takes a Struct, compiled with these names for its constants and its types."""
+def specialised(header: Path, entry: str, *prelude: str, **definitions: int | torch.dtype) -> CudaProgram:
+    """The kernel in `header`, which takes a Struct, compiled with these names for its constants and its types.
+
+    The lines of the `prelude` come between those and the header.
+    """
     spellings = {dtype: name for name, dtype in reversed(DTYPES.items())}
     lines = ["#include <warpsmith/launch.cuh>", "using namespace warpsmith;"]
     for name, value in definitions.items():
@@ -46,4 +49,5 @@ def specialised(header: Path, entry: str, **definitions: int | torch.dtype) -> C
             lines.append(f"using {name} = {spellings[value]};")
         else:
             lines.append(f"constexpr auto {name} = {str(value).lower()};")
-    return CudaProgram("\n".join([*lines, f'#include "{header.name}"']), header.with_suffix(".cu"), entry, ())
+    lines += [*prelude, f'#include "{header.name}"']
+    return CudaProgram("\n".join(lines), header.with_suffix(".cu"), entry, ())

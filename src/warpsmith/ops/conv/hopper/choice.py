@@ -15,13 +15,6 @@ from warpsmith.runtime.kernel import Settings
 MOST_STAGES = 16
 _LONGEST_BOX_SIDE = 256
 
-# From timings on an H100, in cycles.
-_PRODUCTS_A_CYCLE = 29  # pairs of a pixel and a filter, over one run of channels
-_INPUT_BYTES_A_CYCLE, _WEIGHT_BYTES_A_CYCLE = 36, 110  # the SMs ask for the same weights at once, which L2 merges
-_MISSING_FILTER_CYCLES = 6  # TMA fills a row beyond the weight more slowly than it loads one
-_LEAST_STEP_CYCLES, _LOAD_CYCLES, _TILE_CYCLES = 300, 3600, 800
-_RESULT_BYTES_A_CYCLE = 14  # of a consumer
-
 # Pixels, filters and consumers. With a halo, 112 and 224 pixels are 14 and 28 rows.
 TILES = (
     *((pixels, 64, "pingpong") for pixels in (256, 224, 128, 64)),
@@ -29,6 +22,24 @@ TILES = (
     *((pixels, 128, "cooperative") for pixels in (256, 224)),
     *((pixels, 256, "cooperative") for pixels in (128, 112)),
 )
+
+
+class Rates(NamedTuple):
+    """In cycles, or for each cycle. `scripts/fit_cost_models.py` fits them to timings on random shapes."""
+
+    launch: float = 10000
+    products: float = 29  # pairs of a pixel and a filter, over one run of channels
+    input_bytes: float = 36
+    weight_bytes: float = 110  # the SMs ask for the same weights at once, which L2 merges
+    missing_filter: float = 6  # TMA fills a row beyond the weight more slowly than it loads one
+    least_step: float = 300
+    load: float = 3600  # the latency that the stages share among them
+    power: float = 0.05  # the share of the loads' time that shows even when they are hidden, since they draw power
+    tile: float = 800
+    result_bytes: float = 14  # of a consumer
+
+
+RATES = Rates()
 
 
 class HopperConfig(NamedTuple):
@@ -59,6 +70,7 @@ class Tiling(NamedTuple):
         return self.input_bytes + -self.input_bytes % (8 * LINE)
 
 
+@functools.lru_cache(maxsize=4096)
 def tiling(conv: Convolution, config: HopperConfig) -> Tiling:
     patch: Box
     if config.box == "halo":
@@ -91,14 +103,13 @@ def ranked_configs(conv: Convolution, device: Device, settings: Settings) -> lis
         most = min((room - 2 * tiled.input_pitch) // (tile_n * LINE), MOST_STAGES)
         stages = settings.get("stages", most if box == "halo" else min(room // ((tile_m + tile_n) * LINE), most))
         if 2 <= stages <= most:
-            config = config._replace(stages=stages)
-            found.append((_cycles(conv, config, tiled, device), config))
+            found.append(config._replace(stages=stages))
     if not found:
         raise ValueError(
             f"kernel 'hopper' cannot use {dict(settings)} here. It takes the tile_m, tile_n and consumers in "
             f"{list(TILES)}; box=tap, or at stride 1 box=halo; and from 2 stages up to what shared memory holds"
         )
-    return [config for _, config in sorted(found, key=lambda one: one[0])]
+    return sorted(found, key=lambda config: cycles(conv, config, device))
 
 
 @functools.cache
@@ -109,16 +120,20 @@ def _boxes(pixels: int) -> list[Box]:
     return sorted(boxes, key=lambda box: (box[0], abs(box[1] - box[2])))
 
 
-def _cycles(conv: Convolution, config: HopperConfig, tiled: Tiling, device: Device) -> float:
+def cycles(conv: Convolution, config: HopperConfig, device: Device, rates: Rates = RATES) -> float:
     """Of the busiest SM. A step is bound by the tensor cores, by the rate of its loads, or by their latency."""
-    itemsize, area = conv.x.dtype.itemsize, config.tile_m * config.tile_n
-    inputs = tiled.input_bytes / math.prod(tiled.held) / _INPUT_BYTES_A_CYCLE
-    loads = (inputs + config.tile_n * LINE / _WEIGHT_BYTES_A_CYCLE) * min(1, tiled.tiles / device.sms)
-    loads += (config.tile_n - conv.filters / tiled.filter_tiles) * _MISSING_FILTER_CYCLES
-    step = max(area / _PRODUCTS_A_CYCLE, loads, _LOAD_CYCLES / config.stages, _LEAST_STEP_CYCLES)
-    step += loads / 20  # of two that tie, the one that loads less draws less power
+    itemsize, area, tiled = (
+        conv.x.dtype.itemsize,
+        config.tile_m * config.tile_n,
+        tiling(conv, config._replace(stages=0)),
+    )
+    inputs = tiled.input_bytes / math.prod(tiled.held) / rates.input_bytes
+    loads = (inputs + config.tile_n * LINE / rates.weight_bytes) * min(1, tiled.tiles / device.sms)
+    loads += (config.tile_n - conv.filters / tiled.filter_tiles) * rates.missing_filter
+    step = max(area / rates.products, loads, rates.load / config.stages, rates.least_step) + rates.power * loads
 
     # Consumers that take turns hide every epilogue but the last.
-    waves, epilogue = ceil_div(tiled.tiles, device.sms), area * itemsize / _RESULT_BYTES_A_CYCLE
+    waves, epilogue = ceil_div(tiled.tiles, device.sms), area * itemsize / rates.result_bytes
     epilogues = waves * epilogue / 2 if config.consumers == "cooperative" else epilogue
-    return waves * (conv.taps * ceil_div(conv.channels * itemsize, LINE) * step + _TILE_CYCLES) + epilogues
+    steps = conv.taps * ceil_div(conv.channels * itemsize, LINE)
+    return rates.launch + waves * (steps * step + rates.tile) + epilogues

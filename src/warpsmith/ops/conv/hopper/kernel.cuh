@@ -22,6 +22,7 @@ constexpr int LINE = 128, RUN = LINE / sizeof(Element);  // the channels or filt
 constexpr int PARTS = FILTERS / (COOPERATIVE ? 128 : 64);    // a consumer's filters, in 64s
 constexpr int MOST_STAGES = WARP / 2;                        // one warp sets up a barrier for every stage of both rings
 constexpr int BARRIER_BYTES = 1024;
+constexpr auto ACTIVATION = Activation(ACTIVATION_INDEX);
 
 struct alignas(64) Map {
   uint64_t opaque[16];

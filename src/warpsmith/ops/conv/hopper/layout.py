@@ -10,10 +10,11 @@ from warpsmith.ops.conv.hopper.boxes import LINE, box_refusal, input_view, outpu
 from warpsmith.ops.conv.hopper.choice import MOST_STAGES, HopperConfig, fixed_bytes, ranked_configs, tiling
 from warpsmith.ops.conv.layout import ConvKernel, dense_image, dense_weight, written
 from warpsmith.ops.conv.problem import Convolution, largest_convolution
-from warpsmith.ops.gemm.hopper.source import C_TYPES, wgmma_source
+from warpsmith.ops.gemm.hopper.source import wgmma_source
 from warpsmith.runtime.arguments import Int, Struct, TensorMap
+from warpsmith.runtime.cuda.binding import ACTIVATIONS
 from warpsmith.runtime.cuda.kernel import compiler_refusal
-from warpsmith.runtime.cuda.program import CudaProgram
+from warpsmith.runtime.cuda.program import CudaProgram, specialised
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Settings
 from warpsmith.runtime.plan import Plan
@@ -86,15 +87,14 @@ def _launch(conv: Convolution, config: HopperConfig, device: Device) -> Launch:
 
 @functools.cache
 def _program(dtype: torch.dtype, config: HopperConfig, activation: str | None) -> CudaProgram:
-    lines = [
-        "#include <warpsmith/activations.cuh>",
-        "#include <warpsmith/wgmma.cuh>",
-        "using namespace warpsmith;",
-        f"using Element = {C_TYPES[dtype]};",
-        f"constexpr int PIXELS = {config.tile_m}, FILTERS = {config.tile_n};",
-        f"constexpr bool COOPERATIVE = {int(config.consumers == 'cooperative')}, HALO = {int(config.box == 'halo')};",
-        f"constexpr auto ACTIVATION = Activation::{activation or 'none'};",
+    return specialised(
+        Path(__file__).with_name("kernel.cuh"),
+        "conv_hopper",
         wgmma_source(dtype, dtype, config.tile_m, m_along_k=True, n_along_k=True),
-        '#include "kernel.cuh"',
-    ]
-    return CudaProgram("\n".join(lines), Path(__file__).with_name("conv.cu"), "conv_hopper", ())
+        Element=dtype,
+        PIXELS=config.tile_m,
+        FILTERS=config.tile_n,
+        COOPERATIVE=config.consumers == "cooperative",
+        HALO=config.box == "halo",
+        ACTIVATION_INDEX=ACTIVATIONS.index(activation),
+    )

@@ -1,6 +1,6 @@
 """A small model of where the Hopper GEMM's time goes. It takes arrays, and so prices many configs at once.
 
-It only has to rank. `scripts/fit_gemm_model.py` measures configs on random shapes, and fits RATES to them.
+It only has to rank. `scripts/fit_cost_models.py` measures configs on random shapes, and fits RATES to them.
 """
 
 from typing import Any, NamedTuple

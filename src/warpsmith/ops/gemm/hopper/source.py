@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from warpsmith.runtime.cuda.headers import digest
-from warpsmith.runtime.cuda.program import CudaProgram
+from warpsmith.runtime.cuda.program import CudaProgram, specialised
 
+_KERNEL = Path(__file__).with_name("kernel.cuh")
 C_TYPES = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
 _PTX_TYPES = {
     torch.float16: "f16",
@@ -55,32 +56,30 @@ class Constants(NamedTuple):
 
 @functools.cache
 def program(constants: Constants) -> CudaProgram:
-    numbers = {name: value for name, value in constants._asdict().items() if isinstance(value, int)}
-    lines = [
-        "#include <warpsmith/wgmma.cuh>",
-        "using namespace warpsmith;",
+    numbers = {name.upper(): value for name, value in constants._asdict().items() if isinstance(value, int)}
+    return specialised(
+        _KERNEL,
+        "gemm_hopper",
         "enum class Consumers { single, cooperative, triple, pingpong };",
         "enum class Join { none, kernel, cluster, stream };",
-        f"using Element = {C_TYPES.get(constants.m_dtype, 'uint8_t')};",
-        f"using Product = {'int' if constants.m_dtype == torch.int8 else 'float'};",
         f"constexpr auto CONSUMERS = Consumers::{constants.consumers};",
         f"constexpr auto JOIN = Join::{constants.join};",
-        *(f"constexpr auto {name.upper()} = {str(value).lower()};" for name, value in numbers.items()),
         f"#define EPILOGUE {constants.epilogue}",
         f"#define SCHEDULE {constants.schedule}",
         f"#define SCALING {constants.scaling}",
         wgmma_source(constants.m_dtype, constants.n_dtype, constants.wgmma_n, constants.m_along_k, constants.n_along_k),
         *map(_include, constants.headers),
-        '#include "kernel.cuh"',
-    ]
-    return CudaProgram("\n".join(lines), Path(__file__).with_name("gemm.cu"), "gemm_hopper", ())
+        Element=constants.m_dtype if constants.m_dtype in C_TYPES else torch.uint8,
+        Product=torch.int32 if constants.m_dtype == torch.int8 else torch.float32,
+        **numbers,
+    )
 
 
 def _include(header: str | Path) -> str:
     """The cache sees changes only to this folder's headers, so the line names another's by its digest too."""
     if isinstance(header, str):
         return f'#include "{header}"'
-    return f'#include "{os.path.relpath(header, Path(__file__).parent)}"  // {digest(header)}'
+    return f'#include "{os.path.relpath(header, _KERNEL.parent)}"  // {digest(header)}'
 
 
 def wgmma_source(m_dtype: torch.dtype, n_dtype: torch.dtype, n: int, m_along_k: bool, n_along_k: bool) -> str:
@@ -92,7 +91,7 @@ def wgmma_source(m_dtype: torch.dtype, n_dtype: torch.dtype, n: int, m_along_k: 
     sums = ", ".join(f'"+{"r" if is_integer else "f"}"(sums[{i}])' for i in range(count))
     signs = "" if is_integer else ", 1, 1"
     transposes = f", {int(not m_along_k)}, {int(not n_along_k)}" if itemsize == 2 else ""
-    return f"""
+    return f"""#include <warpsmith/wgmma.cuh>
 __device__ __forceinline__ void wgmma(auto& sums, uint64_t m, uint64_t n, bool accumulate) {{
   asm volatile("{{ .reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
                "  wgmma.mma_async.sync.aligned.m64n{n}k{32 // itemsize}.{types}"

@@ -10,29 +10,37 @@ from warpsmith.runtime.kernel import Settings
 MOST_SLICES = 32
 _LANES = 128  # of an SM
 
-# These and the tiles' rates are fitted to timings on an H100.
-_LONE_BLOCK = 1.25  # how much slower a block is with no other to hide its waits
-_LOAD_CYCLES = 1300  # from DRAM: the least that a step takes
-_RESULT_CYCLES = 0.4  # to store an element of a tile, and to read it back if it is a partial sum
-_SUM_CYCLES = 5000  # of the kernel that adds slices, however few
+
+class Rates(NamedTuple):
+    """In cycles, but for the ratios. `scripts/fit_cost_models.py` fits them to timings on random shapes."""
+
+    launch: float = 10000
+    product: float = 0.89  # of a lane's multiply-add
+    fragments: float = 49.0  # and of its share of the loads from shared memory, over the square root of a tile's area
+    lone_block: float = 1.25  # how much slower a block is with no other to hide its waits
+    load: float = 1300  # from DRAM: the least that a step takes
+    result: float = 0.4  # to store an element of a tile, and to read it back if it is a partial sum
+    sum_launch: float = 5000  # of the kernel that adds slices, however few
+
+
+RATES = Rates()
 
 
 class Tile(NamedTuple):
     depth: int  # of a step along K
     blocks: int  # that an SM's registers hold
-    rate: float  # the share of an SM's multiply-adds that it reaches
 
 
 TILES = {
-    (128, 128): Tile(8, 2, 0.78),
-    (64, 128): Tile(8, 3, 0.71),
-    (128, 64): Tile(8, 3, 0.71),
-    (64, 64): Tile(16, 4, 0.60),
-    (32, 128): Tile(16, 4, 0.60),
-    (128, 32): Tile(16, 4, 0.60),
-    (32, 64): Tile(32, 4, 0.51),
-    (16, 128): Tile(32, 4, 0.50),
-    (128, 16): Tile(32, 4, 0.50),
+    (128, 128): Tile(8, 2),
+    (64, 128): Tile(8, 3),
+    (128, 64): Tile(8, 3),
+    (64, 64): Tile(16, 4),
+    (32, 128): Tile(16, 4),
+    (128, 32): Tile(16, 4),
+    (32, 64): Tile(32, 4),
+    (16, 128): Tile(32, 4),
+    (128, 16): Tile(32, 4),
 }
 
 
@@ -78,7 +86,7 @@ def ranked_configs(problem: GemmProblem, device: Device, settings: Settings) -> 
         whole = SimtConfig(1, *tile)
         splits = [settings["split_k"]] if "split_k" in settings else _splits(problem, whole, device)
         configs += [whole._replace(split_k=split) for split in sorted({min(one, MOST_SLICES) for one in splits})]
-    return sorted(configs, key=lambda config: _cycles(problem, config, device))
+    return sorted(configs, key=lambda config: cycles(problem, config, device))
 
 
 def _rows_of_whole_waves(problem: GemmProblem, config: SimtConfig, device: Device) -> int:
@@ -94,26 +102,23 @@ def _splits(problem: GemmProblem, config: SimtConfig, device: Device) -> list[in
     return [1, *(max(1, share * device.sms // left) for share in shares if left)]
 
 
-def _cycles(problem: GemmProblem, config: SimtConfig, device: Device) -> float:
+def cycles(problem: GemmProblem, config: SimtConfig, device: Device, rates: Rates = RATES) -> float:
     """Of the busiest SM, and then of the kernel that adds the slices."""
-    cut, tile = cut_of(problem, config, device), config.tile
+    cut, tile, area = cut_of(problem, config, device), config.tile, config.tile_m * config.tile_n
     whole, sliced = count_blocks(problem, config, cut)
     wave = tile.blocks * device.sms
 
-    def cycles(blocks: int, depth: int) -> float:
-        """Of so many blocks that share an SM."""
-        area = config.tile_m * config.tile_n
-        step = area * tile.depth / (_LANES * tile.rate) * max(blocks, _LONE_BLOCK)
-        return ceil_div(depth, tile.depth) * max(step, _LOAD_CYCLES) + blocks * area * _RESULT_CYCLES
+    def of_blocks(blocks: int, depth: int) -> float:
+        """That share an SM."""
+        step = area * tile.depth / _LANES * (rates.product + rates.fragments / area**0.5)
+        step *= max(blocks, rates.lone_block)
+        return ceil_div(depth, tile.depth) * max(step, rates.load) + blocks * area * rates.result
 
-    # The GPU hands out the last of several waves to the first SMs that are free, so it takes as long as a full one.
-    if not sliced:
-        if whole <= wave:
-            return cycles(ceil_div(whole, device.sms), problem.k)
-        return ceil_div(whole, wave) * cycles(tile.blocks, problem.k)
+    launches = rates.launch + rates.sum_launch * (sliced > 0)
     if whole + sliced <= wave:
-        return cycles(ceil_div(sliced, device.sms), cut.depth) + _SUM_CYCLES
+        return launches + of_blocks(ceil_div(sliced or whole, device.sms), cut.depth or problem.k)
+    # The GPU hands out the last of several waves to the first SMs that are free, so it takes as long as a full one.
     waves = ceil_div(whole, wave)
-    beside = (waves * wave - whole) * (problem.k // cut.depth)  # slices that run in the gaps of those waves
+    beside = (waves * wave - whole) * (problem.k // (cut.depth or 1))  # slices that run in the gaps of those waves
     after = ceil_div(max(0, sliced - beside), wave)
-    return waves * cycles(tile.blocks, problem.k) + after * cycles(tile.blocks, cut.depth) + _SUM_CYCLES
+    return launches + waves * of_blocks(tile.blocks, problem.k) + after * of_blocks(tile.blocks, cut.depth)
