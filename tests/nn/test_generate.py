@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from models import VOCABULARY, batch, outcomes, pair, tiny, with_lora
+from models import CONFIGS, VOCABULARY, batch, outcomes, pair, tiny, with_lora
 
 import warpsmith as ws
 from warpsmith.nn.decoding import decoder, engine
@@ -111,17 +111,29 @@ def test_a_layer_is_five_calls(device, kernels):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("qwen3_moe", {"norm_topk_prob": False}), ("mixtral", {"output_router_logits": False}), ("gpt_oss", {})],
+    [
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("mixtral", {"output_router_logits": False, "experts_implementation": "eager"}),
+        ("gpt_oss", {}),
+    ],
 )
 @torch.no_grad()
 def test_experts_and_their_router_are_fused(device, kernels, family, changes):
     """In float32, where no rounding sends a token to another expert. A second layer's cache shows any error."""
-    ours, stock = models(device.place, family, skip=set(OTHER_KINDS) - {"experts"}, num_hidden_layers=2, **changes)
+    ours, stock = models(device.place, family, num_hidden_layers=2, **changes)
     options = prompts(device.place) | {"max_new_tokens": 2, "return_dict_in_generate": True}
     found, wanted = ours.generate(**options), stock.generate(**options)
     assert kernels[-4:] == ["attention", "routing", "mixture", "sampling"]
     assert torch.equal(found.sequences, wanted.sequences)
     assert_same_caches(found[KEYWORD], wanted[KEYWORD])
+
+
+def test_any_other_router_runs_its_own_code(device, kernels, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "glm4_moe", CONFIGS["deepseek_v3"] | CONFIGS["qwen3"])
+    ours, stock = models(device.place, "glm4_moe")
+    options = prompts(device.place) | {"max_new_tokens": 3}
+    assert torch.equal(ours.generate(**options), stock.generate(**options))
+    assert kernels[-3:] == ["attention", "mixture", "sampling"]
 
 
 @pytest.mark.parametrize(("weights", "dtype"), [("int4", BF16), ("int8", torch.float16)])

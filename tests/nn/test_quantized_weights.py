@@ -87,6 +87,21 @@ def test_a_write_raises_and_changes_nothing(write):
     assert torch.equal(layer.weight, values)
 
 
+def test_a_refused_load_changes_nothing():
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))
+    report = ws.accelerate(model, weights="int8", offload=True)
+    before = copy.deepcopy(model.state_dict())
+    other = {name: x + 1 for name, x in before.items()}
+    for one, prefix in ((model, ""), (nn.Sequential(copy.deepcopy(model)), "0.")):
+        with pytest.raises(RuntimeError, match=r"offload=True.*undo"):
+            one.load_state_dict({prefix + name: x for name, x in other.items()})
+        assert all(map(torch.equal, one.state_dict().values(), before.values()))
+    model.load_state_dict({"0.bias": other["0.bias"]}, strict=False)
+    assert torch.equal(model[0].bias, other["0.bias"])
+    report.undo()
+    assert not model._load_state_dict_pre_hooks
+
+
 def test_what_leaves_the_values_alone_is_no_write():
     layer, _ = offloaded()
     layer.weight.requires_grad = True

@@ -155,12 +155,31 @@ def _form(copy: Quantized) -> tuple[Any, ...]:
     return copy.shape, copy.device, copy.source_dtype
 
 
+def _refuse_loading(model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Before anything is written. The layer's own refusal would come once the modules before it had been loaded."""
+    for name, layer in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+        if isinstance(layer, Offloaded) and f"{name}.weight".removeprefix(".") in state:
+            raise RuntimeError(READ_ONLY)
+
+
+def _guard_loading(model: torch.nn.Module) -> None:
+    """Gives the model that hook if it has an offloaded layer, and takes it away if it has none."""
+    hooks = model._load_state_dict_pre_hooks
+    ours = [key for key, one in hooks.items() if getattr(one, "hook", None) is _refuse_loading]
+    if not any(isinstance(one, Offloaded) for one in model.modules()):
+        for key in ours:
+            del hooks[key]
+    elif not ours:
+        model.register_load_state_dict_pre_hook(_refuse_loading)
+
+
 class EightBitPatch(ClassPatch):
     module: EightBit
 
-    def __init__(self, layer: Any, dtype: Format, transposed: bool, offload: bool) -> None:
+    def __init__(self, layer: Any, dtype: Format, transposed: bool, offload: bool, model: torch.nn.Module) -> None:
         mixin = Offloaded if offload else EightBit
         super().__init__(layer, mixin, _format=dtype, _is_transposed=transposed, _copy=(), _copied=None)
+        self.model = model
         if offload:
             self.attributes["_stand_in"] = torch.empty(0, dtype=layer.weight.dtype, device=layer.weight.device)
 
@@ -171,6 +190,7 @@ class EightBitPatch(ClassPatch):
         except BaseException:
             self.undo()
             raise
+        self._guard()
 
     def undo(self) -> None:
         unfollow(self.module.weight, self.module)
@@ -178,3 +198,8 @@ class EightBitPatch(ClassPatch):
             place = self.module._stand_in.device
             torch.nn.Module._apply(self.module, lambda x: x.to(place), recurse=False)
         super().undo()
+        self._guard()
+
+    def _guard(self) -> None:
+        if issubclass(self.replacement, Offloaded):
+            _guard_loading(self.model)

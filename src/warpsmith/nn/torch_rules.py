@@ -20,7 +20,7 @@ def find_linear(layer: Any, setting: Setting, replacement: type = modules.Linear
     """A `transposed` layer keeps its weight as (in, out)."""
     if setting.weights is not None and layer not in setting.kept_dense:
         offload = setting.offload and id(layer.weight) not in setting.tied
-        patch = EightBitPatch(layer, setting.weights, transposed, offload)
+        patch = EightBitPatch(layer, setting.weights, transposed, offload, setting.model)
         reason = "quantized weights were asked for"
         if setting.offload:
             reason += "; the original is on the CPU" if offload else "; the original is tied, so it is not offloaded"

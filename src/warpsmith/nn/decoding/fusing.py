@@ -176,25 +176,19 @@ def _fuse_attention(node: Node, found: Attention, caches: Node, rotations: Rotat
     return index, Layer(heads, width, key.dtype)
 
 
+def _stack(experts: Any, name: str) -> Stack:
+    weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
+    return Stack(weight.mT if experts.is_transposed else weight, bias)
+
+
 def _fuse_experts(node: Node, mixture: Mixture) -> None:
     experts, gate = mixture
     x, chosen, shares = node.args
-    stacks = [
-        Stack(weight.mT if experts.is_transposed else weight, bias)
-        for name in ("gate_up_proj", "down_proj")
-        for weight, bias in [(getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None)]
-    ]
-    top, dtype = value(chosen).shape[-1], value(shares).dtype
-    is_routed = is_same_shape(value(chosen).shape, value(shares).shape) and is_same_shape(
-        value(chosen).shape, (value(x).shape[0], top)
-    )
-    if (
-        not is_routed
-        or type(top) is not int
-        or top > MOST_CHOICES
-        or not all(one.fits(value(x).dtype) for one in stacks)
-    ):
-        return
+    gate_up, down = (_stack(experts, name) for name in ("gate_up_proj", "down_proj"))
+    tokens, top, dtype = value(x).shape[0], value(chosen).shape[-1], value(shares).dtype
+    is_routed = type(top) is int and all(is_same_shape(value(one).shape, (tokens, top)) for one in (chosen, shares))
+    if not is_routed or top > MOST_CHOICES or not (gate_up.fits(value(x).dtype) and down.fits(value(x).dtype)):
+        raise UntraceableError("the kernel for decoding does not take its experts")
 
     if routing := match_routing(chosen, shares):
         both = _insert(node, route, (*routing, dtype), (value(shares), value(chosen)))
@@ -207,7 +201,7 @@ def _fuse_experts(node: Node, mixture: Mixture) -> None:
     shape = tuple(value(end).shape[1:])
 
     def run(x: Tensor, chosen: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-        return mix(x, chosen, shares, stacks[0], stacks[1], gate, residual).view(-1, *shape)
+        return mix(x, chosen, shares, gate_up, down, gate, residual).view(-1, *shape)
 
     end.replace_all_uses_with(_insert(end, run, (x, chosen, shares, residual), value(end)))
 

@@ -6,6 +6,7 @@ norm, an activation, a gate or a set of experts is one node of the graph, whose 
 
 import concurrent.futures
 import contextlib
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,9 +24,9 @@ from warpsmith.nn.gated import MLP, Mlp, apply_gate
 from warpsmith.nn.graphs.formulas import Norm
 from warpsmith.nn.graphs.nodes import aten
 from warpsmith.nn.graphs.tracing import Blank, Modes, Tracer, UntraceableError, trace
-from warpsmith.nn.hf.experts import Experts
+from warpsmith.nn.hf.experts import Experts, uses_the_interface
 from warpsmith.nn.modules import Linear
-from warpsmith.nn.patches import has_device_hook, own_class
+from warpsmith.nn.patches import ClassPatch, has_device_hook, own_class
 from warpsmith.nn.rowwise import ROWWISE
 from warpsmith.nn.watched import Watched
 from warpsmith.ops.elementwise.gates import Gate
@@ -213,7 +214,7 @@ class _Doubles:
     def _forward(self, module: Any, double: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         original = type(double).forward
         x = args[0] if args and not kwargs and isinstance(args[0], Tensor) else None
-        if x is not None and isinstance(module, Experts) and len(args) == 3:
+        if x is not None and len(args) == 3 and uses_the_interface(type(double)):
             return _add_node(self.tracer, module.forward, self._mixture(module, args), args, x.shape, x.dtype)
         if x is None or len(args) > 1 or not x.is_floating_point() or not x.dim() or type(x.shape[-1]) is not int:
             return original(double, *args, **kwargs)
@@ -255,6 +256,9 @@ class _Doubles:
 @torch.no_grad()
 def _recognise_experts(module: Any, forms: list[Any]) -> Any:
     args = tuple(torch.empty(rows, width, dtype=dtype, device=place) for rows, width, dtype, place in forms)
+    if not isinstance(module, Experts):  # PyTorch's grouped GEMM may be the faster for a prompt, but not for a step
+        module = copy.copy(module)
+        ClassPatch(module, Experts).apply()
     return module._recognise(args, {})
 
 

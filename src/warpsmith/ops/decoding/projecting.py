@@ -20,6 +20,7 @@ from warpsmith.runtime.program import Launch
 MOST_ROWS = 64
 MOST_MATRICES = 3
 
+_MOST_SLICES = 4
 _FORMATS = {torch.int8: "Int8", torch.float8_e4m3fn: "E4m3"}
 _TILE_BYTES = {"Dense": 2 * STRIP * STEP, "Int8": STRIP * STEP, "E4m3": STRIP * STEP, "Int4": TILE_BYTES}
 _NORMS = {None: "none", 0: "times_gain", 1: "times_one_plus_gain"}
@@ -47,6 +48,10 @@ class Config(NamedTuple):
     stages: int
     strips: int = 1  # of 16 rows of the weight, for each warp
     slices: int = 1  # of K, one for each block of a cluster
+
+    @property
+    def warps(self) -> int:
+        return self.teams * self.tile_n // STRIP // self.strips
 
 
 class Part(NamedTuple):
@@ -142,22 +147,36 @@ def project(
     return results
 
 
-def configure(problem: Problem, device: Device) -> Config:
-    """A block takes under half of an SM's shared memory, so that one of the next kernel fits beside it."""
-    tile_m = power_of_two(problem.m)
+def _share_out(problem: Problem, tile_m: int, device: Device) -> tuple[int, int]:
+    """The widest tile that gives most SMs a block; or with slices of K, one whose weights outweigh its x."""
     widths = [width for width in (16, 32, 64, 128) if width >= STRIP * (1 + problem.is_gated)]
-    widths = [one for one in widths if 2 * problem.stage_bytes(Config(tile_m, one, 1, 2, 1)) <= device.shared_bytes]
+    widths = [one for one in widths if 2 * problem.stage_bytes(Config(tile_m, one, 1, 2)) <= device.shared_bytes]
     if tile_m <= 8 and problem.format == "Dense":  # x costs little, and smaller blocks share the SMs out more evenly
         widths.pop()
     tile_n = max((width for width in widths if problem.blocks(width) >= 0.7 * device.sms), default=widths[0])
+    slices = 1
+    most = min(_MOST_SLICES, problem.k // (2 * STEP)) if device.arch == 90 else 1
+    while (
+        2 * slices <= most and tile_n < widths[-1] and tile_m * 2 * STEP > tile_n // STRIP * _TILE_BYTES[problem.format]
+    ):
+        tile_n, slices = 2 * tile_n, 2 * slices
+    return tile_n, slices
+
+
+def configure(problem: Problem, device: Device) -> Config:
+    """A block takes under half of an SM's shared memory, so that one of the next kernel fits beside it."""
+    tile_m = power_of_two(problem.m)
+    tile_n, slices = _share_out(problem, tile_m, device)
     strips = 2 if tile_n > 32 and (tile_m > 8 or problem.format != "Dense") else 1
+    config = Config(tile_m, tile_n, 8 * strips * STRIP // tile_n, 2, strips, slices)
     room = device.shared_bytes // 2 - KIB if device.has_dependent_launch else device.shared_bytes
-    config = Config(tile_m, tile_n, 8 * strips * STRIP // tile_n, 2, strips)
-    if 2 * problem.stage_bytes(config._replace(teams=config.teams // 2)) > room:  # it would have too few warps
-        room = device.shared_bytes
+    if slices == 1 and 2 * problem.stage_bytes(config._replace(teams=config.teams // 2)) > room:
+        room = device.shared_bytes  # or it would have too few warps. Clusters of such blocks would leave SMs unused
     while config.teams > 1 and 3 * problem.stage_bytes(config) > room:
         config = config._replace(teams=config.teams // 2)
-    steps = ceil_div(problem.k, config.teams * STEP)
+    if config.warps < 4:  # one for each of an SM's tensor cores
+        config = config._replace(strips=1)
+    steps = ceil_div(problem.k, slices * config.teams * STEP)
     return config._replace(stages=max(2, min(room // problem.stage_bytes(config), steps, 8)))
 
 
@@ -189,7 +208,7 @@ def plan_projection(device: Device, problem: Problem, config: Config | None = No
     kind = [TYPES[dtype], problem.format, f"Norm::{problem.norm}", f"Activation::{problem.activation or 'none'}"]
     kind += [str(problem.is_gated).lower(), *map(str, config)]
     program = cuda_program("project", f"{kind[0]}, Projection<{', '.join(kind)}>")
-    grid, threads = problem.blocks(config.tile_n), config.teams * config.tile_n // STRIP // config.strips * 32
+    grid, threads = problem.blocks(config.tile_n), 32 * config.warps
     plan = Plan(device, _MATRICES + 4 * len(problem.parts))
     early, shared = device.has_dependent_launch, problem.shared_bytes(config)
     cluster = (1, config.slices, 1) if config.slices > 1 else None
