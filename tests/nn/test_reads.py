@@ -1,7 +1,9 @@
 """A trace stands for a module only while all that the module's code can read is the same."""
 
 import collections
+import contextlib
 import functools
+import os
 import sys
 import types
 
@@ -169,3 +171,96 @@ def test_generate_follows_a_setting(route, monkeypatch):
             change(slope)
             assert torch.equal(ours.generate(**options).sequences, theirs.generate(**options).sequences)
     assert (None in outcomes(ours, "generate")) == (route != "deque")
+
+
+class Scaled(nn.Module):
+    """An RMSNorm, and a factor that is 1 when it is first traced."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.weight = nn.Parameter(torch.linspace(1, 2, 16))
+        self.factor = factor
+
+    def forward(self, x, option=None):
+        y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * self.weight
+        return y * self.factor(self, x, y, option)
+
+
+class Delegating(Scaled):
+    def __getattr__(self, name):
+        return SLOPE if name == "slope" else super().__getattr__(name)
+
+
+def _caught(self, x, y, option):
+    try:
+        return 2 if x.abs().max() > 0 else 1
+    except RuntimeError:
+        return 1
+
+
+def _suppressed(self, x, y, option):
+    with contextlib.suppress(RuntimeError):
+        return 1 + x.detach().numpy().ndim
+    return 1
+
+
+FACTORS = {
+    "an argument's attribute": lambda self, x, y, option: getattr(option, "gain", 1),
+    "an argument's class": lambda self, x, y, option: 1 + isinstance(option, types.SimpleNamespace),
+    "an argument's type": lambda self, x, y, option: 1 + (type(option) is types.SimpleNamespace),
+    "a weight's class": lambda self, x, y, option: 1 + isinstance(self.weight, nn.Parameter),
+    "a weight's attribute": lambda self, x, y, option: getattr(self.weight, "gain", 1),
+    "a result's gradient": lambda self, x, y, option: 1 + y.requires_grad,
+    "an input's history": lambda self, x, y, option: 1 + (x.grad_fn is not None),
+    "the environment": lambda self, x, y, option: int(os.getenv("SOME_GAIN", "1")),
+    "a switch of PyTorch's": lambda self, x, y, option: 1 + torch.is_anomaly_enabled(),
+    "a delegated attribute": lambda self, x, y, option: self.slope,
+    "an exception": _caught,
+    "a suppressed exception": _suppressed,
+}
+
+
+@pytest.mark.parametrize("name", FACTORS)
+def test_what_a_trace_would_misread_is_not_traced(name, monkeypatch):
+    both = pair((Delegating if "delegated" in name else Scaled)(FACTORS[name]))
+    x, option = torch.randn(2, 3, 16, requires_grad=True) * 1, types.SimpleNamespace(gain=2)
+    both[0](x, option)
+    monkeypatch.setenv("SOME_GAIN", "2")
+    monkeypatch.setitem(globals(), "SLOPE", 2.0)
+    for model in both:
+        model.weight.gain = 2
+    with torch.autograd.set_detect_anomaly(True):
+        torch.testing.assert_close(*(model(x, option) for model in both))
+
+
+def test_a_write_to_another_object_happens_once_in_each_call():
+    store, calls = types.SimpleNamespace(), 0
+
+    def keep(self, x, y, option):
+        store.last = x
+        return 1
+
+    def count(self, x, y, option):
+        nonlocal calls
+        calls += 1
+        return 1
+
+    for factor in (keep, count):
+        model = pair(Scaled(factor))[0]
+        model(torch.randn(2, 3, 16))
+        model(x := torch.randn(2, 3, 16))
+        assert store.last is x if factor is keep else calls == 2
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3), (0, 3, 1, 2)])
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_norm_lays_out_its_result_as_its_own_code_does(order, is_dense):
+    class Dense(Scaled):
+        def forward(self, x):
+            return functional.layer_norm(x, (16,), self.weight)
+
+    ours, theirs = pair((Dense if is_dense else Scaled)(lambda *_: 1))
+    x = torch.empty_permuted((2, 3, 5, 16), order).normal_()
+    with ws.emulate():
+        torch.testing.assert_close(ours(x), theirs(x), check_stride=True)
+    assert (None in outcomes(ours, "norm")) == (is_dense or order[-1] == 3)

@@ -1,5 +1,6 @@
 """`accelerate` on the models of Transformers."""
 
+import contextlib
 import copy
 import inspect
 import types
@@ -311,11 +312,46 @@ def test_eager_attention_steps_aside_for_its_weights():
     assert outcomes(ours, "attention") == {"output_attentions asks for its weights": 1}
 
 
+class _Keeping(torch.nn.Module):
+    def __init__(self, inner, seen):
+        super().__init__()
+        self.inner, self.seen = inner, seen
+
+    def forward(self, **kwargs):
+        self.seen.append((output := self.inner(**kwargs))[1])
+        return output
+
+
+def _kept_weights(model, by_hook):
+    layer, seen = model.model.layers[0], []
+    if by_hook:
+        layer.self_attn.register_forward_hook(lambda module, inputs, output: seen.append(output[1]))
+    else:
+        layer.self_attn = _Keeping(layer.self_attn, seen)
+    return seen
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_kept_weights_are_those_of_their_own_call(by_hook):
+    (model := tiny("gpt_oss", attention_dropout=0.5)).set_attn_implementation("eager")
+    both = pair(model.eval())
+    ours, theirs = (_kept_weights(one, by_hook) for one in both)
+    for one in both:
+        with torch.no_grad():
+            one(**batch()), one(**batch())
+        one.train()
+    assert_near(ours[0] + 0, theirs[0])
+    with torch.no_grad():
+        next(x for name, x in both[0].named_parameters() if name.endswith("sinks")).add_(3)
+    with contextlib.nullcontext() if by_hook else pytest.raises(RuntimeError, match="sinks have changed"):
+        assert_near(ours[1] + 0, theirs[1])
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_a_hook_gets_the_weights_of_eager_attention_with_their_gradient(family):
+def test_the_weights_of_eager_attention_can_be_kept_with_their_gradient(family, by_hook):
     def results(model):
-        seen = []
-        model.model.layers[0].self_attn.register_forward_hook(lambda module, inputs, output: seen.append(output[1]))
+        seen = _kept_weights(model, by_hook)
         (model(**batch()).loss + seen[0].square().sum()).backward()
         return {"weights": seen[0] + 0} | {name: x.grad for name, x in model.named_parameters()}
 

@@ -18,6 +18,7 @@ from warpsmith.nn.graphs.nodes import (
     is_identity,
     is_op,
     is_same_shape,
+    order_of,
     source,
     swapped,
     unscaled,
@@ -117,11 +118,7 @@ def _order(node: Node) -> tuple[int, ...]:
         copies = (aten.contiguous, aten.reshape, aten.flatten)
         if is_swap and all(is_op(user, *copies) and _is_dense(value(user)) for user in moved.users):
             return (0, 2, 1, 3)
-    return _dimensions(value(node))
-
-
-def _dimensions(x: Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(x.dim()), key=lambda dim: -typical([x.stride(dim)])))
+    return order_of(value(node))
 
 
 def _is_dense(x: Tensor) -> bool:

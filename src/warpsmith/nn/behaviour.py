@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from warpsmith.nn.calls import weights_refusal
+from warpsmith.nn.graphs.nodes import order_of
 from warpsmith.nn.graphs.tracing import Blank, Modes, Tracer, UntraceableError, trace
+from warpsmith.nn.purity import impurity
 from warpsmith.nn.reads import Opacity, Reads
-from warpsmith.runtime.torch_state import is_any_autocast_enabled
+from warpsmith.runtime.torch_state import PLAIN_OR_FAKE_TYPES, is_any_autocast_enabled
 
 T = TypeVar("T")
 
@@ -24,25 +26,25 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 UNKNOWN = "we have no kernel that is known to do exactly what it does"
 
 
-class Opaque:
+class _Opaque:
     """Stands for an argument that a trace must not depend on."""
 
-    def __bool__(self) -> bool:
+    def _refuse(self, *_: Any) -> Any:
         raise UntraceableError("it reads an argument that we do not know")
 
-    def __eq__(self, other: object) -> bool:
-        return bool(self)
-
+    __bool__ = __eq__ = __str__ = __getattr__ = _refuse
+    __class__ = property(_refuse)  # which `isinstance` asks for
     __hash__ = object.__hash__
 
 
-OPAQUE = Opaque()
+_OPAQUE = _Opaque()
 
 
 class Kind(NamedTuple):
     """The modules that pass one check, and the answers about them."""
 
     check: Callable[[Any], tuple[Tensor, ...] | None]
+    asked: set[str]  # the attributes whose absence may matter
     answers: dict[Any, Any]  # by what was traced
     recent: dict[Hashable, Any]  # by exact shapes, which is the quicker key
 
@@ -60,7 +62,8 @@ class Kinds:
                 return kind, tensors
         if len(kinds) == _MOST_KINDS:
             raise UntraceableError("its attributes keep changing")
-        kind = Kind(Reads(function, module, self.opacity).check, {}, {})
+        reads = Reads(function, module, self.opacity)
+        kind = Kind(reads.check, reads.asked, {}, {})
         if (tensors := kind.check(module)) is None:  # as an attribute that is NaN does
             raise UntraceableError("its attributes keep changing")
         kinds.append(kind)
@@ -83,11 +86,16 @@ class Question(Generic[T]):
         match: From the traced result, which has nodes for tensors, to the answer or None. An input is named by its
             position or its keyword, as in "0" and "cos", and a tensor of the module as in "self.weight".
         fixed: Which dimensions of an argument are widths, from its position and its rank. The others may be any size.
+        heeds_order: Whether the arguments are traced with their dimensions in the order that they have in memory.
     """
 
     def __init__(
-        self, match: Callable[[Any], T | None], fixed: Callable[[int | None, int], Collection[int]] = last_dimension
+        self,
+        match: Callable[[Any], T | None],
+        fixed: Callable[[int | None, int], Collection[int]] = last_dimension,
+        heeds_order: bool = False,
     ) -> None:
+        self.heeds_order = heeds_order
         self.match = match
         self.fixed = fixed
         self.kinds = Kinds(width_of)
@@ -103,7 +111,11 @@ class Question(Generic[T]):
         key: list[Any] = [torch.is_grad_enabled(), is_any_autocast_enabled() and _autocast(args, kwargs), *kwargs]
         for x in (*args, *kwargs.values(), *tensors):
             if isinstance(x, Tensor):
-                key.append((x.shape, x.dtype, x.is_cuda, x.requires_grad))
+                if kind.asked and not kind.asked.isdisjoint(vars(x)):
+                    return "it asks for an attribute that was set on a tensor"
+                if type(x) not in PLAIN_OR_FAKE_TYPES or x.layout is not torch.strided or x.is_nested:
+                    return "it met a tensor subclass, or a tensor that is not dense"
+                key.append((x.shape, x.stride(), x.dtype, x.device, x.requires_grad))
             else:
                 key.append((type(x), x) if type(x) in _PLAIN else None)
         answer = kind.recent.get(exact := tuple(key))
@@ -115,23 +127,25 @@ class Question(Generic[T]):
 
     def _answer(self, kind: Kind, function: Any, module: Any, args: Any, kwargs: Any, tensors: Any) -> T | str:
         symbols: dict[int, int] = {}  # sizes that are equal in this call share one
-        place = next((x.device for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), torch.device("cpu"))
+        if len({x.device for x in (*args, *kwargs.values(), *tensors) if isinstance(x, Tensor) and x.dim()}) > 1:
+            return "its tensors are on different devices"
 
         def blank(x: Any, fixed: Collection[int]) -> Blank:
             sizes = enumerate(x.shape)
             shape = [n if n < 2 or dim in fixed else symbols.setdefault(n, -1 - len(symbols)) for dim, n in sizes]
-            return Blank(tuple(map(int, shape)), x.dtype, place, x.requires_grad)
+            order = order_of(x) if self.heeds_order else None
+            return Blank(tuple(map(int, shape)), x.dtype, x.device, x.requires_grad, order)
 
         def described(position: int | None, x: Any) -> Any:
             if isinstance(x, Tensor):
                 return blank(x, self.fixed(position, x.dim()))
-            return x if type(x) in _PLAIN else OPAQUE
+            return x if type(x) in _PLAIN else _OPAQUE
 
         given = {str(position): described(position, x) for position, x in enumerate(args)}
         given |= {name: described(None, x) for name, x in kwargs.items()}
         own = tuple(blank(x, range(x.dim())) for x in tensors)
         modes = Modes(torch.is_grad_enabled(), _autocast(args, kwargs))
-        key = (tuple((name, type(x), None if x is OPAQUE else x) for name, x in given.items()), own, modes)
+        key = (tuple((name, type(x), None if x is _OPAQUE else x) for name, x in given.items()), own, modes)
         if key not in kind.answers:
             try:
                 kind.answers[key] = self._trace(function, module, given, own, modes) or UNKNOWN
@@ -141,9 +155,11 @@ class Question(Generic[T]):
 
     def _trace(self, function: Any, module: Any, given: dict[str, Any], own: Any, modes: Modes) -> T | None:
         reads = Reads(function, module, width_of)
+        if reason := impurity(reads):
+            raise UntraceableError(reason)
 
         def run(tracer: Tracer) -> Any:
-            made = {name: tracer.input(name, x) if isinstance(x, Blank) else x for name, x in given.items()}
+            made = {name: tracer.input(name, x) if type(x) is Blank else x for name, x in given.items()}
             args = [x for name, x in made.items() if name.isdigit()]
             kwargs = {name: x for name, x in made.items() if not name.isdigit()}
             tensors = {name: tracer.input(f"self.{name}", x) for name, x in zip(reads.tensors, own, strict=True)}
@@ -177,6 +193,7 @@ def first_input(node: Any) -> Any:
     return next(iter(node.graph.nodes)) if isinstance(node, torch.fx.Node) else None
 
 
-def example(width: int, dtype: torch.dtype) -> Tensor:
-    """An input to ask with before the model has run."""
-    return torch.empty((), dtype=dtype, device="cpu").expand(2, 3, width)
+def example(width: int, module: torch.nn.Module) -> Tensor:
+    """An input to ask with before the model has run. It lies where the module's own weights do."""
+    place = next((x.device for x in module.parameters(recurse=False)), "cpu")
+    return torch.empty((), dtype=torch.float32, device=place).expand(2, 3, width)

@@ -34,7 +34,6 @@ _ASKING = {"getattr", "hasattr", "vars", "__dict__"}
 _PURE_BUILTINS = ("torch", "math", "builtins", "_operator", "_warnings")  # the trace itself gives a warning, once
 _TRUSTED = ("torch", "packaging")  # besides Python's own. The second compares versions, for warnings
 _TABLES = ("__dict__", "_parameters", "_buffers", "_modules")
-_SPYING = {"register_hook", "retain_grad", "stride", "is_contiguous", "data_ptr", "print", "globals"}  # in no graph
 
 # For a child that is called and not looked into: the attributes that must stay. None for any other child.
 Opacity = Callable[[Module], tuple[str, ...] | None]
@@ -46,9 +45,8 @@ class Reads:
     Attributes:
         check: From a module to those of its tensors that the code reads; or None if anything else has changed.
         tensors: Their names.
+        functions: Those whose code was read, which is all but PyTorch's and Python's own.
     """
-
-    refused = frozenset(_SPYING)
 
     def __init__(self, function: Any, module: Module | None, opacity: Opacity) -> None:
         self.module = module
@@ -61,9 +59,7 @@ class Reads:
             self._start()
             self._visit(self._constant(function), function)
             if module is not None:
-                self._visit_module("module", module)
-        if spying := self.names & self.refused:
-            raise UntraceableError(f"it calls {min(spying)}")
+                self._visit_module("module", module, *_operators(own_class(module)) - {"__call__"})
         self.check = self._compile()
 
     def _start(self) -> None:
@@ -71,6 +67,7 @@ class Reads:
         self.constants: dict[str, Any] = {"is_unwatched": is_unwatched, "Tensor": torch.Tensor}
         self.seen: dict[int, tuple[str, Any]] = {}  # the first path to each, and itself, to keep its id
         self.tensors: dict[str, str] = {}
+        self.functions: list[types.FunctionType] = []
         self.attributes: dict[Module, dict[str, Any]] = {}
 
     def _compile(self) -> Callable[[Any], tuple[torch.Tensor, ...] | None]:
@@ -180,6 +177,7 @@ class Reads:
                     self.conditions.append(f"{name!r} not in {self._constant(vars(owner))}")
 
     def _visit_function(self, function: types.FunctionType) -> None:
+        self.functions.append(function)
         for path, x in self._surroundings(function):
             self._visit(path, x)
         for name in sorted(self.names & vars(function).keys()):

@@ -10,7 +10,7 @@ from warpsmith.nn.behaviour import UNKNOWN, Question, argument, first_input
 from warpsmith.nn.calls import COMPILING, settle, takes, tensor_refusal
 from warpsmith.nn.gated import apply_gate
 from warpsmith.nn.graphs.formulas import Norm, match_activation, match_norm
-from warpsmith.nn.graphs.nodes import is_identity, is_same_shape, value
+from warpsmith.nn.graphs.nodes import is_identity, is_same_shape, order_of, value
 from warpsmith.nn.patches import Mixin
 from warpsmith.ops.elementwise.api import gelu, relu, sigmoid, silu, swiglu
 from warpsmith.ops.elementwise.gates import Gate
@@ -38,12 +38,16 @@ def _match(result: Any) -> Norm | Activation | None:
     x = first_input(result)
     if x is None or x.target != "0" or not is_same_shape(value(result).shape, value(x).shape):
         return None
-    if name := match_activation(result, x):
+    order = order_of(value(result))  # the caller may take views that only this allows
+    if (name := match_activation(result, x)) and order == order_of(value(x)):
         return Activation(name, sum(one.op == "call_function" and not is_identity(one) for one in x.graph.nodes))
-    return match_norm(result, x)
+    norm = match_norm(result, x)
+    if norm is None or list(order) == sorted(order):
+        return norm
+    return norm._replace(order=order) if order[-1] == len(order) - 1 else None
 
 
-ROWWISE = Question(_match)
+ROWWISE = Question(_match, heeds_order=True)
 
 
 class Rowwise(Mixin):
@@ -78,7 +82,7 @@ class Rowwise(Mixin):
             return norm
         if type(norm) is not Norm or norm.is_centred:
             return "its norm is not an RMSNorm"
-        return norm
+        return norm if norm.order is None else "its rows are transposed"
 
     def add_and_normalise(self, norm: Norm, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of the sum, and the sum."""
@@ -114,17 +118,15 @@ def _normalise(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str,
     gate = None if norm.gate is None else argument(norm.gate, module, args, kwargs)
     if gate is not None and norm.gates_input:
         x = _gated(gate, x)
-    # Heads that were transposed out of a projection keep their order in memory, as PyTorch's ops keep it.
-    is_transposed = x.dim() == 4 and x.stride(1) < x.stride(2)
-    if is_transposed:
-        x = x.transpose(1, 2)
+    if norm.order:  # as of heads that were transposed out of a projection
+        x = x.permute(norm.order)
     if norm.is_centred:
         weight = weight.float() + norm.offset if norm.offset else weight
         result = solve(_centred_request, None, (x, weight, bias), (norm.dtype,), (norm.eps,))
     else:
         result = solve(_request, None, (x, weight), (norm.dtype, norm.offset == 1), (norm.eps,))
-    if is_transposed:
-        result = result.transpose(1, 2)
+    if norm.order:
+        result = result.permute([norm.order.index(dim) for dim in range(x.dim())])
     return result if gate is None or norm.gates_input else _gated(gate, result).to(norm.dtype)
 
 

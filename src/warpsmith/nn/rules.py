@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from warpsmith.nn import fusion, lora, modules, projections, torch_rules
-from warpsmith.nn.behaviour import OPAQUE, UNKNOWN, example, width_of
+from warpsmith.nn.behaviour import UNKNOWN, example, width_of
 from warpsmith.nn.calls import code_refusal, stock_of
 from warpsmith.nn.findings import ALREADY, FASTER, FUSED, TIE, Finding, Setting
 from warpsmith.nn.gated import MLP, GatedMlp
@@ -104,7 +104,7 @@ def _as_rowwise(module: nn.Module) -> Any:
     vectors = list(module.parameters())
     if module._modules or len(vectors) > 2 or any(x.dim() != 1 or not x.is_floating_point() for x in vectors):
         return UNKNOWN
-    x = example(len(vectors[0]) if vectors else _stated_width(module), torch.float32)
+    x = example(len(vectors[0]) if vectors else _stated_width(module), module)
     found: Any = ROWWISE.ask(forward, module, (x,), {}) if len(_required(forward)) == 1 else UNKNOWN
     if isinstance(found, str) and vectors and len(inspect.signature(forward).parameters) == 3:  # it may take a gate
         found = ROWWISE.ask(forward, module, (x, x), {})
@@ -132,7 +132,7 @@ def _find_mlp(module: nn.Module, kind: Any) -> Finding | None:
     if not 1 <= len(layers) <= 3 or len(_required(kind.forward)) != 1:
         return None
     width = getattr(layers[0], "in_features", None) or getattr(layers[0], "nx", _ANY_WIDTH)
-    if isinstance(MLP.ask(kind.forward, module, (example(width, torch.float32),), {}), str):
+    if isinstance(MLP.ask(kind.forward, module, (example(width, module),), {}), str):
         return None
     return Finding("mlp", "the activation and the gate are one kernel", ClassPatch(module, GatedMlp), pays=True)
 
@@ -142,9 +142,7 @@ def _find_residual(module: nn.Module, kind: Any) -> Finding | None:
         return None
     children = {name: child for name, child in module.named_children() if _is_rms_norm(child)}
     norms = tuple(children)
-    if not norms or isinstance(
-        program_of(module, kind.forward, norms, [OPAQUE] * len(_required(kind.forward)), {}), str
-    ):
+    if not norms or isinstance(program_of(module, kind.forward, norms, [...] * len(_required(kind.forward)), {}), str):
         return None
     return Finding("norm", "a norm also adds the residual", ClassPatch(module, Residual, _norms=norms), pays=True)
 

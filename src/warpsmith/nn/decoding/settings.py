@@ -22,8 +22,6 @@ class Settings(Reads):
     in them and for the user's code that they lead to. `functions` are any others that the model may call.
     """
 
-    refused = frozenset[str]()
-
     def __init__(self, model: Module, functions: tuple[Any, ...]) -> None:
         super().__init__(tuple(x for x in functions if not _is_library(x)), model, lambda child: None)
         self.module = None  # so that the model can be freed

@@ -51,6 +51,7 @@ class Norm(NamedTuple):
     gate: str | None  # of which the SiLU is a factor
     gates_input: bool  # of x, and not of the result
     dtype: torch.dtype
+    order: tuple[int, ...] | None = None  # of the result's dimensions in memory, unless it is contiguous
 
 
 class Gating(NamedTuple):

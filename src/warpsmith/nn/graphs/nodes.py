@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import Node
 
-from warpsmith.runtime.torch_state import schema_of
+from warpsmith.runtime.torch_state import example_size, schema_of
 
 aten: Any = torch.ops.aten
 
@@ -53,6 +53,14 @@ def is_last(dim: Any, node: Any) -> bool:
     """Whether `dim`, or a list of it alone, is the node's last dimension."""
     dims = list(dim) if isinstance(dim, list | tuple) else [dim]
     return dims in ([-1], [value(node).dim() - 1])
+
+
+def order_of(x: torch.Tensor) -> tuple[int, ...]:
+    """Its dimensions, from the outermost in memory. One that is expanded or of size 1 keeps its own place."""
+    strides = [example_size(one) or 0 for one in x.stride()]
+    free = [dim for dim, size in enumerate(x.shape) if strides[dim] and example_size(size) != 1]
+    moved = dict(zip(free, sorted(free, key=lambda dim: -strides[dim]), strict=True))
+    return tuple(moved.get(dim, dim) for dim in range(x.dim()))
 
 
 def is_identity(node: Any, dtypes: Collection[torch.dtype] = ()) -> bool:

@@ -41,6 +41,7 @@ class Blank(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool = False
+    order: tuple[int, ...] | None = None  # its dimensions from the outermost in memory, if it may not be contiguous
 
 
 class Modes(NamedTuple):
@@ -61,7 +62,7 @@ class Tracer(TorchDispatchMode):
 
     def input(self, name: str, blank: Blank) -> torch.Tensor:
         shape = [self.symbols[-size - 1] if size < 0 else size for size in blank.shape]
-        x = self._empty(shape, blank.dtype, blank.device).requires_grad_(blank.requires_grad)
+        x = self._empty(shape, blank.dtype, blank.device, blank.order).requires_grad_(blank.requires_grad)
         return self._record(self.graph.placeholder(name), x)
 
     def layer(self, name: str, x: torch.Tensor, width: int) -> torch.Tensor:
@@ -111,10 +112,12 @@ class Tracer(TorchDispatchMode):
                 self._record(self.graph.create_node("call_function", operator.getitem, (node, index)), one)
         return result
 
-    def _empty(self, shape: list[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    def _empty(self, shape: list[Any], dtype: torch.dtype, device: torch.device, order: Any = None) -> torch.Tensor:
         self.is_paused = True
         try:
-            return torch.empty(shape, dtype=dtype, device=device)
+            if order is None or list(order) == sorted(order):
+                return torch.empty(shape, dtype=dtype, device=device)
+            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
         finally:
             self.is_paused = False
 

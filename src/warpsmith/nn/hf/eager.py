@@ -9,17 +9,23 @@ import torch
 from torch import Tensor
 
 from warpsmith.nn.attending import attention_refusal
-from warpsmith.nn.behaviour import OPAQUE, Question, argument
+from warpsmith.nn.behaviour import Question, argument
 from warpsmith.nn.calls import subclass_refusal, tensor_refusal
 from warpsmith.nn.graphs.attention import match_attention
 from warpsmith.nn.graphs.nodes import source, swapped, value
 from warpsmith.nn.hf.lazy import Lazy, Values
 from warpsmith.nn.hf.masks import attend as attention
-from warpsmith.runtime.torch_state import tree_map_only
+from warpsmith.nn.patches import StandIn
+from warpsmith.nn.reads import home_of
+from warpsmith.runtime.torch_state import tree_map_only, version
 
 Arguments = tuple[Any, ...]
 
 ONLY_SDPA = "it is being compiled, where ours stands in only for 'sdpa'"
+_CHANGED = (
+    "these attention weights are computed when they are first used, and a cache, a mask or the sinks have changed "
+    "since the forward pass. Use them earlier, or pass output_attentions=True"
+)
 
 
 class Eager(NamedTuple):
@@ -85,14 +91,21 @@ def recognise(function: Callable[..., Any], module: Any, args: Arguments, kwargs
     # A model hands on all its keywords, such as the number of labels. Most are never read, and must cost no trace.
     named = _parameters(function)
     shown = {
-        name: x if x is None or name in named or isinstance(x, Tensor | bool) else OPAQUE for name, x in kwargs.items()
+        name: x if x is None or name in named or isinstance(x, Tensor | bool) else ... for name, x in kwargs.items()
     }
     found = _EAGER.ask(function, module, args, shown)
     if isinstance(found, str):
         return found
+    if found.weights is not None and _has_users_hook(module):
+        return "a hook may keep its weights"
     masks = [argument(name, module, args, kwargs) for name in found.masks]
     q, k, v = args[:3]
     return subclass_refusal(masks) or attention_refusal(module, q, k, v, None, found.dropout, True) or found
+
+
+def _has_users_hook(module: Any) -> bool:
+    """Those with which Transformers collects outputs stay on a model for good."""
+    return any(home_of(hook) != "transformers" for hook in module._forward_hooks.values())
 
 
 def attend(found: Eager, function: Any, module: Any, args: Arguments, kwargs: dict[str, Any]) -> tuple[Tensor, Any]:
@@ -106,23 +119,24 @@ def attend(found: Eager, function: Any, module: Any, args: Arguments, kwargs: di
     if found.weights is None:
         return output, None
     more, dtype = found.weights
-    make = _in_these_modes(lambda: function(module, *args, **kwargs)[1], q.device.type)
+    make = _weights_later(function, module, args, kwargs, [*args[:3], *masks, sinks])
     return output, _Weights(Values(lambda: make().detach(), make), (*q.shape[:3], k.shape[2] + more), dtype, q.device)
 
 
-def _in_these_modes(make: Callable[[], Tensor], place: str) -> Callable[[], Tensor]:
-    has_grad = torch.is_grad_enabled()
+def _weights_later(function: Any, module: Any, args: Any, kwargs: Any, operands: list[Any]) -> Callable[[], Tensor]:
+    """What makes the weights as this call would have, whatever the modes are by then."""
+    place, has_grad, is_training = args[0].device.type, torch.is_grad_enabled(), module.training
     dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else None
+    versions = [(x, version(x)) for x in operands if x is not None and not x.is_inference()]
 
-    made: list[Tensor] = []
+    @functools.cache
+    def make() -> Tensor:
+        if any(version(x) != seen for x, seen in versions):
+            raise RuntimeError(_CHANGED)
+        with torch.set_grad_enabled(has_grad), torch.autocast(place, dtype, enabled=dtype is not None):
+            return function(StandIn(module, training=is_training), *args, **kwargs)[1]
 
-    def run() -> Tensor:
-        if not made:
-            with torch.set_grad_enabled(has_grad), torch.autocast(place, dtype, enabled=dtype is not None):
-                made.append(make())
-        return made[0]
-
-    return run
+    return make
 
 
 class _Weights(Lazy):
