@@ -17,6 +17,8 @@ from warpsmith import compiler
 from warpsmith.compiler import inductor, rewriting
 from warpsmith.lab.timing.models import building, contenders, steps
 from warpsmith.lab.timing.models.cases import SUITES
+from warpsmith.runtime import calibration
+from warpsmith.runtime.device import KNOWN_GPUS
 
 FORCE = {"warpsmith.force": True}
 CASES = {case.model: case for case in SUITES["model-backend"].cases + SUITES["model-families"].cases[:4]}
@@ -223,8 +225,34 @@ def mean_loss(x, weight, reduction="mean"):
     ],
 )
 def test_what_is_replaced_unasked_on_hopper(function, shapes, reason, monkeypatch):
+    assert_decides(function, shapes, reason, 90, monkeypatch)
+
+
+_ATTENTION = {"attention": 1.1, "attention_backward": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("arch", "speedups", "function", "shapes", "reason"),
+    [
+        (80, {}, attend, [(16, 16, 1024, 64)], "warpsmith calibrate"),
+        (80, _ATTENTION, attend, [(16, 16, 1024, 64)], ""),
+        (80, _ATTENTION, attend, [(16, 16, 1024, 256)], "heads of this size"),
+        (75, _ATTENTION, attend, [(16, 16, 1024, 64)], "no bfloat16"),
+        (90, _ATTENTION | {"attention_backward": 0.9}, attend, [(16, 16, 1024, 64)], "0.90 times"),
+        (89, {"gemm": 0.97}, mean_loss, [(4096, 64), (32768, 64)], ""),
+        (89, {"gemm": 1.2}, project, [(4096, 1024), (4096, 1024), (1024, 4096)], "only on Hopper"),
+        (90, {"gemm": 0.0}, project, [(4096, 1024), (4096, 1024), (1024, 4096)], "0.00 times"),
+    ],
+)
+def test_what_is_replaced_follows_a_calibration(arch, speedups, function, shapes, reason, monkeypatch, tmp_path):
+    monkeypatch.setattr(calibration, "path", lambda: tmp_path / "calibration.json")
+    calibration.keep(KNOWN_GPUS[arch], speedups)
+    assert_decides(function, shapes, reason, arch, monkeypatch)
+
+
+def assert_decides(function, shapes, reason, arch, monkeypatch):
     for home in ("attention", "layers", "loss"):
-        monkeypatch.setattr(f"warpsmith.compiler.{home}.unproven", lambda *_: None)
+        monkeypatch.setattr(f"warpsmith.compiler.{home}.gpu_of", lambda _: KNOWN_GPUS[arch])
     operands = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
     torch.compile(function, backend=Unrun())(*operands)
     report = compiler.report()

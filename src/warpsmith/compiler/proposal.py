@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from warpsmith.runtime.device import device_at
+from warpsmith.runtime import calibration
+from warpsmith.runtime.device import Device, device_at
 from warpsmith.runtime.dispatch import operand_refusal
 from warpsmith.runtime.op import FLOATS
 from warpsmith.runtime.torch_state import example_size
@@ -16,6 +17,7 @@ from warpsmith.runtime.torch_state import example_size
 # Our ops are called through Python, and keep the host busier than Inductor's kernels do. An H100 takes about as long
 # for this much arithmetic as the host takes for one such call, so a model that waits for its host is left as it is.
 LEAST_FLOPS = 2**35
+LEAST_GEMM_SPEED = 0.95  # beside cuBLAS. The passes over memory that a fusion saves repay a small loss
 
 
 class Proposal(NamedTuple):
@@ -47,10 +49,16 @@ def refusal_of(x: Tensor, dtype: torch.dtype) -> str | None:
     return operand_refusal([x]) if dtype in FLOATS else f"the kernels do not take {dtype}"
 
 
-def unproven(x: Tensor, dtype: torch.dtype) -> str | None:
-    """Why we do not know that our kernels win on this tensor's device, in this dtype."""
-    if not x.is_cuda or device_at(x.device.index).arch != 90:
-        return "our kernels are known to win only on Hopper GPUs"
+def gpu_of(x: Tensor) -> Device | None:
+    return device_at(x.device.index) if x.is_cuda else None
+
+
+def unproven(gpu: Device | None, dtype: torch.dtype, *ops: str, least: float) -> str | None:
+    """Why we do not know that these ops reach `least` of PyTorch's speed on this GPU, in this dtype."""
+    if reason := calibration.unproven(gpu, *ops, least=least):
+        return reason
+    if gpu and gpu.arch < 80 and dtype == torch.bfloat16:
+        return f"the tensor cores of {gpu.name} take no bfloat16"
     return "our kernels win only in 16 bits" if dtype == torch.float32 else None
 
 

@@ -37,12 +37,17 @@ def attention_refusal(
         return None if mask is not None or is_eager else module._unproven
     # On any GPU it pays to skip a mask's empty blocks, or never to write the scores, if the tensor cores do the rest.
     saves_work = is_eager or (isinstance(mask, Tensor) and mask.dtype == torch.bool)
-    is_usual = all(x.shape[-1] <= _WIDEST_ON_MMA and x.shape[-1] % 8 == 0 for x in (q, v))
+    is_usual = has_usual_heads([q.shape[-1], v.shape[-1]])
     if module._arch < 80 and not (is_usual and (autocast_dtype(q) or q.dtype) == torch.float16):
         return f"on sm_{module._arch} we use the tensor cores only in float16, for heads of up to {_WIDEST_ON_MMA}"
     if saves_work:
         return None
     return module._unproven or (None if is_usual else "we measured heads of this size only on Hopper")
+
+
+def has_usual_heads(widths: list[int]) -> bool:
+    """Whether both passes run on the tensor cores of a GPU with no wgmma."""
+    return all(width <= _WIDEST_ON_MMA and width % 8 == 0 for width in widths)
 
 
 def may_attend(module: Any, kind: Any) -> bool:
