@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import FP16, GPU_ARCH, Target
+from support import BF16, FP16, GPU_ARCH, HALF, TESTED_ARCH, Target, needs
 
 import warpsmith as ws
 from warpsmith.runtime import tuning
@@ -19,6 +19,13 @@ from warpsmith.runtime.dispatch import strict
 from warpsmith.runtime.triton.program import TritonProgram
 
 ROOT = Path(__file__).parent.parent
+
+# The architectures that have each.
+FEATURES = {
+    "wgmma": [90],
+    "clusters": range(90, 1000),
+    **dict.fromkeys(("tf32", "cp.async", "sparse tensor cores", "tensor cores that Triton uses"), range(80, 1000)),
+}
 
 # Child processes inherit these. The cache is addressed by content, so runs can share it.
 os.environ.setdefault("WARPSMITH_CACHE_DIR", str(ROOT / ".pytest_cache" / "kernels"))
@@ -37,10 +44,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        is_on_gpu = item.get_closest_marker("gpu") is not None
+        if is_on_gpu and not GPU_ARCH:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif TESTED_ARCH and (is_on_gpu or not GPU_ARCH):
+            for feature in (marker.args[0] for marker in item.iter_markers("needs")):
+                if TESTED_ARCH not in FEATURES[feature]:
+                    item.add_marker(pytest.mark.skip(reason=f"sm_{TESTED_ARCH} has no {feature}"))
 
 
 @pytest.fixture(autouse=True)
@@ -83,27 +94,28 @@ def _own_files(tmp_path_factory, monkeypatch):
     tuning._index.cache_clear()
 
 
-def _enter(place, kernel):
+def _enter(place, kernel, dtype=BF16):
     torch.manual_seed(0)
-    if kernel == "hopper" and GPU_ARCH != 90:
-        pytest.skip("needs sm_90")
     if place == "cuda":
-        yield Target(place, kernel)
+        yield Target(place, kernel, dtype)
     else:
         with ws.emulate(gpu=None if GPU_ARCH else current_target()):
-            yield Target(place, kernel)
+            yield Target(place, kernel, dtype)
 
 
-def _on_gpu(kernel):
-    return pytest.param(("cuda", kernel), id=f"gpu-{kernel or 'default'}", marks=pytest.mark.gpu)
+def _on_gpu(kernel, dtype=BF16):
+    marks = [pytest.mark.gpu, needs("wgmma")] if kernel == "hopper" else [pytest.mark.gpu]
+    return pytest.param(("cuda", kernel, dtype), id=f"gpu-{kernel or 'default'}", marks=marks)
 
 
 _EMULATED = pytest.param(("cpu", None), id="emulated")
+# On a GPU with no kernel named hopper, an ordinary call in the dtype of its tensor cores.
+_FASTEST = _on_gpu("hopper") if GPU_ARCH in (90, None) else _on_gpu(None, HALF)
 
 
-@pytest.fixture(params=[_EMULATED, _on_gpu("portable"), _on_gpu("hopper" if GPU_ARCH in (90, None) else None)])
+@pytest.fixture(params=[_EMULATED, _on_gpu("portable"), _FASTEST])
 def target(request):
-    """Each kernel, on each device that can run it. On a GPU with no kernel named hopper, an ordinary call."""
+    """Each kernel, on each device that can run it."""
     yield from _enter(*request.param)
 
 
@@ -113,7 +125,7 @@ def device(request):
     yield from _enter(*request.param)
 
 
-@pytest.fixture(params=[_on_gpu("portable"), _on_gpu("hopper")])
+@pytest.fixture(params=[_on_gpu("portable"), _FASTEST])
 def gpu(request):
     """Each kernel, on the GPU."""
     yield from _enter(*request.param)

@@ -16,7 +16,7 @@ from warpsmith.cli import app
 from warpsmith.lab.correctness.checker import check, compare
 from warpsmith.runtime import registry
 from warpsmith.runtime.arguments import parameter_codes, split
-from warpsmith.runtime.device import H100, device_at
+from warpsmith.runtime.device import H100, TARGETS, current_target, device_at
 from warpsmith.runtime.plan_cache import forget_plans
 from warpsmith.runtime.program import shared_bytes
 from warpsmith.runtime.spec import Call
@@ -31,6 +31,9 @@ MEMORY_BOUND = [
 ]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GPU_ARCH = device_at(0).arch if torch.cuda.is_available() else None  # that of WARPSMITH_TARGET, if it is set
+TESTED_ARCH = GPU_ARCH or TARGETS.get(current_target())  # with no GPU, the target's PTX is emulated
+HALF = FP16 if TESTED_ARCH == 75 else BF16  # the 16-bit dtype that its tensor cores take
+needs = pytest.mark.needs  # one of the FEATURES of conftest.py
 
 VIEWS = {
     "transposed": lambda t, *shape: t.randn(*shape[::-1]).permute(*reversed(range(len(shape)))),
@@ -57,7 +60,7 @@ class Target(NamedTuple):
     def randn(self, *shape, dtype=None, **options):
         return torch.randn(shape, dtype=dtype or self.dtype, device=self.place, **options)
 
-    def factors(self, m, n, k, layout="nn", dtype=BF16):
+    def factors(self, m, n, k, layout="nn", dtype=None):
         a = self.randn(m, k, dtype=dtype) if layout[0] == "n" else self.randn(k, m, dtype=dtype).T
         b = self.randn(k, n, dtype=dtype) if layout[1] == "n" else self.randn(n, k, dtype=dtype).T
         return a, b

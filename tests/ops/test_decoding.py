@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import sound_binaries
+from support import HALF, sound_binaries
 from torch.nn import functional
 
 import warpsmith as ws
@@ -25,9 +25,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 @pytest.fixture
 def normal(device):
-    def make(*shape, dtype=BF16):
-        if dtype == BF16 and device.arch < 80:
-            pytest.skip("bfloat16 needs sm_80")
+    def make(*shape, dtype=HALF):
         return torch.randn(shape, device=device.place).to(dtype)
 
     return make
@@ -60,14 +58,14 @@ def normed(x, norm):
 @pytest.mark.parametrize(
     ("kind", "dtype", "m", "k", "widths", "offset"),
     [
-        ("dense", BF16, 1, 2184, (48, 19, 16), 0),
-        ("dense", BF16, 13, 520, (260, 32), 1),
+        ("dense", HALF, 1, 2184, (48, 19, 16), 0),
+        ("dense", HALF, 13, 520, (260, 32), 1),
         ("dense", FP16, 64, 136, (35,), None),
-        ("int8", BF16, 3, 1168, (40, 24), 0),
+        ("int8", HALF, 3, 1168, (40, 24), 0),
         ("int8", FP16, 17, 272, (150,), None),
-        ("e4m3", BF16, 2, 400, (33,), 1),
+        ("e4m3", HALF, 2, 400, (33,), 1),
         ("e4m3", FP16, 8, 144, (16,), None),
-        ("int4", BF16, 5, 1160, (72, 16, 30), 0),
+        ("int4", HALF, 5, 1160, (72, 16, 30), 0),
         ("int4", FP16, 33, 384, (200,), None),
     ],
 )
@@ -97,14 +95,14 @@ def test_a_gate_and_its_factor_may_share_a_weight(normal, kind, m, n):
     halves = [Matrix(weight, bias, range(n, 2 * n)), Matrix(weight, bias, range(n))]
     (found,) = project(x, halves, norm, "silu", is_gated=True)
     up, gate = (normed(x, norm) @ values.T + bias.double()).chunk(2, -1)
-    assert_near(found, functional.silu(gate) * up, BF16, units=4)
+    assert_near(found, functional.silu(gate) * up, HALF, units=4)
 
 
 @pytest.mark.parametrize("m", [1, 20])
 def test_a_residual_is_added_last(normal, m):
     x, weight, residual = normal(m, 2 * 1032)[:, 1:1033], normal(70, 1032) / 32, normal(m, 70)
     (found,) = project(x, [Matrix(weight)], activation="relu", residual=residual)
-    assert_near(found, (x.double() @ weight.double().T).relu() + residual, BF16, units=1)
+    assert_near(found, (x.double() @ weight.double().T).relu() + residual, HALF, units=1)
 
 
 @pytest.mark.parametrize(

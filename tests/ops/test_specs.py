@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GPU_ARCH, MEMORY_BOUND, assert_right, call_of
+from support import MEMORY_BOUND, assert_right, call_of, needs
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, outputs_of, same_bits, verify
@@ -17,11 +17,6 @@ CLUSTERED = [op for op in MEMORY_BOUND if "cluster" in registry.library_names(op
 def call_on(device, op, shape, dtype, kernel=None):
     spec = registry.find_spec(op)
     return spec, spec.make(spec.case(shape, dtype), torch.device(device.place)).using(kernel)
-
-
-def needs_clusters(device):
-    if device.place == "cuda" and GPU_ARCH < 90:
-        pytest.skip("needs sm_90")
 
 
 @pytest.mark.parametrize("op", MEMORY_BOUND)
@@ -52,8 +47,8 @@ def test_rows_cut_among_blocks(device, op):
 @pytest.mark.races
 @pytest.mark.parametrize("op", CLUSTERED)
 @pytest.mark.parametrize(("dtype", "settings"), [("bf16", "cluster=2,stages=2,groups=2"), ("fp32", "cluster=4")])
+@needs("clusters")
 def test_rows_held_by_a_cluster(device, op, dtype, settings):
-    needs_clusters(device)
     spec, call = call_on(device, op, (5, 3000), dtype, f"cluster:threads=128,{settings}")
     for words, harder in [("", call), *((w, one) for need, w, one in spec.stresses(call) if need in (None, "carried"))]:
         assert check(spec, harder).fault is None, words

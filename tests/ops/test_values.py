@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, GPU_ARCH, Target, assert_right
+from support import BF16, FP16, FP32, Target, assert_right, needs
 from torch import inf, nan
 from torch.nn import functional
 
@@ -16,14 +16,12 @@ from examples import EXAMPLES, Example, assert_as_pytorch, labels, linear_cross_
 from warpsmith.ops.rows.operators import rms_norm
 from warpsmith.runtime.call import solve
 
-WAYS = ["portable", "portable:tile_cols=1024", "cluster:cluster=2"]
+WAYS = ["portable", "portable:tile_cols=1024", pytest.param("cluster:cluster=2", marks=needs("clusters"))]
 
 
 @pytest.fixture(params=WAYS)
 def way(request, device):
     """Each way to work on a row: in registers, cut among blocks, and across a cluster."""
-    if request.param.startswith("cluster") and device.place == "cuda" and GPU_ARCH < 90:
-        pytest.skip("needs sm_90")
     return device._replace(kernel=request.param, dtype=FP32)
 
 

@@ -160,7 +160,7 @@ def test_a_batch_above_65535(gpu):
 @pytest.mark.heavy
 @pytest.mark.huge
 def test_offsets_beyond_32_bits(target):
-    memory = torch.empty(2**32 + 2**20, dtype=BF16, device=target.place)  # only the pages in use are touched
+    memory = torch.empty(2**32 + 2**20, dtype=target.dtype, device=target.place)  # only the pages in use are touched
     q, k, v = (memory.as_strided((2, 1, 17, 64), (64, 0, 2**28, 1), 128 * i).normal_() for i in range(3))
     assert_both_ways(target, ws.attention, q, k, v)
 

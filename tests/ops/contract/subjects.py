@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 import torch
-from support import pattern
+from support import FP16, HALF, pattern
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from warpsmith.runtime import registry
@@ -68,7 +68,8 @@ def subject_of(name, kernel):
     shapes = spec.hard_shapes(True)
     small = [tuple(min(size, 8 + 8 * i) for i, size in enumerate(shape)) for shape in shapes]
     ones_last = sorted([*small, *shapes], key=lambda shape: max(shape) == 1)
-    for shape, dtype in itertools.product(ones_last, spec.dtypes):
+    dtypes = sorted(spec.dtypes, key=lambda dtype: dtype != "fp16") if HALF == FP16 else spec.dtypes
+    for shape, dtype in itertools.product(ones_last, dtypes):
         for variant in reversed(range(len(spec.variants(spec.case(shape, dtype))))):
             subject = Subject(name, kernel, shape, dtype, variant)
             if refusal(subject, NOWHERE, H100) is None:

@@ -16,7 +16,7 @@ from subjects import (
     tensors_in,
     with_tensors,
 )
-from support import BF16, FP32, assert_near, captured, compiled
+from support import BF16, FP32, assert_near, captured, compiled, needs
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import same_bits, verify
@@ -36,9 +36,11 @@ HEAVY_ON_A_GPU = [
 
 
 def subjects(pairs, slow):
+    def marks(name):
+        return [pytest.mark.slow] * (name in slow) + [needs("sparse tensor cores")] * (name == "gemm_sparse")
+
     params = [
-        pytest.param((name, kernel), id=f"{name}-{kernel or 'default'}", marks=pytest.mark.slow if name in slow else ())
-        for name, kernel in pairs
+        pytest.param((name, kernel), id=f"{name}-{kernel or 'default'}", marks=marks(name)) for name, kernel in pairs
     ]
     return pytest.mark.parametrize("subject", params, indirect=True)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, VIEWS, Target, assert_right, call_of, compiled
+from support import BF16, FP16, FP32, VIEWS, Target, assert_right, call_of, compiled, needs
 from torch.nn import functional
 
 import warpsmith as ws
@@ -70,16 +70,19 @@ def test_groups_and_a_stem(device, op):
     ],
     ids=str,
 )
+@needs("cp.async")
 def test_stem(device, shape, layout):
     assert_case(device, "conv2d", shape, "fp16" if layout == "nhwc" else "bf16", "stem", layout=layout, fused=True)
 
 
+@needs("cp.async")
 def test_stem_with_uneven_sides_and_views(device):
     x, weight, bias = device.randn(2, 2, 9, 50)[..., ::2], device.randn(9, 2, 5, 2).mT, device.randn(18)[::2]
     assert_right(ws.conv2d, x, weight, bias, padding=(3, 1), kernel="stem")
 
 
 @every_format
+@needs("cp.async")
 def test_stem_copies_no_dense_input_for_one_filter(device, layout):
     x, weight = device.randn(2, 3, 5, 7).to(memory_format=layout), device.randn(1, 3, 3, 3)
     assert not any("input" in copy for copy in ws.explain(ws.conv2d, x, weight).copies)
@@ -88,6 +91,7 @@ def test_stem_copies_no_dense_input_for_one_filter(device, layout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", FORMATS)
+@needs("cp.async")
 def test_stem_over_many_waves(layout):
     assert_case(GPU, "conv2d", (40, 3, 150, 136, 7, 2), "bf16", "stem", layout=layout)
 
@@ -115,7 +119,7 @@ def test_winograds_bound_holds_for_uneven_data_and_fails_tf32(device):
         for padding in (0, 2):
             assert_right(ws.conv2d, image, weight.abs(), padding=padding, precision="ieee", kernel="winograd")
     spec, call = call_of(ws.conv2d, x, weight, precision="ieee", kernel="winograd")
-    assert verify(spec, call, ws.conv2d(x, weight, precision="tf32", kernel="implicit")).fault
+    assert verify(spec, call, ws.conv2d(x, weight, precision="tf32", kernel="implicit")).passed == (device.arch < 80)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -211,6 +215,7 @@ def fine_identity(device):
     return torch.full((1, 64, 8, 8), FINE, device=device.place), torch.eye(64, device=device.place)[..., None, None]
 
 
+@needs("tf32")
 def test_float32_follows_pytorchs_switches(device, monkeypatch):
     x, weight = fine_identity(device)
     for enabled, allow_tf32, value in ((True, True, 1), (True, False, FINE), (False, True, FINE), (True, True, 1)):
@@ -226,6 +231,7 @@ def test_float32_follows_pytorchs_switches(device, monkeypatch):
 
 
 @pytest.mark.heavy
+@needs("tf32")
 def test_the_switches_are_read_when_a_compiled_graph_or_a_backward_pass_runs(device):
     x, weight = fine_identity(device)
     for function in (ws.conv2d, compiled(lambda x, weight: ws.conv2d(x, weight), device)):
@@ -256,7 +262,10 @@ def test_an_infinity_at_the_edge_reaches_only_the_taps_that_read_it(target, size
     assert_same_infinities(ours, (grad.double().flatten(2)[0, :, None] * patches).sum(-1).view(32, 32, 3, 3))
 
 
-@pytest.mark.parametrize(("kernel", "channels", "dtype"), [("winograd", 20, FP32), ("stem", 3, FP16), (None, 3, FP32)])
+@pytest.mark.parametrize(
+    ("kernel", "channels", "dtype"),
+    [("winograd", 20, FP32), pytest.param("stem", 3, FP16, marks=needs("cp.async")), (None, 3, FP32)],
+)
 def test_an_infinity_reaches_only_the_outputs_that_read_it(device, kernel, channels, dtype):
     x, weight = device.randn(2, channels, 14, 11, dtype=dtype), device.randn(8, channels, 3, 3, dtype=dtype)
     x[0, 1, 5, 6], x[0, 2, -1, -1] = torch.inf, -torch.inf

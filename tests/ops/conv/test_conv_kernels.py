@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import FP32, Target, assert_right
+from support import FP32, Target, assert_right, needs
 from torch.nn import functional
 
 import warpsmith as ws
@@ -28,10 +28,8 @@ def anywhere(request):
     if request.param == "cpu":
         with emulating(SMALL_H100):
             yield Target("cpu")
-    elif torch.cuda.get_device_capability() == (9, 0):
-        yield Target("cuda")
     else:
-        pytest.skip("needs sm_90")
+        yield Target("cuda")
 
 
 def assert_case(target, op, shape, dtype, kernel, **options):
@@ -47,11 +45,13 @@ def channels_last(x):
 @pytest.mark.races
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("options", [{"fused": True}, {"layout": "nchw", "kind": "dilated"}], ids=["fused", "nchw"])
+@needs("wgmma")
 def test_hopper(anywhere, op, options):
     assert_case(anywhere, op, (3, 72, 9, 40, 3, 1), "fp16", "hopper", **options)
 
 
 @pytest.mark.parametrize("op", OPS)
+@needs("wgmma")
 def test_hopper_at_stride_2(anywhere, op):
     for shape, options in [
         ((3, 72, 10, 40, 3, 2), {"fused": True}),
@@ -64,12 +64,14 @@ def test_hopper_at_stride_2(anywhere, op):
 
 @pytest.mark.races
 @pytest.mark.parametrize("box", ["tap", "halo"])
+@needs("wgmma")
 def test_hopper_in_tf32(anywhere, box):
     assert_case(anywhere, "conv2d", (3, 40, 9, 104, 3, 1), "tf32", f"hopper:box={box}", fused=True)
     assert_case(anywhere, "conv2d_backward", (2, 40, 10, 24, 3, 2), "tf32", f"hopper:box={box}")
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
+@needs("wgmma")
 def test_hopper_tiles_over_many_waves(anywhere, tile):
     is_small = anywhere.place == "cpu"
     for box, shape in {
@@ -81,6 +83,7 @@ def test_hopper_tiles_over_many_waves(anywhere, tile):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@needs("wgmma")
 def test_any_halo(anywhere, seed):
     draw = random.Random(seed)
     taps, dilation, padding = ([draw.randint(least, most) for _ in "rc"] for least, most in ((1, 4), (1, 3), (0, 4)))
@@ -128,7 +131,9 @@ def test_any_depthwise_geometry(anywhere, seed):
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("kernel", "groups"), [("hopper:box=halo", 1), ("depthwise", 8)])
+@pytest.mark.parametrize(
+    ("kernel", "groups"), [pytest.param("hopper:box=halo", 1, marks=needs("wgmma")), ("depthwise", 8)]
+)
 def test_an_infinity_reaches_only_the_outputs_that_read_it(anywhere, kernel, groups):
     x, weight = channels_last(anywhere.randn(2, 8, 11, 9)), anywhere.randn(8, 8 // groups, 3, 3)
     x[0, 1, 7, 7], x[0, 2, -1, -1] = torch.inf, torch.nan

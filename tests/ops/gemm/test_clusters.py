@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, GPU_ARCH, VIEWS, Target, assert_product, plan_of
+from support import BF16, FP16, FP32, VIEWS, Target, assert_product, needs, plan_of
 
 from warpsmith.ops.gemm.hopper.choice import TILES
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS
@@ -15,7 +15,7 @@ from warpsmith.runtime.dispatch import emulating
 # Enough for a cluster of eight, and so few that small problems take several waves.
 TEN_SMS = dataclasses.replace(SMALL_H100, sms=10)
 EMULATED = pytest.param("cpu", marks=pytest.mark.slow, id="emulated")
-ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")
+ON_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, needs("wgmma")], id="gpu")
 SPREADS = [
     "cluster_m=1,cluster_n=1,split_k=1,join=kernel",
     "cluster_m=2,cluster_n=1,split_k=1,join=kernel",
@@ -34,10 +34,8 @@ def anywhere(request):
     if request.param == "cpu":
         with emulating(TEN_SMS):
             yield Target("cpu", "hopper")
-    elif GPU_ARCH == 90:
-        yield Target("cuda", "hopper")
     else:
-        pytest.skip("needs sm_90")
+        yield Target("cuda", "hopper")
 
 
 def can_run(consumers, spread):

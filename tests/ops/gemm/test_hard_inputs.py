@@ -56,7 +56,7 @@ def test_empty_dimensions(device, shapes):
 @pytest.mark.parametrize("reach", [2**31, 2**32])
 @pytest.mark.huge
 def test_offsets_beyond_32_bits(target, reach):
-    memory = torch.empty(reach + 2**20, dtype=BF16, device=target.place)  # only the pages in use are touched
+    memory = torch.empty(reach + 2**20, dtype=target.dtype, device=target.place)  # only the pages in use are touched
     a, b, out = (memory.as_strided((17, 32), (reach // 16, 1), 64 * i) for i in range(3))
     a.normal_(), b.normal_()
     target.check(a, b.T)
@@ -102,7 +102,7 @@ def test_real_widths(target, width):
 
 def test_nan_beside_the_operands_is_not_read(target):
     def island(rows, cols):
-        sea = torch.full((rows + 16, 96), torch.nan, dtype=BF16, device=target.place)
+        sea = torch.full((rows + 16, 96), torch.nan, dtype=target.dtype, device=target.place)
         return sea[8 : 8 + rows, 8 : 8 + cols].normal_()
 
     assert target.gemm(island(35, 19), island(19, 79)).isfinite().all()
@@ -110,7 +110,7 @@ def test_nan_beside_the_operands_is_not_read(target):
 
 def test_beta_zero_ignores_nan_in_c_and_out(target):
     a, b = target.factors(40, 48, 56)
-    nan = torch.full((40, 48), torch.nan, dtype=BF16, device=target.place)
+    nan = torch.full((40, 48), torch.nan, dtype=target.dtype, device=target.place)
     assert_product(target.gemm(a, b, c=nan, beta=0), a, b)
     assert_product(target.gemm(a, b, c=nan, beta=0, out=nan), a, b)
 
@@ -121,7 +121,7 @@ def test_float32_keeps_every_bit_unless_asked_not_to(device, size):
     a = torch.full((size, size), 1 + 2**-12, device=device.place)
     identity = torch.eye(size, device=device.place)
     assert torch.equal(ws.gemm(a, identity), a)
-    assert not torch.equal(ws.gemm(a, identity, precision="tf32"), a)
+    assert torch.equal(ws.gemm(a, identity, precision="tf32"), a) == (device.arch < 80)  # which has no tf32
 
 
 def test_out_that_overlaps_an_operand_is_refused(device):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, GEMM, assert_product
+from support import BF16, FP16, FP32, GEMM, assert_product, needs
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check
@@ -132,6 +132,7 @@ def test_a_repeated_call_takes_its_own_operands_and_scalars(device):
         device.check(*device.factors(24, 40, 136), c=device.randn(24, 40), alpha=alpha, beta=beta)
 
 
+@needs("tf32")
 def test_precision_follows_pytorch(device, request):
     a, b = device.factors(64, 64, 256, dtype=FP32)
     matmul = torch.backends.cuda.matmul
@@ -142,6 +143,7 @@ def test_precision_follows_pytorch(device, request):
     assert not torch.equal(ws.gemm(a, b), ws.gemm(a, b, precision="tf32"))
 
 
+@needs("tf32")
 def test_tf32_rounds_its_inputs_to_nearest(target):
     a = torch.full((64, 64), 1 + 2**-10 - 2**-13, device=target.place)
     result = target.gemm(a, torch.eye(64, device=target.place), precision="tf32")

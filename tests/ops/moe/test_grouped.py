@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP32, VIEWS, Target, assert_right, call_of, sound_binaries
+from support import BF16, FP32, VIEWS, Target, assert_right, call_of, needs, sound_binaries
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, verify
@@ -89,10 +89,9 @@ def test_any_sizes(sizes, rest):
 )
 @pytest.mark.parametrize("consumers", ["cooperative", "pingpong"])
 @pytest.mark.parametrize("cluster", [(1, 1), (1, 2), (2, 2)], ids=str)
+@needs("wgmma")
 def test_hoppers_schedules(place, consumers, cluster):
     """Groups that are empty, end in either half of a tile, or pass a band; with a NaN in one, and rows left over."""
-    if place == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs sm_90")
     settings = f"consumers={consumers},tile_n=32,stages=3,band=2,cluster_m={cluster[0]},cluster_n={cluster[1]}"
     target, sizes = Target(place, f"hopper:{settings}"), [0, 0, 1, 64, 65, 128, 400]
     random.Random(settings).shuffle(sizes)
@@ -130,7 +129,7 @@ def test_the_spec_passes_the_cpus_op_and_fails_a_wrong_group():
 @pytest.mark.heavy
 @pytest.mark.huge
 def test_offsets_beyond_32_bits(target):
-    memory, b = torch.empty(2**32 + 2**20, dtype=BF16, device=target.place), target.randn(17, 16, 8)
+    memory, b = torch.empty(2**32 + 2**20, dtype=target.dtype, device=target.place), target.randn(17, 16, 8)
     far = memory.as_strided(b.shape, (2**28, 8, 1)).copy_(b)
     assert_right(ws.grouped_gemm, far[:, :2].flatten(1), far, ends(target, *[1] * 17), kernel=target.kernel)
 

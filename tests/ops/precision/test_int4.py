@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, GPU_ARCH, VIEWS, Target, assert_right, call_of, sound_binaries
+from support import BF16, FP16, FP32, HALF, VIEWS, Target, assert_right, call_of, needs, sound_binaries
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, same_bits, verify
@@ -15,7 +15,7 @@ from warpsmith.runtime.dispatch import emulating
 from warpsmith.runtime.kernel import selector
 
 CPU = Target("cpu")
-KERNELS = ("portable", "hopper", "dequantized")
+KERNELS = ("portable", pytest.param("hopper", marks=needs("wgmma")), "dequantized")
 
 
 @pytest.fixture(params=KERNELS)
@@ -24,12 +24,13 @@ def kernel(request, device):
     if request.param == "hopper" and device.place == "cpu":
         with emulating(SMALL_H100):
             yield device._replace(kernel="hopper")
-    elif request.param == "hopper" and GPU_ARCH != 90:
-        pytest.skip("needs sm_90")
-    elif request.param == "portable" and device.arch < 80:
-        pytest.skip("these tests are in bfloat16, which needs sm_80")
     else:
-        yield device._replace(kernel=request.param)
+        yield device._replace(kernel=request.param, dtype=HALF)
+
+
+def taken(kernel, dtype):
+    """On sm_75 only the kernel that writes the weight out takes bfloat16."""
+    return FP16 if kernel.kernel == "portable" and kernel.arch < 80 else dtype
 
 
 def int4(weight):
@@ -114,7 +115,7 @@ def test_conversions_of_hard_shapes(device, op):
 @pytest.mark.slow
 def test_hard_shapes_and_calls(kernel):
     for index, shape in enumerate(GEMM_INT4.hard_shapes(kernel.place == "cpu")):
-        case = GEMM_INT4.case(shape, list(GEMM_INT4.dtypes)[index % 2])
+        case = GEMM_INT4.case(shape, "bf16" if taken(kernel, (BF16, FP16)[index % 2]) == BF16 else "fp16")
         call = GEMM_INT4.make(case, torch.device(kernel.place)).using(kernel.kernel)
         for words, one in [("", call), *((words, one) for _, words, one in GEMM_INT4.stresses(call) if index == 1)]:
             assert check(GEMM_INT4, one).fault is None, (case, words)
@@ -123,6 +124,7 @@ def test_hard_shapes_and_calls(kernel):
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_every_kernel_multiplies_by_the_bits_that_dequantize_gives(kernel, dtype):
     """The rows run down to scales that float16 cannot hold."""
+    dtype = taken(kernel, dtype)
     weight = int4(kernel.randn(24, 128, dtype=FP32) * 0.4 ** torch.arange(24, device=kernel.place)[:, None])
     identity = torch.eye(128, dtype=dtype, device=kernel.place)
     product = ws.gemm(identity, weight.T, out_dtype=FP32, kernel=kernel.kernel)
@@ -132,6 +134,7 @@ def test_every_kernel_multiplies_by_the_bits_that_dequantize_gives(kernel, dtype
 @pytest.mark.races
 @pytest.mark.parametrize("settings", ["tile_n=16,teams=4,stages=2", "tile_n=64,teams=2,stages=3,split_k=2"])
 def test_teams_and_slices_of_k(device, settings):
+    device = device._replace(dtype=HALF)
     x, weight = device.randn(12, 1700), int4(device.randn(72, 1700))
     assert_right(ws.linear, x, weight, device.randn(72), activation="relu", kernel=f"portable:{settings}")
 
@@ -140,10 +143,11 @@ def test_teams_and_slices_of_k(device, settings):
 @pytest.mark.heavy
 @pytest.mark.parametrize("rows", [3, 16, 30, 64, 200])
 def test_every_config(gpu, rows):
-    spec, call = call_of(ws.linear, gpu.randn(rows, 5000), int4(gpu.randn(1000, 5000)), kernel=gpu.kernel)
+    name = gpu.kernel or "portable"
+    spec, call = call_of(ws.linear, gpu.randn(rows, 5000, dtype=HALF), int4(gpu.randn(1000, 5000)), kernel=name)
     route = spec.route(call)
     for config in route.choice.kernel.configs(route.problem, route.device):
-        assert check(spec, call.using(selector(gpu.kernel, config._asdict()))).fault is None, config
+        assert check(spec, call.using(selector(name, config._asdict()))).fault is None, config
 
 
 @pytest.mark.parametrize("view", ["sliced", "rows expanded", "one element in"])

@@ -6,7 +6,7 @@ import json
 
 import pytest
 import torch
-from support import FP16, FP32, Target, captured, compiled
+from support import FP16, FP32, Target, captured, compiled, needs
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import same_bits
@@ -18,6 +18,13 @@ PACKERS = {
     "int4": lambda weight: ws.quantize(weight, "int4", "group"),
 }
 every_packer = pytest.mark.parametrize("pack", PACKERS.values(), ids=PACKERS)
+every_product = pytest.mark.parametrize(
+    "pack",
+    [
+        pytest.param(pack, id=name, marks=needs("sparse tensor cores") if name == "sparse" else ())
+        for name, pack in PACKERS.items()
+    ],
+)
 CPU, GPU = Target("cpu"), Target("cuda")
 
 
@@ -90,7 +97,7 @@ def test_casting_a_model_leaves_the_data_and_the_scales():
     assert same_bits(packed.dequantize(FP32), before)
 
 
-@every_packer
+@every_product
 @pytest.mark.parametrize("activation", [None, "gelu_tanh"])
 def test_the_inputs_gradient_flows(device, pack, activation):
     weight, grad = pack(device.randn(24, 136) / 8), device.randn(2, 5, 24)
@@ -115,7 +122,7 @@ def test_so_it_does_in_the_cpus_op():
     assert_straight_through(CPU)
 
 
-@every_packer
+@every_product
 def test_asking_for_the_weights_gradient_is_an_error(device, pack):
     x, packed = device.randn(5, 16, requires_grad=True), pack(device.randn(8, 16, requires_grad=True))
     assert torch.autograd.grad(ws.linear(x, packed).sum(), x)[0].any()
@@ -126,6 +133,7 @@ def test_asking_for_the_weights_gradient_is_an_error(device, pack):
 
 
 @pytest.mark.heavy
+@needs("sparse tensor cores")
 def test_operands_that_are_quantized_inside_a_compiled_model(device):
     first, second, third, fourth = (pack(device.randn(16, 16)) for pack in PACKERS.values())
 
@@ -152,6 +160,7 @@ def test_compiled_with_a_weight_that_needs_a_gradient_only_the_backward_pass_rai
 
 @pytest.mark.gpu
 @pytest.mark.heavy
+@needs("sparse tensor cores")
 def test_one_graph_serves_any_values_with_the_same_bits_every_time():
     x, weights = GPU.randn(1100, 1024), [pack(GPU.randn(1024, 1024)) for pack in PACKERS.values()]
 

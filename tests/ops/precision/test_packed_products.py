@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, FP32, VIEWS, Target, assert_right, call_of
+from support import BF16, FP16, FP32, VIEWS, Target, assert_right, call_of, needs
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check, same_bits, verify
@@ -12,8 +12,9 @@ from warpsmith.ops.quantized.formats import GRANULARITIES
 from warpsmith.ops.quantized.spec import quantized_by_pytorch, uneven
 from warpsmith.runtime import registry
 
-OPS = ("gemm_quantized", "gemm_sparse")
-KINDS = ("int8", "e4m3", "int8 weights", "sparse")
+OPS = ("gemm_quantized", pytest.param("gemm_sparse", marks=needs("sparse tensor cores")))
+DENSE_INPUTS = ("int8 weights", "sparse")
+KINDS = ("int8", "e4m3", "int8 weights", pytest.param("sparse", marks=needs("sparse tensor cores")))
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -58,11 +59,12 @@ def test_every_pair_of_granularities(target, of_input, of_weight):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [*KINDS, "e5m2 weights"])
 def test_every_config(gpu, kind):
-    spec, call = call_of(ws.linear, *operands(gpu._replace(dtype=FP16), kind, 2500, 2560, 400), kernel=gpu.kernel)
+    name = gpu.kernel or "portable"
+    spec, call = call_of(ws.linear, *operands(gpu._replace(dtype=FP16), kind, 2500, 2560, 400), kernel=name)
     route = spec.route(call)
     for config in route.choice.kernel.configs(route.problem, route.device):
         settings = ",".join(f"{key}={value}" for key, value in config._asdict().items())
-        assert check(spec, call.using(f"{gpu.kernel}:{settings}")).fault is None, config
+        assert check(spec, call.using(f"{name}:{settings}")).fault is None, config
 
 
 @every_kind
@@ -70,7 +72,7 @@ def test_inputs_of_any_rank_and_a_bias_that_broadcasts(device, kind):
     _, weight = operands(device, kind, 1, 24, 136)
     for shape, bias in [((136,), (24,)), ((2, 130, 136), (2, 1, 24)), ((2, 130, 136), (1,))]:
         x = device.randn(*shape[::-1]).permute(*reversed(range(len(shape))))
-        x = x if kind in KINDS[2:] else ws.quantize(x, kind, "block" if shape[1:] else "group")
+        x = x if kind in DENSE_INPUTS else ws.quantize(x, kind, "block" if shape[1:] else "group")
         assert_linear(device, x, weight, device.randn(*bias, dtype=FP32))
 
 
@@ -127,7 +129,7 @@ def test_a_k_that_could_overflow_is_planned_in_slices_and_refused_in_int32():
 def test_fp8_sums_are_promoted_over_a_long_k(gpu):
     """Left in the tensor cores, a sum of terms of one sign stops growing."""
     a = ws.quantize(gpu.randn(128, 65536).abs(), "e4m3")
-    assert_right(ws.gemm, a, a.T, out_dtype=FP32, kernel=f"{gpu.kernel}:split_k=1")
+    assert_right(ws.gemm, a, a.T, out_dtype=FP32, kernel=gpu.using("split_k=1").kernel)
 
 
 @pytest.mark.parametrize("name", ["int8", "e4m3", "e5m2"])
@@ -157,6 +159,7 @@ def test_packing_keeps_any_2_4_weight(n, k, seed):
     assert torch.equal(ws.sparsify(weight).to_dense(), weight)
 
 
+@needs("sparse tensor cores")
 def test_two_sparse_layers_equal_the_masked_dense_ones(target):
     x, (first, second) = target.randn(33, 200), (target.randn(*shape) / 8 for shape in [(272, 200), (40, 272)])
     layers = [ws.sparsify(weight, prune=True) for weight in (first, second)]
@@ -183,8 +186,8 @@ def test_a_spec_passes_the_cpus_op_and_fails_what_is_wrong(kind):
 def test_offsets_beyond_31_bits(gpu, kind):
     _, weight = operands(gpu, kind, 1, 4096, 4096)
     x = gpu.randn(2**19 + 3, 4096)
-    whole, last = (one if kind in KINDS[2:] else ws.quantize(one, kind) for one in (x, x[-200:]))
-    results = [ws.linear(one, weight, kernel=f"{gpu.kernel}:split_k=1")[-200:].clone() for one in (whole, last)]
+    whole, last = (one if kind in DENSE_INPUTS else ws.quantize(one, kind) for one in (x, x[-200:]))
+    results = [ws.linear(one, weight, kernel=gpu.using("split_k=1").kernel)[-200:].clone() for one in (whole, last)]
     torch.testing.assert_close(*results)
 
 

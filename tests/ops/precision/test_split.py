@@ -4,12 +4,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FP32, GEMM, VIEWS, Target, assert_product, route_of
+from support import FP32, GEMM, VIEWS, Target, assert_product, needs, route_of
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import compare, same_bits
 from warpsmith.runtime.device import CPU, KNOWN_GPUS, NOWHERE, device_at
 from warpsmith.runtime.spec import Call
+
+pytestmark = needs("tensor cores that Triton uses")
 
 M, N, K = 70, 90, 200
 
@@ -95,10 +97,10 @@ def test_columns_graded_against_each_other_are_mended(split, slices):
 
 
 @pytest.mark.parametrize("slices", [1, 3])
-@pytest.mark.parametrize("kernel", ["split:tile_n=64", "hopper_split:tile_n=64", "hopper_split:tile_n=128"])
+@pytest.mark.parametrize(
+    "kernel", ["split:tile_n=64", *(pytest.param(f"hopper_split:tile_n={n}", marks=needs("wgmma")) for n in (64, 128))]
+)
 def test_each_inaccurate_band_is_recomputed_once_and_in_its_place(place, kernel, slices):
-    if place == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs sm_90")
     target = Target(place, f"{kernel},split_k={slices}", FP32)
     a, b, c = target.randn(2, 150, 140), target.randn(2, 140, 136), target.randn(2, 150, 136)
     a[0, 70, 0], a[1, 149, 100], b[0, 0, :9], b[1, 100, 130:] = 1e15, 1e15, 0, 0

@@ -38,7 +38,7 @@ def _refusal(request: Request) -> str | None:
         return f"the sparse kernels take float16 and bfloat16, not {a.dtype}"
     if any(x is not None and x.dtype not in FLOATS for x in (bias, c)):
         return "the kernels add only float32, float16 and bfloat16"
-    if a.is_cuda and _arch_of(a.device.index) < 80:
+    if _arch_of(a.device.index if a.is_cuda else -1) < 80:
         return "sparse tensor cores need sm_80"
     return None
 
