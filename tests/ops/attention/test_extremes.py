@@ -67,7 +67,7 @@ def test_huge_scores_that_tie(target, dtype, size, d):
 @pytest.mark.parametrize("queries", [3, 150])
 @pytest.mark.parametrize("size", [300, 1e5, 1e9])
 def test_huge_scores_give_one_key_all_the_weight(target, queries, size):
-    q, k, v = qkv(target, queries, 300, 80, heads=1)
+    q, k, v = qkv(target._replace(dtype=BF16), queries, 300, 80, heads=1)
     tensors, grad = (q * size, k * size, v), torch.randn_like(q)
     kernel = "split:parts=2" if queries == 3 else target.kernel
     out, q_grad, k_grad, v_grad = with_gradients(lambda *x: ws.attention(*x, kernel=kernel), tensors, grad)

@@ -53,6 +53,12 @@ def test_the_epilogue(mma, n, activation, out_dtype):
     mma.check(a, b, activation=activation, out_dtype=out_dtype, **options)
 
 
+def test_a_bias_that_is_stepped_or_expanded(mma):
+    a, b = mma.factors(40, 48, 64, "nt")
+    for bias in (mma.randn(96)[::2], mma.randn(1).expand(48)):
+        mma.check(a, b, bias=bias)
+
+
 def test_an_activations_input_is_kept_for_its_gradient(mma):
     x, weight = (mma.randn(40, 64, dtype=FP16).div_(3).requires_grad_() for _ in "xw")
     y = ws.linear(x, weight, activation="silu", kernel="mma")

@@ -18,7 +18,7 @@ from warpsmith.lab.fuzzing.calls import drawn
 from warpsmith.lab.fuzzing.draws import Trial
 from warpsmith.lab.worker import is_out_of_memory
 from warpsmith.ops.attention.spec import DROPOUT_SEED
-from warpsmith.runtime.device import default_device
+from warpsmith.runtime.device import current_target, default_device
 from warpsmith.runtime.dispatch import emulate, strict
 from warpsmith.runtime.program import KernelFault
 from warpsmith.runtime.spec import Expected
@@ -86,7 +86,7 @@ def differentiate(outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: di
 def check(trial: Trial) -> list[Outcome]:
     """On the GPU, or else under emulation. Raises if the trial left the GPU's context unusable."""
     device = default_device()
-    with emulate() if device.emulated else strict():
+    with emulate(current_target()) if device.emulated else strict():
         outcomes = collected(trial.op, _check(trial, device.place))
     if not device.emulated:
         torch.cuda.synchronize()

@@ -122,13 +122,14 @@ __device__ __forceinline__ void epilogue(const Arguments& args, Accumulators& ac
       const unsigned index = done + threadIdx.x % WARP * WIDTH;
       const int row = top + 16 * i + index / WARP_N, col = left + index % WARP_N;
       if (row >= args.m || col >= args.n) continue;
-      auto place = [&](const auto& x) { return row * x.row + (WIDTH > 1 ? col : col * x.col); };
+      auto in_row = [&](const auto& x) { return WIDTH > 1 ? col : col * x.col; };
+      auto place = [&](const auto& x) { return row * x.row + in_row(x); };
       float values[WIDTH];
       for (float& one : values) one = -0.0f;  // which leaves the sign of a zero that is added to it
       add(values, &strip[index / WARP_N][index % WARP_N], args.alpha);
       if constexpr (HAS_SCALES)
         for (int e = 0; e < WIDTH; ++e) values[e] *= args.scales.at(col + e);
-      if constexpr (HAS_BIAS) add(values, args.bias.base + place(args.bias), 1);
+      if constexpr (HAS_BIAS) add(values, args.bias.base + in_row(args.bias), 1);
       if constexpr (HAS_C) add(values, c + place(args.c), args.beta);
       Vector<Result, WIDTH> results;
       if constexpr (SAVES) {
