@@ -33,6 +33,8 @@ PROGRAMS = {
     "split and joined": lambda x: torch.cat(torch.split(x, [16, 8], dim=-1)[::-1], dim=-1),
     "a part unused": lambda x: x.split([5, 19], -1)[1],
     "joined along the tokens": lambda x: torch.cat((x, x), 2),
+    "added to an empty cache": lambda x: torch.cat([x.new_empty(0), x], dim=-2),
+    "added to an empty cache of a wider dtype": lambda x: torch.cat([x.new_empty(0), x.half()], dim=-2),
     "joined with another dtype": lambda x: torch.cat((x, x.half()), -1),
     "contiguous": lambda x: x.contiguous(),
     "filled": lambda x: filled(x, (0, 16), (16, 24)),
@@ -62,3 +64,14 @@ def test_deepseek_moves_each_part_once(device, monkeypatch):
     assert_same_step(*models, batch(device.place))
     # The queries, the keys, the output, and the gradients of the two splits. The model's own RoPE moves halves of 4.
     assert [width for width in moves if width > 4] == [16, 8, 16, 8, 16, 16, 16, 16, 8]
+
+
+def test_a_cache_is_filled_as_pytorch_fills_it(device, monkeypatch):
+    moves, move = [], copying._move
+    monkeypatch.setattr(copying, "_move", lambda source, target: moves.append(target.stride(2)) or move(source, target))
+    models = pair(tiny("llama", device.place), skip=["linear", "norm", "rope", "mlp", "loss"])
+    assert_same_step(*models, batch(device.place, length=8))
+    assert moves == [16, 16, 32, 32]  # the keys and the values, and then their gradients back to the projections' order
+    ours, theirs = (one(**batch(device.place, length=8)).past_key_values for one in models)
+    assert vars(ours).keys() == vars(theirs).keys()
+    torch.testing.assert_close(ours.layers[0].keys, theirs.layers[0].keys, check_stride=True)

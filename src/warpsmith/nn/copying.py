@@ -1,4 +1,4 @@
-"""The copies with which latent attention splits its heads' channels and joins them again.
+"""The copies with which latent attention splits its heads' channels and joins them again, and which fill a cache.
 
 PyTorch moves such strided rows an element at a time. Its backward pass copies a split's gradient twice, and clones a
 whole tensor for each slice that was written to. Here each element moves once, 16 bytes at a time. The results have
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.nn.calls import tensor_refusal
+from warpsmith.nn.patches import around
 from warpsmith.ops._layout.mapping import add_map
 from warpsmith.primitives.mapping import copy
 from warpsmith.runtime import recovery
@@ -39,15 +40,30 @@ def may_split_heads(forward: Any) -> bool:
 
 def with_our_copies(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return forward(module, *args, **kwargs)
-        size = next((x.numel() for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), 0)
-        if size < _LEAST_INPUT and not module._attends_always:
+        if torch.compiler.is_compiling() or not _pays(module, args, kwargs):
             return forward(module, *args, **kwargs)
         with _Copies():
             return forward(module, *args, **kwargs)
 
     return run
+
+
+def with_our_cache_copies(forward: Callable[..., Any], kind: type) -> Callable[..., Any]:
+    """For a cache of this kind. The mode slows every op under it, so it is on only during the cache's `update`."""
+
+    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
+        cache: Any = None if torch.compiler.is_compiling() else kwargs.get("past_key_values")
+        if type(cache) is not kind or not _pays(module, args, kwargs):
+            return forward(module, *args, **kwargs)
+        with around(cache, "update", _Copies()):
+            return forward(module, *args, **kwargs)
+
+    return run
+
+
+def _pays(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    size = next((x.numel() for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), 0)
+    return size >= _LEAST_INPUT or module._attends_always
 
 
 class _Copies(torch.overrides.TorchFunctionMode):
@@ -74,7 +90,17 @@ def _are_heads(*tensors: Any) -> bool:
 
 
 def _cat(tensors: Any = (), dim: Any = 0, **others: Any) -> Tensor | None:
-    return _Join.apply(*tensors) if dim in (-1, 3) and not others and _are_heads(*tensors) else None
+    if others:
+        return None
+    if dim in (-2, 2) and len(tensors) == 2 and _is_empty_cache(*tensors):
+        return _Gather.apply(tensors[1])
+    return _Join.apply(*tensors) if dim in (-1, 3) and _are_heads(*tensors) else None
+
+
+def _is_empty_cache(cached: Any, x: Any) -> bool:
+    if type(cached) is not Tensor or cached.shape != (0,) or cached.requires_grad or not _are_heads(x):
+        return False
+    return (cached.dtype, cached.device) == (x.dtype, x.device) and not x.is_contiguous()
 
 
 def _split(x: Any, sizes: Any = None, dim: Any = 0, **others: Any) -> Any:
@@ -125,12 +151,29 @@ class _Join(torch.autograd.Function):
         return grad.split(ctx.sizes, 3)
 
 
+class _Gather(torch.autograd.Function):
+    """Makes heads contiguous. Their gradient is laid out as they were, so their projection needs no copy of it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.allocate = _allocator(x)
+        _move(x, whole := x.new_empty(x.shape))
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or not _are_heads(grad):
+            return grad
+        _move(grad, moved := ctx.allocate())
+        return moved
+
+
 class _Split(torch.autograd.Function):
     """Its gradient is laid out as its input was, so the projection that made that needs no copy."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
-        ctx.allocate = functools.partial(torch.empty_like, torch.empty_like(x, device="meta"), device=x.device)
+        ctx.allocate = _allocator(x)
         return x.split(list(sizes), 3)
 
     @staticmethod
@@ -154,6 +197,11 @@ class _Fill(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, grad[..., ctx.channels], None, None
+
+
+def _allocator(x: Tensor) -> Callable[[], Tensor]:
+    """Of tensors that are laid out as x is. It does not keep x alive."""
+    return functools.partial(torch.empty_strided, x.shape, torch.empty_like(x).stride(), dtype=x.dtype, device=x.device)
 
 
 def _joined(whole: Tensor, parts: Sequence[Tensor]) -> Tensor:

@@ -4,9 +4,10 @@ A patch gives the module a subclass of its own class. The object stays the one t
 hooks know; `isinstance` still holds; and it copies, pickles and compiles as any module does.
 """
 
+import contextlib
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -167,6 +168,23 @@ class StandIn:
 def unwrapped(module: Any) -> Any:
     """The module that a StandIn stands for."""
     return module._module if type(module) is StandIn else module
+
+
+@contextlib.contextmanager
+def around(owner: Any, name: str, mode: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    """Meanwhile this method of the object runs under `mode`, unless something else has replaced it there."""
+    method = getattr(owner, name)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return method(*args, **kwargs)
+
+    vars(owner).setdefault(name, run)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is run:
+            del vars(owner)[name]
 
 
 def is_unwatched(module: Any) -> bool:

@@ -58,6 +58,11 @@ class Attention(Mixin, fusion.Fusing):
             with_attention, with_both = _intercepting(original), _intercepting(with_rope)
         if copying.may_split_heads(original):
             with_attention, with_both = copying.with_our_copies(with_attention), copying.with_our_copies(with_both)
+        elif interfaces:
+            cache = sys.modules["transformers"].DynamicCache
+            with_attention, with_both = (
+                copying.with_our_cache_copies(one, cache) for one in (with_attention, with_both)
+            )
 
         @functools.wraps(original)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
