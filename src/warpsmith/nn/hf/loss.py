@@ -27,6 +27,7 @@ from warpsmith.nn.calls import (
 from warpsmith.nn.findings import computes_in_16_bits
 from warpsmith.nn.hf.generation import Generating
 from warpsmith.nn.hf.logits import Head, LazyLogits, head_of, lazy_logits, through_logits
+from warpsmith.nn.hf.tied import Tie
 from warpsmith.nn.patches import StandIn, is_plain_linear, is_unwatched
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request, what_to_keep
@@ -62,7 +63,8 @@ class CausalLoss(Generating):
             step = _Step(self, kwargs.get("attention_mask") is not None)
             changes = _leading_to(self, self._head.split("."), step.project)
             try:
-                return base.forward(StandIn(self, loss_function=step.loss, **changes), *args, **kwargs)
+                with step.tie.watching(self, _child_at(self, self._head)):
+                    return base.forward(StandIn(self, loss_function=step.loss, **changes), *args, **kwargs)
             finally:
                 step.end()
 
@@ -105,6 +107,12 @@ def _leading_to(module: Any, path: list[str], project: Callable[[Any, Tensor], T
     return {name: _Child(child, _call=type(child).forward, **_leading_to(child, rest, project))}
 
 
+def _child_at(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = getattr(module, "_modules", {}).get(name)
+    return module
+
+
 class _Step:
     """The output layer and the loss of one forward pass."""
 
@@ -112,6 +120,7 @@ class _Step:
         self.model = model
         self.is_padded = is_padded
         self.is_counted = False
+        self.tie = Tie(always=model.fuses_float32)
         self.lazy: list[tuple[LazyLogits, Head]] = []
 
     def end(self) -> None:
@@ -123,7 +132,7 @@ class _Step:
     def project(self, layer: Any, hidden: Tensor) -> Tensor:
         if not as_at_first(self.model._tally, self._can_fuse(hidden, layer)):
             return layer(hidden)
-        head = Head(hidden, layer.weight, layer.bias)
+        head = Head(hidden, self.tie.for_head(layer.weight), layer.bias)
         # FSDP frees the weight's memory between passes, though its values stay the same.
         copies_weight = getattr(layer, "_is_fsdp_managed_module", False)
         logits = lazy_logits(head, copies_weight, None if self.model._has_function else self.cross_entropy)
