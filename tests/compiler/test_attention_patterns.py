@@ -267,3 +267,16 @@ def test_one_graph_serves_every_length(name):
             torch.testing.assert_close(compiled(*operands), SPELLINGS[name](*operands), rtol=1e-4, atol=1e-4)
     assert len(backend.codes) == 1
     assert sum(compiler.report().replaced.values()) == 1
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_the_result_of_written_out_attention_may_be_written_to(is_inside):
+    def attend(q):
+        out = (q @ q.mT).softmax(-1) @ q
+        return out.mul_(2) if is_inside else out
+
+    def around(function):
+        return lambda q: function(q).mul_(2)
+
+    with ws.emulate():
+        assert compare(attend, [torch.randn(1, 2, 6, 16, requires_grad=True)], around)[0] == ["attention"]

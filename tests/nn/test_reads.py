@@ -10,7 +10,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from models import outcomes, pair, tiny
+from models import assert_near, outcomes, pair, tiny
 from torch import nn
 from torch.nn import functional
 
@@ -264,3 +264,27 @@ def test_a_norm_lays_out_its_result_as_its_own_code_does(order, is_dense):
     with ws.emulate():
         torch.testing.assert_close(ours(x), theirs(x), check_stride=True)
     assert (None in outcomes(ours, "norm")) == (is_dense or order[-1] == 3)
+
+
+def test_a_parent_may_add_to_a_norms_input_in_place():
+    class Widening(Scaled):
+        def forward(self, x):
+            wide = x.float()
+            return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).type_as(x) * self.weight
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Widening(None), Widening(None)
+
+        def forward(self, x):
+            x = self.first(x)
+            x += self.second(x).tanh()
+            return x
+
+    ours, theirs = pair(Block().bfloat16())
+    x = torch.randn(2, 3, 16, dtype=torch.bfloat16, requires_grad=True)
+    with ws.emulate():
+        assert_near(*(torch.autograd.grad(model(x).square().sum(), x)[0] for model in (ours, theirs)), 0.05)
+        torch.no_grad()(ours)(x)
+    assert outcomes(ours, "norm")[None] == 3

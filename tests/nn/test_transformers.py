@@ -312,6 +312,18 @@ def test_eager_attention_steps_aside_for_its_weights():
     assert outcomes(ours, "attention") == {"output_attentions asks for its weights": 1}
 
 
+def test_a_hook_may_zero_a_head_of_eager_attention_in_place():
+    def ablate(module, inputs):
+        inputs[0][..., :16] = 0
+
+    (model := tiny("llama")).set_attn_implementation("eager")
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(ablate)
+    ours, theirs = pair(model, skip=["linear", "norm", "mlp", "loss"])
+    with ws.emulate():
+        assert_same_step(ours, theirs, batch())
+    assert outcomes(ours, "attention") == {None: 1}
+
+
 class _Keeping(torch.nn.Module):
     def __init__(self, inner, seen):
         super().__init__()

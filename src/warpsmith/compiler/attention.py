@@ -56,7 +56,7 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
     query, scale = _unscaled_query(found, node, shadow)
     operands = [_uncopied(one, node, shadow) for one in (query, found.key, found.value)]
     masks = (found.added, found.shown, found.hidden, found.sinks)
-    options = (scale, found.softcap, found.is_causal, found.dropout, dtype, _order(node))
+    options = (scale, found.softcap, found.is_causal, found.dropout, dtype, _order(node), not is_call)
     return Proposal(what, node, found.inside, attend, (*operands, *masks, *options), refusal, slower)
 
 
@@ -153,6 +153,7 @@ def attend(
     dropout: float,
     dtype: torch.dtype,
     order: tuple[int, ...],
+    may_be_written: bool,
 ) -> Tensor:
     """What stands in the graph."""
     if query.dim() == 3:
@@ -165,4 +166,6 @@ def attend(
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks, "enable_gqa": True}
     with without_autocast(query):
         out = attention(q, k, v, mask, float(dropout), is_causal, **options)
+    if may_be_written:  # we save the result, which a product does not. Inductor drops a copy that nothing needs
+        out = out.clone()
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

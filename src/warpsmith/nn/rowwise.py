@@ -51,6 +51,8 @@ ROWWISE = Question(_match, heeds_order=True)
 
 
 class Rowwise(Mixin):
+    _input_is_overwritten = False  # by its parent, as in `x += f(norm(x))`
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         found = settle(self._tally, self._recognise(args, kwargs))
         if found is None:
@@ -66,6 +68,8 @@ class Rowwise(Mixin):
             return UNKNOWN
         if reason := tensor_refusal(args[0]):
             return reason
+        if self._input_is_overwritten and torch.is_grad_enabled():  # its own code may save a copy in float32
+            return "its parent writes to its input, which our backward pass needs"
         found = ROWWISE.ask(self._blended[1].forward, self, args, kwargs)
         if type(found) is not Norm or found.gate is None:
             return found

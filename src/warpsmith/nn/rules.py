@@ -4,7 +4,12 @@ A library's own layers are known by their class. Any other module is tried on an
 the modules to patch: what a patched module computes is recognised again at each call.
 """
 
+import dis
+import functools
 import inspect
+import itertools
+import types
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,7 +94,7 @@ def _refusal(module: Any) -> str | None:
 
 
 def _find_by_behaviour(module: nn.Module, kind: Any, setting: Setting) -> list[Finding]:
-    found = _find_rowwise(module, kind) or _find_mlp(module, kind) or _find_residual(module, kind)
+    found = _find_rowwise(module, setting) or _find_mlp(module, kind) or _find_residual(module, kind)
     return [found] if found else []
 
 
@@ -116,15 +121,37 @@ def _stated_width(module: nn.Module) -> int:
     return shape[-1] if isinstance(shape, tuple) and shape else _ANY_WIDTH
 
 
-def _find_rowwise(module: nn.Module, kind: Any) -> Finding | None:
+def _find_rowwise(module: nn.Module, setting: Setting) -> Finding | None:
     found = _as_rowwise(module)
     if isinstance(found, str):
         return None
-    patch = ClassPatch(module, Rowwise)
+    patch = ClassPatch(module, Rowwise, _input_is_overwritten=_is_overwritten(module, setting.parents.get(module)))
     if isinstance(found, Norm):
         return Finding("norm", FUSED, patch, pays=True)
     reason = FUSED if found.ops > 1 else FASTER if found.name.startswith("gelu") else TIE
     return Finding("activation", reason, patch, pays=reason != TIE)
+
+
+def _is_overwritten(child: nn.Module, parent: Any) -> bool:
+    names = [name for name, one in parent._modules.items() if one is child] if parent is not None else []
+    forward = names and inspect.unwrap(own_class(parent).forward)
+    return inspect.isfunction(forward) and not _given_overwritten(forward.__code__).isdisjoint(names)
+
+
+@functools.lru_cache(256)
+def _given_overwritten(code: types.CodeType) -> set[str]:
+    """The attributes that the code calls with a variable which it goes on to change in place, by `+=` or the like."""
+    found: set[str] = set()
+    takers: dict[str, set[str]] = defaultdict(set)  # of each variable's present value
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        variable = step.argval[0] if isinstance(step.argval, tuple) and step.argval else step.argval
+        if step.opname.startswith("LOAD_FAST") and before.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+            takers[variable].add(before.argval)
+        elif step.opname.startswith("STORE_FAST"):
+            given = takers.pop(variable, set())
+            if before.opname == "BINARY_OP" and before.argrepr.endswith("="):
+                found |= given
+    return found
 
 
 def _find_mlp(module: nn.Module, kind: Any) -> Finding | None:

@@ -17,7 +17,7 @@ from warpsmith.nn.hf.lazy import Lazy, Values
 from warpsmith.nn.hf.masks import attend as attention
 from warpsmith.nn.patches import StandIn
 from warpsmith.nn.reads import home_of
-from warpsmith.runtime.torch_state import tree_map_only, version
+from warpsmith.runtime.torch_state import has_no_hooks, tree_map_only, version
 
 Arguments = tuple[Any, ...]
 
@@ -116,6 +116,8 @@ def attend(found: Eager, function: Any, module: Any, args: Arguments, kwargs: di
     options = {"scale": found.scale, "softcap": found.softcap, "sinks": sinks, "enable_gqa": True}
     with torch.autocast(q.device.type, enabled=False):  # it would round a mask's least float32 to -inf
         output = attention(q, k, v, mask, found.dropout, found.is_causal, **options).transpose(1, 2).contiguous()
+    if output.requires_grad and not all(map(has_no_hooks, module.children())):
+        output = output.clone()  # we save it, which the original does not, and a hook may write to it
     if found.weights is None:
         return output, None
     more, dtype = found.weights
