@@ -102,6 +102,14 @@ def test_greedy_text_is_the_originals(device, family, changes):
     assert_same_caches(found[KEYWORD], cache, 0.04)
 
 
+def test_more_sequences_than_a_projection_normalises(device):
+    ours, stock = models(device.place, dtype=BF16)
+    tokens = torch.randint(1, VOCABULARY, (17 if device.place == "cpu" else 64, 2), device=device.place)
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    assert_greedy(stock, ours.generate(**inputs, max_new_tokens=2), inputs, 0.2)
+    assert outcomes(ours, "generate") == {None: 1}
+
+
 def test_a_layer_is_five_calls(device, kernels):
     ours, _ = models(device.place, "qwen3", BF16)
     ours.generate(**prompts(device.place), max_new_tokens=2)
@@ -123,7 +131,7 @@ def test_experts_and_their_router_are_fused(device, kernels, family, changes):
     ours, stock = models(device.place, family, num_hidden_layers=2, **changes)
     options = prompts(device.place) | {"max_new_tokens": 2, "return_dict_in_generate": True}
     found, wanted = ours.generate(**options), stock.generate(**options)
-    assert kernels[-4:] == ["attention", "routing", "mixture", "sampling"]
+    assert kernels[-6:] == ["attention", "norm", "routing", "mixture", "norm", "sampling"]
     assert torch.equal(found.sequences, wanted.sequences)
     assert_same_caches(found[KEYWORD], wanted[KEYWORD])
 
@@ -133,7 +141,7 @@ def test_any_other_router_runs_its_own_code(device, kernels, monkeypatch):
     ours, stock = models(device.place, "glm4_moe")
     options = prompts(device.place) | {"max_new_tokens": 3}
     assert torch.equal(ours.generate(**options), stock.generate(**options))
-    assert kernels[-3:] == ["attention", "mixture", "sampling"]
+    assert kernels[-5:] == ["attention", "norm", "mixture", "norm", "sampling"]
 
 
 @pytest.mark.parametrize(("weights", "dtype"), [("int4", BF16), ("int8", torch.float16)])
@@ -142,7 +150,7 @@ def test_quantized_weights_are_fused(device, kernels, weights, dtype):
     ws.accelerate(ours, weights=weights, offload=True, skip=set(OTHER_KINDS) - {"linear"})
     inputs = prompts(device.place)
     found = ours.generate(**inputs, max_new_tokens=3)
-    assert kernels[-7:].count("projection") == 5
+    assert kernels[-7 if dtype == BF16 else -10 :].count("projection") == 5
     assert_greedy(ours, found, inputs, 0.2)
 
 

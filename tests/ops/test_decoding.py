@@ -10,9 +10,10 @@ from support import HALF, sound_binaries
 from torch.nn import functional
 
 import warpsmith as ws
-from warpsmith.ops.decoding import attending, mixing, projecting, sampling
+from warpsmith.ops.decoding import attending, mixing, normalizing, projecting, sampling
 from warpsmith.ops.decoding.attending import Cache, Projected, Rope, attend
 from warpsmith.ops.decoding.mixing import Stack, mix, route
+from warpsmith.ops.decoding.normalizing import normalize
 from warpsmith.ops.decoding.projecting import Matrix, RmsNorm, project
 from warpsmith.ops.decoding.sampling import FAILED, Sequences, Settings
 from warpsmith.ops.elementwise.gates import Gate
@@ -123,6 +124,16 @@ def test_a_cluster_shares_out_k(normal, device, kind, m, k, config):
     assert_near(found, functional.silu(rows @ gate_values.T + bias) * (rows @ up_values.T), BF16, units=4)
     (found,) = project(x, [Matrix(up, bias)], residual=residual, config=config)
     assert_near(found, x.double() @ up_values.T + bias + residual, BF16, units=1)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(FP16, 1152), (torch.float32, 35)])
+def test_a_norm_of_its_own(normal, dtype, width):
+    x, residual = 30 * normal(2, 3, 1, width, dtype=dtype) + 10
+    gain, bias = normal(2, width, dtype=dtype)
+    found = normalize(x, gain, 50.0, 1, residual=residual)
+    assert_near(found, normed(x, RmsNorm(gain, 50.0, 1)) + residual, dtype)
+    found = normalize(x, None, 50.0, is_centred=True, bias=bias)
+    assert_near(found, functional.layer_norm(x.double(), (width,), None, bias.double(), 50.0), dtype)
 
 
 @pytest.mark.parametrize(
@@ -345,7 +356,7 @@ def test_draws_follow_the_distribution(normal, settings):
 def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
     """At the sizes of an 8B model, whose tensors here have no memory."""
     gpu, plans = KNOWN_GPUS[arch], []
-    for module in (attending, mixing, projecting, sampling):
+    for module in (attending, mixing, normalizing, projecting, sampling):
         monkeypatch.setattr(module, "launch", lambda make, problem, _: plans.append(make(gpu, *problem)))
 
     def blank(*shape, dtype=BF16):
@@ -355,6 +366,7 @@ def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
     if arch in (75, 90):
         attend(q, kv, kv, Cache(keys, keys, blank(2, dtype=torch.int64)), 1.0, blank(2, 4096, dtype=torch.bool))
         Sequences.blank(2, 128256, 8, "meta").advance(blank(2, 128256))
+        normalize(blank(2, 4096), blank(4096), 1e-5, residual=blank(2, 4096))
         stacks = Stack(blank(8, 4096, 28672).mT, blank(8, 28672)), Stack(blank(8, 4096, 14336))
         mix(blank(64, 4096), blank(64, 2, dtype=torch.int64), blank(64, 2), *stacks, Gate("silu", "interleaved"))
     for rows in (1, 64) if arch >= 80 else ():

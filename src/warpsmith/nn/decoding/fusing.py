@@ -30,6 +30,7 @@ from warpsmith.nn.rowwise import Activation
 from warpsmith.ops.decoding.attending import LARGEST_GROUP, WIDEST_HEAD, Cache, Projected, Rope, attend
 from warpsmith.ops.decoding.launching import is_aligned
 from warpsmith.ops.decoding.mixing import MOST_CHOICES, Stack, mix, route
+from warpsmith.ops.decoding.normalizing import WIDEST_ROW, normalize
 from warpsmith.ops.decoding.projecting import MOST_MATRICES, Matrix, RmsNorm, format_of, project
 from warpsmith.ops.elementwise.gates import Gate
 from warpsmith.ops.quantized.int4.packing import STRIP
@@ -65,6 +66,10 @@ def fuse(traced: Traced, call: Call, device: Device) -> dict[int, Layer]:
             _fuse_experts(node, mixture)
     _prune(graph)
     _fuse_products(graph, device)
+    _prune(graph)
+    for node in list(graph.nodes):
+        if isinstance(norm := node.meta.get("part"), Norm):
+            _fuse_norm(node, norm)
     for node in graph.nodes:
         if is_op(node, aten.matmul) and _is_outer_product(*map(value, node.args)):  # as of RoPE's angles
             node.target = aten.mul.Tensor
@@ -113,6 +118,11 @@ def _swaps_a_one(node: Any) -> bool:
     return second - first == 1 and any(type(size) is int and size == 1 for size in shape[first : second + 1])
 
 
+def _held(norm: Any, name: str | None) -> Any:
+    """The tensor of that name in the node's module."""
+    return name and getattr(norm.target.__self__, name.removeprefix("self."))
+
+
 def _rms_norm(node: Node, width: int) -> RmsNorm | None:
     """If the node is such a norm over rows of this width, in one dtype."""
     norm = node.meta.get("part")
@@ -120,7 +130,7 @@ def _rms_norm(node: Node, width: int) -> RmsNorm | None:
         return None
     if value(node).shape[-1] != width or norm.dtype != value(node.args[0]).dtype:
         return None
-    gain = getattr(node.target.__self__, norm.weight.removeprefix("self."))  # type: ignore[union-attr]
+    gain = _held(node, norm.weight)
     return RmsNorm(gain, norm.eps, norm.offset) if is_aligned(gain) and gain.device == value(node).device else None
 
 
@@ -263,6 +273,25 @@ def _fuse_products(graph: Graph, device: Device) -> None:
             _replace(layers, layers[0], [*group.values()])
 
 
+def _fuse_norm(node: Node, norm: Norm) -> None:
+    """One that no other kernel has taken in. Some models add the residual after it."""
+    x = value(node.args[0])
+    gain, bias = _held(node, norm.weight), _held(node, norm.bias)
+    if norm.gate or norm.dtype != x.dtype or x.dtype not in FLOATS or x.shape[-1] > WIDEST_ROW:
+        return
+    for one in (gain, bias):
+        if one is not None and (one.shape, one.stride(), one.device) != (x.shape[-1:], (1,), x.device):
+            return
+    user = _only_user(node)
+    residual = user and _residual(user, node)
+    end = user if user and residual else node
+
+    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+        return normalize(x, gain, norm.eps, norm.offset, norm.is_centred, bias, residual)
+
+    end.replace_all_uses_with(_insert(end, run, (node.args[0], residual), value(end)))
+
+
 def _only_user(node: Node) -> Node | None:
     """Past any that change nothing."""
     while len(node.users) == 1:
@@ -300,13 +329,12 @@ def _replace(
     """`ends` are the nodes that the launch gives, and `layer` is one of its products."""
     x = source(layer.args[0])
     norm = _rms_norm(x, value(x).shape[-1])
-    if norm and not (norm.gain.dtype == value(x).dtype == torch.bfloat16):
+    if norm and not (norm.gain.dtype == value(x).dtype == torch.bfloat16 and len(norm.gain) <= WIDEST_ROW):
         norm = None
-    normalise: Any = x.target
 
     def run(rows: Tensor, residual: Tensor | None) -> list[Tensor]:
         if norm and len(rows) > _MOST_NORMED_ROWS:
-            return project(normalise(rows), matrices, residual=residual, **epilogue)
+            return project(normalize(rows, *norm), matrices, residual=residual, **epilogue)
         return project(rows, matrices, norm, residual=residual, **epilogue)
 
     fused = _insert(ends[0], run, (x.args[0] if norm else x, residual), [value(one) for one in ends])
