@@ -259,6 +259,14 @@ def test_attention_appends_to_the_cache(normal, dtype, lengths, heads, group, wi
     )
 
 
+def test_a_mask_that_the_sequences_share_is_not_copied(normal, monkeypatch):
+    given = []
+    monkeypatch.setattr(attending, "launch", lambda make, problem, operands: given.extend(operands))
+    x, keys, mask = Projected(normal(3, 1, 16)), normal(3, 1, 8, 16), normal(1, 8) > 0
+    attend(x, x, x, Cache(keys, keys, None), 1.0, mask.expand(3, 8))
+    assert mask.data_ptr() in [one.data_ptr() for one in given if torch.is_tensor(one)]
+
+
 def test_attention_as_it_is_compiled():
     """Triton's interpreter allows more than its compiler, and has no layouts to get wrong."""
     with ws.emulate("sm_90"):

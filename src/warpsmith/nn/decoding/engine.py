@@ -127,7 +127,7 @@ class Engine:
         if is_capturing:
             _captured.setdefault(cache, []).append((run, places))
         counts = [layer.cumulative_length for layer in cache.layers]
-        lengths = places.index_select(0, counts[0].expand(batch))  # which fails if the cache is full
+        lengths = places.gather(0, counts[0].expand(batch))  # which fails if the cache is full
         held = {index: Cache(layer.keys, layer.values, lengths) for index, layer in enumerate(cache.layers)}
         padding = None if mask is None else functional.pad(mask != 0, (0, capacity - mask.shape[1]))
         logits = run(tokens, None if positions is None else positions.expand_as(tokens), padding, held)

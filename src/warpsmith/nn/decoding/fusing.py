@@ -73,10 +73,17 @@ def fuse(traced: Traced, call: Call, device: Device) -> dict[int, Layer]:
     for node in graph.nodes:
         if is_op(node, aten.matmul) and _is_outer_product(*map(value, node.args)):  # as of RoPE's angles
             node.target = aten.mul.Tensor
+        elif is_op(node, aten.embedding):
+            node.target, node.args, node.kwargs = _look_up, node.args[:2], {}
         elif node.target is aten.mul.Tensor and node.args[1] == 1 and value(node).dtype == value(node.args[0]).dtype:
             node.replace_all_uses_with(node.args[0])
     _prune(graph)
     return layers
+
+
+def _look_up(table: Tensor, tokens: Tensor) -> Tensor:
+    """For a few tokens, PyTorch's embedding copies one row after another."""
+    return table.gather(0, tokens.reshape(-1, 1).expand(-1, table.shape[1])).view(*tokens.shape, -1)
 
 
 def _is_outer_product(a: Tensor, b: Tensor) -> bool:

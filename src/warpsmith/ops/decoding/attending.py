@@ -65,6 +65,7 @@ def attend(
     """
     out = q.x.new_empty(q.x.shape)
     if mask is not None:
+        mask = mask[:1] if mask.stride(0) == 0 else mask  # a copy in each layer would hold up the next kernels
         mask = mask.contiguous().view(torch.int8) if mask.dtype == torch.bool else mask.contiguous()
     sinks = None if sinks is None else sinks.contiguous()
     operands: list[Any] = [*cache[:3], mask, sinks, out, scale, softcap]
