@@ -81,6 +81,11 @@ def test_other_architectures(arch, request):
         assert plan_for(op, d, KNOWN_GPUS[arch], dtype=dtype).compiled()
 
 
+@pytest.mark.slow
+def test_the_widest_float32_backward_pass_fits_in_99_kib():
+    assert plan_for("attention_backward", 256, KNOWN_GPUS[86], dtype="fp32").compiled()
+
+
 @pytest.mark.parametrize(
     ("options", "kernel"),
     [

@@ -158,11 +158,12 @@ def _fitted(start: TileConfig, work: Workload, device: Device, settings: Setting
     mask_bytes = work.given["mask"].dtype.itemsize if "mask" in work.given else 0
     is_direct = device.arch == 90 and work.dtype != torch.float32  # the weights need not pass through shared memory
     itemsize = work.dtype.itemsize if device.arch >= 80 else 4
+    score_bytes = 0 if is_direct else max(4, kept_tensors * itemsize)  # backward, both P and dS pass
 
     def fits(config: TileConfig) -> bool:
         kept, streamed, _, stages = config
         rows = kept * kept_tensors + 2 * streamed * stages
-        passing = kept * streamed * (mask_bytes * stages + 4 * (not is_direct))
+        passing = kept * streamed * (mask_bytes * stages + score_bytes)
         return rows * _width(work) * itemsize + passing <= device.shared_bytes
 
     while not fits(start) and start.kept > 8:
