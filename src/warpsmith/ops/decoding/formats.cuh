@@ -27,11 +27,11 @@ struct RowMajorTile {
   __device__ __forceinline__ void fetch(const Strip& strip, int group, int k) {
     const int lane = threadIdx.x % WARP, chunk = lane % CHUNKS, offset = group * GROUP * BYTES + 16 * chunk;
     const char* from = strip.first + lane / CHUNKS * strip.pitch + offset;
-    const int rows = offset < k * BYTES ? strip.rows : 0;
+    const int rows = offset < k * BYTES ? strip.rows - lane / CHUNKS : 0;
 #pragma unroll
     for (int down = 0; down < STRIP; down += ROWS_A_PASS) {
       const int row = down + lane / CHUNKS;
-      cp_async(&chunks[row][chunk ^ (row / 2)], from + down * strip.pitch, row < rows);
+      cp_async(&chunks[row][chunk ^ (row / 2)], from + down * strip.pitch, down < rows);
     }
   }
 

@@ -93,11 +93,13 @@ struct Projection {
   template <int ROWS>
   __device__ __forceinline__ static void fetch_rows(T (*to)[PITCH], const T* from, int pitch, int rows, int left, int k) {
     constexpr int CHUNKS = DEPTH / 8;
-    const int col = threadIdx.x % CHUNKS * 8;
+    constexpr int AT_ONCE = THREADS / CHUNKS;
+    const int top = threadIdx.x / CHUNKS, col = threadIdx.x % CHUNKS * 8;
+    const int below = left + col < k ? rows - top : 0;
+    from += top * pitch + left + col;
 #pragma unroll
-    for (int down = 0; down < ROWS; down += THREADS / CHUNKS)
-      if (const int row = down + threadIdx.x / CHUNKS; row < ROWS)
-        cp_async(&to[row][col], from + row * pitch + left + col, row < rows && left + col < k);
+    for (int down = 0; down < ROWS; down += AT_ONCE, from += AT_ONCE * pitch)
+      if (ROWS >= AT_ONCE || top < ROWS) cp_async(&to[top + down][col], from, down < below);
   }
 
   __device__ __forceinline__ static void run(const Arguments<T>& given) {
@@ -105,8 +107,9 @@ struct Projection {
     const int m = given.m, k = given.k, slice = SLICES > 1 ? blockIdx.y : 0;
     const int first_step = slice * ceil_div(k, DEPTH) / SLICES;
     const int steps = (slice + 1) * ceil_div(k, DEPTH) / SLICES - first_step;
-    const int lane = threadIdx.x % WARP, team = threadIdx.x / WARP / TEAM_WARPS;
-    const int member = threadIdx.x / WARP % TEAM_WARPS, first_strip = member * STRIPS;
+    // After a shuffle, the compiler knows that the lanes agree, and keeps what follows from it in uniform registers.
+    const unsigned lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int team = warp / TEAM_WARPS, member = warp % TEAM_WARPS, first_strip = member * STRIPS;
     Stage* stages = dynamic_shared<Stage>();
 
     // The blocks of one matrix follow those of another.
@@ -151,8 +154,8 @@ struct Projection {
 
     // Main loop. A team's warps share out the sums of squares.
     float products[STRIPS][OPERANDS][4] = {}, squares[ceil_div(OPERANDS, TEAM_WARPS)][4] = {};
-    for (unsigned step = 0; step < steps; ++step) {
-      Stage& stage = stages[step % STAGES];
+    for (int step = 0, turn = 0; step < steps; ++step, turn = turn + 1 < STAGES ? turn + 1 : 0) {
+      Stage& stage = stages[turn];
       cp_async_wait<STAGES - 1>();
       __syncthreads();  // the stage is whole
       Reader readers[STRIPS];
