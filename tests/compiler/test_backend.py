@@ -241,7 +241,7 @@ _ATTENTION = {"attention": 1.1, "attention_backward": 1.1}
         (90, _ATTENTION | {"attention_backward": 0.9}, attend, [(16, 16, 1024, 64)], "0.90 times"),
         (89, {"gemm": 0.97}, mean_loss, [(4096, 64), (32768, 64)], ""),
         (89, {"gemm": 1.2}, project, [(4096, 1024), (4096, 1024), (1024, 4096)], "only on Hopper"),
-        (90, {"gemm": 0.0}, project, [(4096, 1024), (4096, 1024), (1024, 4096)], "0.00 times"),
+        (90, {"gemm": 0.0}, project, [(4096, 1024), (4096, 1024), (1024, 4096)], "wrong result from gemm"),
     ],
 )
 def test_what_is_replaced_follows_a_calibration(arch, speedups, function, shapes, reason, monkeypatch, tmp_path):

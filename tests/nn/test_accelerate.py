@@ -158,7 +158,7 @@ def test_the_default_follows_our_measurements(on_gpu, gpu, dtype, expected):
             {"gemm": 1.1, "conv2d": 1.2, "conv2d_backward": 1.1, "conv2d_weight_backward": 1},
             "square ragged conv",
         ),
-        (90, BF16, {"gemm": 0.0}, "conv"),
+        (90, BF16, {"gemm": 0.5}, "conv"),
         (75, torch.float16, {"gemm": 1.1}, "square ragged"),
         (75, BF16, {"gemm": 1.1}, ""),
     ],
@@ -170,6 +170,16 @@ def test_the_default_follows_a_calibration(on_gpu, arch, dtype, speedups, expect
     with torch.device("meta"):
         layers = {"square": nn.Linear(512, 512), "ragged": nn.Linear(768, 50257), "conv": nn.Conv2d(64, 64, 3)}
     assert list(replaced(ws.accelerate(nn.ModuleDict(layers).to(dtype)))) == expected.split()
+
+
+def test_after_a_wrong_result_in_calibration_only_force_replaces_anything(on_gpu):
+    on_gpu(KNOWN_GPUS[86])
+    calibration.keep(KNOWN_GPUS[86], {"gemm": 1.2, "rms_norm_backward": 0.0})
+    model = nn.Sequential(nn.RMSNorm(8), nn.GELU(), nn.Linear(8, 8)).to(BF16)
+    report = ws.accelerate(model)
+    assert not report.replaced
+    assert "wrong result from rms_norm_backward" in reason(report, "0")
+    assert len(replaced(ws.accelerate(model, force=True))) == 3
 
 
 def test_with_example_inputs_the_clock_decides_and_a_tie_leaves_the_default(on_gpu, monkeypatch):

@@ -40,5 +40,6 @@ def calibrate(
                 if json_file or log:
                     console.print(f"The results are in {json_file or log}. We would be glad to have that file.")
     console.print(f"`accelerate` now follows {calibration.path()}")
-    if any(not one.is_peer and (one.passed is False or one.suspect) for one in records):
+    if faulty := sorted({one.op for one in records if not one.is_peer and (not one.passed or one.suspect)}):
+        console.print(f"These did not pass, or could not be checked: {', '.join(faulty)}.")
         raise typer.Exit(1)

@@ -30,6 +30,7 @@ from warpsmith.nn.patches import ClassPatch, Mixin, has_device_hook, own_class
 from warpsmith.nn.residual import Residual, program_of
 from warpsmith.nn.rowwise import ROWWISE, Rowwise
 from warpsmith.nn.watched import Watched
+from warpsmith.runtime import calibration
 from warpsmith.runtime.op import FLOATS
 
 _LAYERS = torch_rules.RULES | {
@@ -42,9 +43,11 @@ _ANY_WIDTH = 8
 
 def survey(setting: Setting) -> Iterator[tuple[str, nn.Module, Finding]]:
     """Every module that we know, and every other that computes something itself."""
+    distrust = setting.gpu and not setting.force and calibration.distrust(setting.gpu)
     for name, module in setting.model.named_modules():
         for finding in _examine(module, setting):
-            yield name, module, finding
+            is_barred = finding.patch and not finding.is_asked_for
+            yield name, module, Finding(finding.kind, distrust) if distrust and is_barred else finding
 
 
 def _examine(module: nn.Module, setting: Setting) -> list[Finding]:

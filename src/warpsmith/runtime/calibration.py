@@ -43,20 +43,32 @@ def keep(device: Device, speedups: Mapping[str, float]) -> None:
         write_atomically(path(), json.dumps(content, indent=1).encode() + b"\n")
 
 
+def _of(device: Device) -> Speedups:
+    try:
+        return read().get(device.name, {})
+    except ValueError as error:
+        warnings.warn(f"Warpsmith uses no calibration: {error}", RuntimeWarning, stacklevel=3)
+        return {}
+
+
 def speedup(device: Device, *ops: str) -> float | None:
     """That of the slowest of these ops, or None unless all were measured on this GPU."""
-    try:
-        found = read().get(device.name, {})
-    except ValueError as error:
-        warnings.warn(f"Warpsmith uses no calibration: {error}", RuntimeWarning, stacklevel=2)
-        return None
+    found = _of(device)
     return min((found[op] for op in ops), default=math.inf) if found.keys() >= set(ops) else None
+
+
+def distrust(device: Device) -> str | None:
+    """Why no kernel should be a default on this GPU. They share their device code, so one wrong op is enough."""
+    wrong = [op for op, measured in _of(device).items() if not measured]
+    return f"`warpsmith calibrate` got a wrong result from {', '.join(wrong)} on this GPU" if wrong else None
 
 
 def unproven(device: Device | None, *ops: str, least: float = 1.0) -> str | None:
     """Why we do not know that these ops reach `least` of PyTorch's speed on this GPU; or None if we do."""
     if device is None:
         return "we measured it only on Hopper, and there is no GPU"
+    if reason := distrust(device):
+        return reason
     measured = speedup(device, *ops)
     if measured is None:
         advice = f"we measured it only on Hopper, and this is {device.name}: run `warpsmith calibrate`"

@@ -17,4 +17,5 @@ class Torch(peers.Torch):
 
     def function(self, problem: Problem) -> Callable[..., Any]:
         fused = functools.partial(layer, multiply=lambda a, b, offsets: torch._grouped_mm(a, b, offs=offsets))
-        return lambda x, down, **rest: (fused if has_grouped_mm(x, *down.shape[1:]) else layer)(x, down=down, **rest)
+        looped = problem.op.in_pytorch
+        return lambda x, down, **rest: (fused if has_grouped_mm(x, *down.shape[1:]) else looped)(x=x, down=down, **rest)
