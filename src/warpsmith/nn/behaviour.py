@@ -4,15 +4,17 @@ Two calls are alike if the code reads the same attributes and globals, and the a
 and widths. So a kind of module is traced once, however many there are of it and whatever the batch's size.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from warpsmith.nn.calls import weights_refusal
+from warpsmith.nn.calls import SUBCLASS, weights_refusal
 from warpsmith.nn.graphs.nodes import order_of
 from warpsmith.nn.graphs.tracing import Blank, Modes, Tracer, UntraceableError, trace
+from warpsmith.nn.patches import attribute
 from warpsmith.nn.purity import impurity
 from warpsmith.nn.reads import Opacity, Reads
 from warpsmith.runtime.torch_state import PLAIN_OR_FAKE_TYPES, is_any_autocast_enabled
@@ -52,11 +54,11 @@ class Kind(NamedTuple):
 class Kinds:
     def __init__(self, opacity: Opacity) -> None:
         self.opacity = opacity
-        self.known: dict[Any, list[Kind]] = {}
+        self.known: dict[Any, list[Kind]] = defaultdict(list)
 
     def find(self, function: Any, module: Any) -> tuple[Kind, tuple[Tensor, ...]]:
         """The module's kind, and those of its tensors that the function reads."""
-        kinds = self.known.setdefault((function, type(module)), [])
+        kinds = self.known[function, type(module)]
         for kind in kinds:
             if (tensors := kind.check(module)) is not None:
                 return kind, tensors
@@ -106,16 +108,16 @@ class Question(Generic[T]):
             kind, tensors = self.kinds.find(function, module)
         except UntraceableError as error:
             return str(error)
-        if tensors and (reason := weights_refusal(tensors)):
-            return reason
         key: list[Any] = [torch.is_grad_enabled(), is_any_autocast_enabled() and _autocast(args, kwargs), *kwargs]
         for x in (*args, *kwargs.values(), *tensors):
-            if isinstance(x, Tensor):
+            if type(x) in PLAIN_OR_FAKE_TYPES:
                 if kind.asked and not kind.asked.isdisjoint(vars(x)):
                     return "it asks for an attribute that was set on a tensor"
-                if type(x) not in PLAIN_OR_FAKE_TYPES or x.layout is not torch.strided or x.is_nested:
-                    return "it met a tensor subclass, or a tensor that is not dense"
-                key.append((x.shape, x.stride(), x.dtype, x.device, x.requires_grad))
+                if x.layout is not torch.strided or x.is_nested:
+                    return "it met a tensor that is not dense"
+                key += (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+            elif isinstance(x, Tensor):
+                return SUBCLASS
             else:
                 key.append((type(x), x) if type(x) in _PLAIN else None)
         answer = kind.recent.get(exact := tuple(key))
@@ -126,9 +128,11 @@ class Question(Generic[T]):
         return answer
 
     def _answer(self, kind: Kind, function: Any, module: Any, args: Any, kwargs: Any, tensors: Any) -> T | str:
-        symbols: dict[int, int] = {}  # sizes that are equal in this call share one
+        if reason := weights_refusal(tensors):
+            return reason
         if len({x.device for x in (*args, *kwargs.values(), *tensors) if isinstance(x, Tensor) and x.dim()}) > 1:
             return "its tensors are on different devices"
+        symbols: dict[int, int] = {}  # sizes that are equal in this call share one
 
         def blank(x: Any, fixed: Collection[int]) -> Blank:
             sizes = enumerate(x.shape)
@@ -184,7 +188,7 @@ def _autocast(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, to
 def argument(name: str, module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """The tensor that an input of the graph stands for in this call."""
     if name.startswith("self."):
-        return getattr(module, name[5:])
+        return attribute(module, name[5:])
     return args[int(name)] if name.isdigit() else kwargs[name]
 
 

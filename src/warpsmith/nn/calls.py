@@ -24,6 +24,7 @@ Stock = tuple[tuple[Any, str, Any], ...]
 UNEXPECTED = object()  # in a Stock, for what differs already
 
 COMPILING = "it is being compiled, and the compiler fuses it with its neighbours"
+SUBCLASS = "it met a tensor subclass"
 
 
 class Tally:
@@ -65,7 +66,7 @@ def _count(tally: Tally, reason: str | None) -> None:
     if is_dynamo_compiling():  # it would guard on a count that it saw, and recompile at each call
         call_while_tracing(_add_one, tally, reason)
     else:
-        _add_one(tally, reason)
+        tally.counts[reason] += 1
 
 
 def _add_one(tally: Tally, reason: str | None) -> None:
@@ -93,16 +94,14 @@ def as_at_first(tally: Tally, decision: T) -> T:
 def subclass_refusal(tensors: Sequence[Any]) -> str | None:
     for x in tensors:
         if x is not None and type(x) not in PLAIN_OR_FAKE_TYPES:
-            return "it met a tensor subclass"
+            return SUBCLASS
     return None
 
 
 def weights_refusal(tensors: Sequence[Any]) -> str | None:
-    if reason := subclass_refusal(tensors):
-        return reason
     for x in tensors:
-        if x is not None and x.dtype not in FLOATS:
-            return "the kernels take float32, float16 and bfloat16"
+        if x is not None and (type(x) not in PLAIN_OR_FAKE_TYPES or x.dtype not in FLOATS):
+            return subclass_refusal(tensors) or "the kernels take float32, float16 and bfloat16"
     return None
 
 

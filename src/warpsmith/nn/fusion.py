@@ -14,8 +14,9 @@ from warpsmith.nn.calls import Tally, tensor_refusal
 from warpsmith.nn.findings import ALREADY, Finding, Setting, computes_in_16_bits, if_measured
 from warpsmith.nn.patches import Patch
 from warpsmith.ops.fused.operators import LEAST_ROWS
+from warpsmith.runtime.op import FLOATS
 from warpsmith.runtime.preparation import autocast_dtype
-from warpsmith.runtime.torch_state import is_jit_tracing
+from warpsmith.runtime.torch_state import PLAIN_TYPES, is_jit_tracing
 
 NOT_PLAIN = "a linear layer has a hook, or is of a kind that we cannot fuse"
 
@@ -63,8 +64,14 @@ def input_refusal(module: Fusing, x: Any) -> str | None:
 
 
 def parameters_refusal(x: Tensor, parameters: Sequence[Tensor | None]) -> str | None:
-    """Where they do not fit the input, the layer's own code should say so."""
-    dtype = None if autocast_dtype(x) else x.dtype
-    if any(one is not None and dtype not in (None, one.dtype) for one in parameters):
-        return "its weights are not in its input's dtype"
-    return tensor_refusal(x, *parameters)
+    """For an input that `tensor_refusal` has passed. Where they do not fit it, the layer's own code should say so."""
+    dtype, place = x.dtype, x.device
+    for one in parameters:
+        if one is None:
+            continue
+        is_like = type(one) in PLAIN_TYPES and one.layout is torch.strided and one.device == place
+        if one.dtype != dtype and not autocast_dtype(x):
+            return "its weights are not in its input's dtype"
+        if not (is_like and one.dtype in FLOATS) and (reason := tensor_refusal(x, one)):
+            return reason
+    return None

@@ -20,7 +20,7 @@ from warpsmith.nn.calls import COMPILING, Tally, as_at_first, declines, takes, t
 from warpsmith.nn.graphs.formulas import match_gating
 from warpsmith.nn.graphs.nodes import source, value
 from warpsmith.nn.modules import Linear
-from warpsmith.nn.patches import Mixin, StandIn, is_bare_product, is_plain_linear
+from warpsmith.nn.patches import Mixin, StandIn, attribute, is_bare_product, is_plain_linear
 from warpsmith.ops.elementwise.activations import ACTIVATIONS
 from warpsmith.ops.elementwise.api import swiglu
 from warpsmith.ops.elementwise.gates import Gate
@@ -115,13 +115,15 @@ def _is_fusable(module: Any, mlp: Mlp, x: Tensor) -> bool:
         return False
     if not all(_is_plain(layer, x, (width, x.shape[-1])) for layer, (_, width) in zip(layers, mlp.widths, strict=True)):
         return False
-    return (layers[0].bias is None) == (layers[-1].bias is None) and mlp.dtype == (autocast_dtype(x) or x.dtype)
+    has_both_or_no_bias = (attribute(layers[0], "bias") is None) == (attribute(layers[-1], "bias") is None)
+    return has_both_or_no_bias and mlp.dtype == (autocast_dtype(x) or x.dtype)
 
 
 def _is_plain(layer: Any, x: Tensor, shape: tuple[int, int] | None = None) -> bool:
-    if not is_plain_linear(layer) or shape not in (None, layer.weight.shape):
+    if not is_plain_linear(layer):
         return False
-    return not fusion.parameters_refusal(x, (layer.weight, layer.bias))
+    weight, bias = attribute(layer, "weight"), attribute(layer, "bias")
+    return shape in (None, weight.shape) and not fusion.parameters_refusal(x, (weight, bias))
 
 
 def _fused(module: Any, mlp: Mlp, x: Tensor, residual: Any) -> Tensor:
@@ -129,17 +131,19 @@ def _fused(module: Any, mlp: Mlp, x: Tensor, residual: Any) -> Tensor:
     takes(module._fusion, None)
     layers = module._modules
     first, down = [layers[name] for name in (mlp.gate, mlp.up) if name], layers.get(mlp.down)
-    gate, up = _factors(mlp.formula, [one.weight for one in first])
-    gate_bias, up_bias = (None, None) if first[0].bias is None else _factors(mlp.formula, [one.bias for one in first])
+    gate, up = _factors(mlp.formula, [attribute(one, "weight") for one in first])
+    biases = [attribute(one, "bias") for one in first]
+    gate_bias, up_bias = (None, None) if biases[0] is None else _factors(mlp.formula, biases)
     activation: Any = mlp.formula.activation
     if not as_at_first(module._fusion, _is_plain(down, x)):
         projections.count_calls(first)
         hidden = fused.mlp(x, gate, up, None, gate_bias, up_bias, activation=activation)
         return _plus(residual, hidden if down is None else down(hidden))
     projections.count_calls([*first, down])
-    arguments = (x, gate, up, down.weight, gate_bias, up_bias, down.bias)
+    weight = attribute(down, "weight")
+    arguments = (x, gate, up, weight, gate_bias, up_bias, attribute(down, "bias"))
     fits = isinstance(residual, Tensor) and not tensor_refusal(x, residual)
-    if fits and residual.shape == (*x.shape[:-1], len(down.weight)):
+    if fits and residual.shape == (*x.shape[:-1], weight.shape[0]):
         return fused.mlp(*arguments, residual, activation)
     return _plus(residual, fused.mlp(*arguments, None, activation))
 

@@ -12,9 +12,9 @@ from typing import Any, cast
 
 import torch
 
-from warpsmith.nn.calls import Stock, Tally, code_refusal, stock_of, subclass_refusal
+from warpsmith.nn.calls import Stock, Tally, code_refusal, stock_of
 from warpsmith.nn.modules import Linear
-from warpsmith.runtime.torch_state import has_no_hooks
+from warpsmith.runtime.torch_state import PLAIN_OR_FAKE_TYPES, has_no_hooks
 
 Module = torch.nn.Module
 
@@ -165,6 +165,12 @@ class StandIn:
         return getattr(self._module, name)
 
 
+def attribute(module: Any, name: str) -> Any:
+    """`getattr`, which takes a microsecond for a parameter, since it first fails in the usual places."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def unwrapped(module: Any) -> Any:
     """The module that a StandIn stands for."""
     return module._module if type(module) is StandIn else module
@@ -202,7 +208,7 @@ def is_plain_linear(layer: Any) -> bool:
     is_plain = type(layer) is torch.nn.Linear or (type(layer) is Linear and layer.precision is None)
     if not is_plain or not is_unwatched(layer):
         return False
-    return not (code_refusal(Linear._stock) or subclass_refusal([layer.weight]))
+    return not code_refusal(Linear._stock) and type(attribute(layer, "weight")) in PLAIN_OR_FAKE_TYPES
 
 
 def is_bare_product(layer: Any) -> bool:

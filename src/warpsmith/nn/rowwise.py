@@ -18,6 +18,7 @@ from warpsmith.ops.rows.api import add_rms_norm_request, layer_norm_request, rms
 from warpsmith.ops.rows.operators import rms_norm_backward
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.op import Request
+from warpsmith.runtime.torch_state import bare_apply
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
@@ -81,7 +82,7 @@ class Rowwise(Mixin):
         if x.shape != residual.shape or not x.dim():
             return "its tensors broadcast"
         wider = x if torch.promote_types(x.dtype, residual.dtype) == x.dtype else residual
-        norm = tensor_refusal(x, residual) or self._recognise((wider,), {})
+        norm = (x is not residual and tensor_refusal(x, residual)) or self._recognise((wider,), {})
         if isinstance(norm, str):
             return norm
         if type(norm) is not Norm or norm.is_centred:
@@ -96,7 +97,7 @@ class Rowwise(Mixin):
     def normalise_and_fork(self, norm: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of x, and x again. The backward pass adds the gradients of the two in the norm's kernel."""
         takes(self._tally, None)
-        return _Fork.apply(x, None if norm.weight is None else argument(norm.weight, self, (), {}), norm)
+        return _fork(x, None if norm.weight is None else argument(norm.weight, self, (), {}), norm)
 
 
 class _Fork(torch.autograd.Function):
@@ -113,6 +114,9 @@ class _Fork(torch.autograd.Function):
             return carried, None, None
         modes = (ctx.norm.eps, 1, ctx.needs_input_grad[1], ctx.norm.offset == 1)
         return *solve(rms_norm_backward.request, None, (grad, carried, *ctx.saved_tensors), modes), None
+
+
+_fork = bare_apply(_Fork)
 
 
 def _normalise(norm: Norm, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

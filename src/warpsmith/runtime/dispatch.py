@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from warpsmith.runtime.device import CPU, EMULATED_GPUS, Device, gpu_refusal, host
-from warpsmith.runtime.torch_state import is_transforming, is_unknown_subclass, run_while_tracing
+from warpsmith.runtime.torch_state import PLAIN_TYPES, is_transforming, is_unknown_subclass, run_while_tracing
 
 
 class FallbackWarning(UserWarning):
@@ -77,20 +77,21 @@ def _refusal_of_gpu(index: int) -> str | None:
 def operand_refusal(operands: Sequence[torch.Tensor | None]) -> str | None:
     """Why no kernel of any op can take these tensors, or None. The first one decides the device."""
     first: Any = operands[0]
+    place = first.device
     for tensor in operands:
         if tensor is None:
             continue
         if tensor.layout != torch.strided or tensor.is_nested:
             return "the kernels take dense tensors, not sparse or nested ones"
-        if is_unknown_subclass(tensor):
+        if type(tensor) not in PLAIN_TYPES and is_unknown_subclass(tensor):
             return f"the kernels do not know the tensor subclass {type(tensor).__name__}"
-        if tensor.device != first.device:
+        if tensor.device != place:
             return "its tensors are on different devices"
     if not (first.is_cuda or first.is_cpu):
-        return f"the kernels do not run on {first.device.type} tensors"
+        return f"the kernels do not run on {place.type} tensors"
     if is_transforming():
         return "the kernels do not run under torch.func transforms or forward-mode differentiation"
-    return _refusal_of_gpu(first.device.index) if first.is_cuda else None
+    return _refusal_of_gpu(place.index) if first.is_cuda else None
 
 
 @run_while_tracing
