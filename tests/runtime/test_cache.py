@@ -5,17 +5,23 @@ import importlib
 import os
 import subprocess
 import sys
+import threading
 import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from support import BF16, FP16, Target, plan_of
 
-from warpsmith.runtime import cache, registry
+import warpsmith as ws
+from warpsmith.ops.fused.api import mlp
+from warpsmith.runtime import ahead, cache, registry
 from warpsmith.runtime.arguments import Pointer, split
+from warpsmith.runtime.cuda.program import CudaProgram
 from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
+from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.plan_cache import forget_plans
 from warpsmith.runtime.triton import compiler as triton_compiler
-from warpsmith.runtime.triton import program as triton_program
 from warpsmith.runtime.triton.program import TritonProgram
 
 META = Target("meta")
@@ -151,9 +157,59 @@ def test_kernels_that_are_compiled_side_by_side_are_those_compiled_in_turn(tmp_p
     plan, stderr = route.choice.plan(route.problem, H100), os.fstat(2)
     expected = [one.ptx for one in plan.binaries()]
     monkeypatch.setenv("WARPSMITH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton_program, "_met", set())
-    triton_program.compile_side_by_side(plan.launches, H100)
+    monkeypatch.setattr(ahead, "_met", set())
+    ahead.start(plan.launches, H100)
+    ahead.finish()
     assert os.path.samestat(os.fstat(2), stderr)
     monkeypatch.setattr("warpsmith.runtime.triton.compiler.compile_triton", lambda *_: pytest.fail("it compiled again"))
     assert len(expected) > 1
-    assert [one.ptx for one in plan.binaries()] == expected
+    assert [ahead.binary_of(one.program, split(one.arguments, []), H100).ptx for one in plan.launches] == expected
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Plans load as on an H100, and neither compile nor run. It lists the thread of each piece of code."""
+    threads = []
+
+    def load(plan):
+        ahead.start(plan.launches, plan.device)
+        for one in plan.launches:
+            if (job := (one.program, split(one.arguments, []), plan.device)) not in loaded:
+                loaded[job] = ahead.binary_of(*job)
+        return lambda operands: None
+
+    loaded = {}
+    for name, empty in (("_met", set()), ("_binaries", {}), ("_compilers", {})):
+        monkeypatch.setattr(ahead, name, empty)
+    for kind in (TritonProgram, CudaProgram):
+        monkeypatch.setattr(kind, "compile", lambda *_: threads.append(threading.current_thread()) or "code")
+    monkeypatch.setattr(Plan, "load", load)
+    forget_plans()
+    with ws.emulate("sm_90"):
+        yield threads
+    ahead.finish()
+    forget_plans()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: ws.attention(x, x, x, is_causal=True),
+        lambda x, w: ws.rms_norm(x, (64,), w[0]),
+        lambda x, w: mlp(x, w, w, w),
+    ],
+)
+def test_a_backward_pass_compiles_in_the_background_after_its_forward_pass(function, compiled):
+    x, w = (torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((2, 2, 1024, 64), (64, 64)))
+    out = function(x, w)
+    ahead.finish()
+    count, unused = len(compiled), len(ahead._binaries)
+    out.backward(torch.zeros_like(out))
+    assert unused > 0
+    assert (len(compiled), len(ahead._binaries)) == (count, 0)
+
+
+def test_inference_compiles_no_backward_pass(compiled):
+    ws.rms_norm(torch.zeros(8, 64), (64,))
+    ahead.finish()
+    assert compiled == [threading.current_thread()]

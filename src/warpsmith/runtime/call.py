@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from warpsmith.runtime import files, interop, recovery, registry
+from warpsmith.runtime import ahead, files, interop, recovery, registry
 from warpsmith.runtime.autograd import Recorder
 from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.device import Device, device_at
 from warpsmith.runtime.dispatch import announce_fallback, mode, operand_refusal
 from warpsmith.runtime.kernel import Choice, Route
-from warpsmith.runtime.op import Op, Request, Results, as_results
+from warpsmith.runtime.op import Op, Request, Results, as_results, on_meta
 from warpsmith.runtime.plan_cache import PlanCache
 from warpsmith.runtime.preparation import Step, log_step, logged
 from warpsmith.runtime.problem import Problem
@@ -161,6 +161,8 @@ def _op_refusal(request: Request) -> str | None:
 def _call(request: Request, kernel: str | None, origin: _Origin | None) -> Any:
     """Runs a kernel if one takes the request, through the operator only if a tracer needs to see it."""
     op, tensors = request.op, tuple(request.tensors.values())
+    if mode.rehearsing:
+        return op.shown(_start_compiling(request, mode.rehearsing))
     if reason := _refusal(request, kernel):
         announce_fallback(op.name, reason, forbidden=mode.strict or kernel is not None)
         return request.run_pytorch()
@@ -168,7 +170,10 @@ def _call(request: Request, kernel: str | None, origin: _Origin | None) -> Any:
         outputs = _call_operator(request, kernel)
         return outputs if request.out is None else request.out.copy_(outputs)
     try:
+        known = ahead.count()
         runner, results = _load(request, kernel)
+        if ahead.count() > known and kernel is None and needs_gradient(tensors):
+            _anticipate_backward(request, results)
         if origin and (shortcut := make_shortcut(*origin, request, runner, results)):
             del results  # the first call takes the shortcut too, so that it leaves the same graph as later ones
             return shortcuts.keep(origin.key, shortcut)(origin.arrays, ())
@@ -178,6 +183,33 @@ def _call(request: Request, kernel: str | None, origin: _Origin | None) -> Any:
     except CompileError as error:
         recovery.give_up(op.name, error, kernel)
         return request.run_pytorch()
+
+
+def _anticipate_backward(request: Request, results: Results) -> None:
+    """Where a forward pass has new code, so has its backward pass. That compiles while the rest of the model does.
+
+    Its derivative runs on meta tensors, with a gradient for each output of the first one's rank. A wrong guess at
+    those, or at their strides, only wastes a compile.
+    """
+    op, recorder, first = request.op, Recorder(request), results[0]
+    outputs = enumerate(results[: recorder.differentiable])
+    grads = [x if i < len(op.outputs) and x is not None and x.dim() == first.dim() else None for i, x in outputs]  # type: ignore[union-attr]
+    saved = [(*request.tensors.values(), *results)[place] for place in recorder.places]
+    tensors, device = tuple(map(on_meta, (*grads, *saved))), device_at(request.first.get_device())
+    ahead.in_background(_rehearse, recorder, tensors, _scalars(request), device)
+
+
+def _rehearse(recorder: Recorder, tensors: Results, scalars: Sequence[float], device: Device) -> None:
+    mode.rehearsing = device  # on a thread that does nothing else
+    with torch.no_grad():
+        recorder.differentiate(tensors, scalars)
+
+
+def _start_compiling(request: Request, device: Device) -> Results:
+    if _op_refusal(request) is None:
+        problem = describe(request)
+        ahead.start(choose(request.op, problem, device).plan(problem, device).launches, device)
+    return request.allocate()
 
 
 def _call_operator(request: Request, kernel: str | None) -> Any:

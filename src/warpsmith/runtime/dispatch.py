@@ -24,6 +24,7 @@ class _Mode(threading.local):
     def __init__(self) -> None:
         self.emulating = False
         self.strict = False  # no call may go to PyTorch
+        self.rehearsing: Device | None = None  # calls on meta tensors only start to compile their kernels for it
 
 
 mode = _Mode()

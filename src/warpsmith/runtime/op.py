@@ -105,7 +105,7 @@ class Op(ABC):
 
     def blanks(self, request: "Request") -> Results:
         """The results, with no memory."""
-        tensors = {name: _on_meta(x) for name, x in request.tensors.items()}
+        tensors = {name: on_meta(x) for name, x in request.tensors.items()}
         return Request(self, tensors, request.scalars, request.modes).allocate()
 
     def shown(self, results: Sequence[Any]) -> Any:
@@ -172,5 +172,5 @@ def like(*names: str, dense: bool = False) -> Callable[..., Results]:
     return allocate
 
 
-def _on_meta(x: Tensor | None) -> Tensor | None:
+def on_meta(x: Tensor | None) -> Tensor | None:
     return None if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from warpsmith.runtime import ahead
 from warpsmith.runtime.arguments import split, with_slots
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.program import Launch, Runner, check_fit
-from warpsmith.runtime.triton.program import compile_side_by_side
 
 
 class Plan:
@@ -54,7 +54,7 @@ class Plan:
             return self._emulate
         from warpsmith.runtime.launch.launcher import make_runner  # late, since it needs cuda-bindings
 
-        compile_side_by_side(self.launches, self.device)
+        ahead.start(self.launches, self.device)
         return make_runner(self.launches, self.scratch, self.device)
 
     def _emulate(self, operands: Sequence[Any]) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver as cu
 
+from warpsmith.runtime import ahead
 from warpsmith.runtime.arguments import (
     Leaf,
     Pointer,
@@ -70,7 +71,7 @@ class _Loaded:
     """A program in the current context, with the layout of its frame."""
 
     def __init__(self, program: Program, signature: Signature, device: Device) -> None:
-        self.binary = binary = program.compile(signature, device)
+        self.binary = binary = ahead.binary_of(program, signature, device)
         self.function = driver.load(binary, from_ptx=device.posed_by is not None)
         self.is_enlarged = False
         self.boxes = [(tuple(box), swizzle) for box, swizzle in binary.boxes]

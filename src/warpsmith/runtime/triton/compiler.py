@@ -33,6 +33,7 @@ from warpsmith.runtime import cache
 from warpsmith.runtime.arguments import Const, Parameter, Signature
 from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.device import Device
+from warpsmith.runtime.dispatch import mode
 
 # The interpreter rewrites `triton.language` while it runs, so it and the compiler take turns.
 language_lock = threading.RLock()
@@ -63,7 +64,8 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
     def build() -> bytes:
         with language_lock:
             tree = _source(function, signature)
-        with _diagnostics_caught(function.__name__, device.arch):
+        # The program goes on during a rehearsal, and a process that it starts must get the real stderr.
+        with contextlib.nullcontext() if mode.rehearsing else _diagnostics_caught(function.__name__, device.arch):
             ptx, facts = _lower(tree, options, device.arch)
         if facts["global_scratch_size"]:
             raise NotImplementedError(f"{facts['name']} needs Triton's global scratch memory")
