@@ -6,12 +6,23 @@ import copy
 import pytest
 import torch
 import transformers
-from models import assert_near, assert_same_step, batch, loss_and_gradients, outcomes, pair, tiny, with_lora
+from models import (
+    CONFIGS,
+    VOCABULARY,
+    assert_near,
+    assert_same_step,
+    batch,
+    loss_and_gradients,
+    outcomes,
+    pair,
+    tiny,
+    with_lora,
+)
 from support import BF16
 from torch import nn
 
 import warpsmith as ws
-from warpsmith.nn import projections
+from warpsmith.nn import projections, rotating
 from warpsmith.nn.calls import Tally
 from warpsmith.nn.fusion import NOT_PLAIN
 from warpsmith.ops.fused import operators
@@ -39,8 +50,8 @@ QKV = "weight0 weight1 weight2"
 @pytest.mark.parametrize(
     ("family", "calls"),
     [
-        ("llama", {QKV: 1, "gate up down residual": 1}),
-        ("qwen2", {f"{QKV} bias0 bias1 bias2": 2, "gate up down residual": 2}),
+        ("llama", {f"{QKV} cos sin": 1, "gate up down residual": 1}),
+        ("qwen2", {f"{QKV} bias0 bias1 bias2 cos sin": 2, "gate up down residual": 2}),
         ("gemma3_text", {QKV: 1, "gate up down": 1}),
         ("phi3", {"gate up down": 1}),
         ("bert", {f"{QKV} bias0 bias1 bias2": 1}),
@@ -53,10 +64,10 @@ def test_what_each_family_fuses(fused, family, calls):
 
 def test_adapters_join_their_layers(fused):
     assert_same_step(*pair(with_lora(tiny("llama"), target_modules=["q_proj", "v_proj", "o_proj"])), batch())
-    assert fused == {f"{QKV} a0 a2 b0 b2": 1, "weight0 a0 b0": 1, "gate up down residual": 1}
+    assert fused == {f"{QKV} a0 a2 b0 b2 cos sin": 1, "weight0 a0 b0": 1, "gate up down residual": 1}
     fused.clear()
     assert_same_step(*pair(with_lora(tiny("llama"))), batch())
-    assert fused == {f"{QKV} a0 a1 a2 b0 b1 b2": 1, "weight0 weight1 a0 a1 b0 b1": 1, "weight0 a0 b0": 2}
+    assert fused == {f"{QKV} a0 a1 a2 b0 b1 b2 cos sin": 1, "weight0 weight1 a0 a1 b0 b1": 1, "weight0 a0 b0": 2}
 
 
 @pytest.mark.parametrize(
@@ -107,6 +118,63 @@ def test_an_attention_function_is_given_the_module_itself():
     finally:
         del transformers.AttentionInterface._global_mapping["spying"]
     assert seen[-1] is ours.model.layers[0].self_attn
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_wrong_guess_of_rope_is_undone_and_not_made_again(fused, checkpoints):
+    """Helium rotates neighbours, with tables of the shape that Llama's have."""
+    torch.manual_seed(0)
+    config = transformers.HeliumConfig(vocab_size=VOCABULARY, use_cache=False, **CONFIGS["gemma"])
+    ours, theirs = pair(transformers.HeliumForCausalLM(config))
+    if checkpoints:
+        ours.gradient_checkpointing_enable()
+    for calls in ({f"{QKV} cos sin", "weight0 weight1"}, {QKV}):
+        assert_same_step(ours, theirs, batch())
+        assert {name for name in fused if "gate" not in name} == calls
+        fused.clear()
+
+
+def test_tables_that_need_a_gradient_get_it(fused):
+    models = pair(tiny("llama"))
+    for model in models:
+        model.gain = nn.Parameter(torch.tensor(1.5))
+        model.model.rotary_emb.register_forward_hook(lambda _, __, tables, x=model.gain: (x * tables[0], tables[1]))
+    assert_same_step(*models, batch())
+    assert QKV in fused
+
+
+STRAIGHT = """
+def forward(self, x, tables):
+    batch, length, _ = x.shape
+    q = self.q(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
+    k = self.k(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
+    v = self.v(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
+    cos, sin = tables
+    q, k = rotate(q, k, cos, sin)
+    return self.attend(q, k, v)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        ("cos, sin = tables", "cos, sin = tables; self.seen = q"),
+        ("cos, sin = tables", "cos, sin = tables\n    if self.clips: q.clamp_(-1, 1)"),
+        ("cos, sin = tables", "q, sin = tables"),
+        ("q, k = rotate", "a, k = rotate"),
+        ("= rotate(", "= other("),
+        ("self.q(x)", "self.norm(self.q(x))"),
+        ("self.q(x)", "(y := self.q(x))"),
+        ("self.v(x)", "self.v(q)"),
+        ("= x.shape", "= x.shape; helper(self, x)"),
+        ("= x.shape", "= x.shape; layer = self.q"),
+        ("return self.attend(q, k, v)", "return lambda: q"),
+    ],
+)
+def test_rope_moves_into_the_product_only_if_nothing_else_sees_its_input(old, new):
+    exec(STRAIGHT.replace(old, new), scope := {})
+    assert rotating.layers_before(scope["forward"], ("rotate",)) == (None if old else ("q", "k"))
 
 
 class Projecting(nn.Module):

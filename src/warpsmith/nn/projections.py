@@ -23,17 +23,23 @@ from warpsmith.runtime.preparation import autocast_dtype
 from warpsmith.runtime.torch_state import version
 
 Group = tuple[str, ...]  # names of children
+Projector = Callable[[Any, Group, Tensor], dict[str, Tensor]]
 
 
 def project(module: Any, names: Sequence[str], x: Tensor) -> dict[str, Tensor]:
     """The results of these children by one product; or none, if they must be called."""
+    layers, scale = joined(module, names, x)
+    return dict(zip(names, linears(x, layers, scale), strict=True)) if layers else {}
+
+
+def joined(module: Any, names: Sequence[str], x: Tensor) -> tuple[Sequence[Layer], float]:
+    """What `linears` takes for these children, whose calls it counts; or no layers."""
     children = [module._modules.get(name) for name in names]
     if not takes(module._fusion, fusion.input_refusal(module, x) or _children_refusal(children, x)):
-        return {}
+        return (), 1.0
     count_calls(children)
     layers, scales = zip(*map(_describe, children), strict=True)
-    scale = next((one for one in scales if one is not None), 1.0)
-    return dict(zip(names, linears(x, layers, scale), strict=True))
+    return layers, next((one for one in scales if one is not None), 1.0)
 
 
 def count_calls(children: Sequence[Any]) -> None:
@@ -60,25 +66,25 @@ def _children_refusal(children: Sequence[Any], x: Tensor) -> str | None:
     return "its adapters differ in their scaling" if len(scales) > 1 else None
 
 
-def sharing(module: Any, groups: Sequence[Group]) -> StandIn:
+def sharing(module: Any, groups: Sequence[Group], projector: Projector = project) -> StandIn:
     """The module, for one call of its `forward`."""
     changes: dict[str, Any] = {}
     for group in groups:
-        shared = _Shared(module, group)
+        shared = _Shared(module, group, projector)
         changes |= {name: _Child(module._modules[name], shared, name) for name in group if name in module._modules}
     return StandIn(module, **changes)
 
 
 class _Shared:
-    def __init__(self, module: Any, names: Group) -> None:
-        self.module, self.names = module, names
+    def __init__(self, module: Any, names: Group, projector: Projector) -> None:
+        self.module, self.names, self.projector = module, names, projector
         self.results: dict[str, Tensor] = {}
         self.x: Any = None
         self.state: Any = None
 
     def take(self, name: str, x: Any) -> Tensor | None:
         if name == self.names[0]:
-            self.results = project(self.module, self.names, x)
+            self.results = self.projector(self.module, self.names, x)
             self.x, self.state = x, self.results and _state(x)
         result = self.results.pop(name, None)
         is_valid = result is not None and x is self.x and _state(x) == self.state

@@ -17,6 +17,7 @@ from warpsmith.runtime import registry
 from warpsmith.runtime.device import H100, NOWHERE, SMALL_H100
 from warpsmith.runtime.dispatch import emulating
 from warpsmith.runtime.plan_cache import forget_plans
+from warpsmith.runtime.spec import Call
 
 OPS = ["mlp", "mlp_backward", "linears", "linears_backward"]
 TEN_SMS = dataclasses.replace(SMALL_H100, sms=10)
@@ -52,6 +53,31 @@ def test_random_tiles_on_random_problems(on_hopper, monkeypatch, seed):
     shape = (draw.randint(1, 300), *(8 * draw.randint(1, 36) for _ in spec.default_shapes[0][1:]))
     case = spec.variants(spec.case(shape, draw.choice(["bf16", "fp16"])))[-1 - seed // 4]
     assert check(spec, spec.make(case, on_hopper).using("hopper")).fault is None
+
+
+@pytest.mark.parametrize(
+    ("head", "tables", "launches"),
+    [(64, (BF16, 1), 1), (48, (FP32, 2), 1), (24, (BF16, 2), 3)],
+    ids=["shared tables", "tables of each sequence", "halves that are no whole vectors"],
+)
+def test_rope_in_the_epilogue(on_hopper, head, tables, launches):
+    """With a bias and an update before it. The tiles end inside the second sequence, and beyond the last head."""
+    spec, (dtype, batch) = registry.find_spec("linears"), tables
+    case = dataclasses.replace(spec.case((150, 40, 3 * head, head), "bf16"), has_bias=True, has_lora=head == 64)
+    x, layers, scale = spec.make(case, on_hopper).args
+    cos, sin = torch.randn(2, batch, 75, head, dtype=dtype)
+    call = Call(linears, (x.view(2, 75, 40), layers, scale), {"tables": (cos, sin)}).using("hopper")
+    assert check(spec, call).fault is None
+    route = spec.route(call, TEN_SMS)
+    assert len(route.choice.plan(route.problem, TEN_SMS).launches) == launches + case.has_lora
+
+
+@pytest.mark.parametrize("head", [64, 96, 128, 256])
+def test_rope_at_a_models_sizes(hopper, head):
+    spec = registry.find_spec("linears")
+    x, layers, scale = spec.make(spec.case((5001, 1024, 12 * head, 3 * head), "bf16"), torch.device("cuda")).args
+    tables = torch.randn(2, 1667, head, dtype=BF16, device="cuda").unbind()
+    assert check(spec, Call(linears, (x.view(3, 1667, -1), layers, scale), {"tables": tables})).fault is None
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -147,6 +173,24 @@ def test_gradients_of_any_tensors_from_any_results(device, make, seed):
         beside_pytorch(function, arguments, differentiate)
 
 
+@pytest.mark.parametrize("used", [(0, 1, 2), (1,), (2,)])
+def test_gradients_go_back_through_rope(device, used):
+    _, (x, layers, scale) = linears_call(device.place)
+    leaves, tables = [one.requires_grad_() for one in tensors_in([x, layers])], torch.randn(2, 2, 5, 4).unbind()
+
+    def rotated(y):
+        return ws.rope(y.view(2, 5, -1, 4).transpose(1, 2), *tables).transpose(1, 2).flatten(2)
+
+    def results(outputs):
+        total = sum((outputs[i] * pattern(outputs[i])).sum() for i in used)
+        return outputs, torch.autograd.grad(total, leaves, allow_unused=True)
+
+    q, k, v = linears(x, layers, scale)
+    wanted = results((rotated(q), rotated(k), v))
+    for _ in range(2):  # the second repeats what the first logged
+        torch.testing.assert_close(results(linears(x, layers, scale, tables=tables)), wanted)
+
+
 @pytest.mark.parametrize("make", [mlp_call, linears_call])
 def test_no_rows_give_zero_gradients(device, make):
     function, arguments = make(device.place, (2, 0))
@@ -224,5 +268,9 @@ def test_bad_layers_are_named():
         linears(x, [Layer(x)] * 4)
     with pytest.raises(TypeError, match="b 1 must be a tensor"):
         linears(x, [Layer(x), Layer(x, x)])
+    with pytest.raises(ValueError, match=r"must both have shape \(8, D\)"):
+        linears(x[None], [Layer(x)] * 2, tables=(x[:4], x[:4]))
+    with pytest.raises(ValueError, match=r"divide the layers' \[8, 8\], got 6"):
+        linears(x[None], [Layer(x)] * 2, tables=(x[:, :6], x[:, :6]))
     with pytest.raises(NotImplementedError, match=r"takes float16 and bfloat16"), ws.emulate(gpu="sm_90"):
         linears(x, [Layer(x)], kernel="hopper")

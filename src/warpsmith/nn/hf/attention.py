@@ -49,6 +49,7 @@ class Attention(Mixin, fusion.Fusing):
         original = base.forward
         stock = ((base, "forward", original), *_globals_of(original))
         rotations = {name: rotating.recognised(one) for name, one in rotations_of(base).items()}
+        rotated_layers = rotating.layers_before(original, tuple(rotations))
         interfaces = {name: _Interface(one) for name, one in registries_of(base).items()}
         with_rope = _rebound(original, **rotations)
         if interfaces:
@@ -68,10 +69,13 @@ class Attention(Mixin, fusion.Fusing):
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             reason = code_refusal(self._stock)
             attends = self._attention is not None and not declines(self._attention, reason)
-            module = self if self._fusion is None else _sharing(self, original, attends, args, kwargs)
-            if self._rope is None or declines(self._rope, COMPILING if torch.compiler.is_compiling() else reason):
+            rotates = self._rope is not None
+            rotates = rotates and not declines(self._rope, COMPILING if torch.compiler.is_compiling() else reason)
+            call = rotating.Caller(self, rotated_layers, (*args, *kwargs.values())) if rotates else None
+            module = self if self._fusion is None else _sharing(self, original, attends, call, args, kwargs)
+            if call is None:
                 return (with_attention if attends else base.forward)(module, *args, **kwargs)
-            token = rotating.caller.set(self._rope)
+            token = rotating.caller.set(call)
             try:
                 return (with_both if attends else with_rope)(module, *args, **kwargs)
             finally:
@@ -80,12 +84,13 @@ class Attention(Mixin, fusion.Fusing):
         return {"forward": forward, "_stock": stock, "_sdpa_stock": _sdpa_stock() if interfaces else SDPA}
 
 
-def _sharing(module: Any, forward: Any, attends: bool, args: Any, kwargs: Any) -> Any:
+def _sharing(module: Any, forward: Any, attends: bool, call: rotating.Caller | None, args: Any, kwargs: Any) -> Any:
     """What its `forward` is to take for `self`. Only our `_Interface` knows to hand on the module itself."""
     x = next((one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)), None)
     if declines(module._fusion, fusion.input_refusal(module, x) if attends else "its attention is not ours"):
         return module
-    return projections.sharing(module, projections.groups_in(forward, projections.layers_of(module)))
+    groups = projections.groups_in(forward, projections.layers_of(module))
+    return projections.sharing(module, groups, projections.project if call is None else call.project)
 
 
 def _intercepting(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from warpsmith.ops.arguments import check_devices, check_real
 from warpsmith.ops.elementwise.activations import ACTIVATIONS, ActivationName
 from warpsmith.ops.fused import operators
-from warpsmith.ops.fused.operators import MOST_LAYERS
+from warpsmith.ops.fused.operators import MOST_LAYERS, ROTATED
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.preparation import autocast
@@ -80,25 +80,55 @@ def mlp_request(
     return operators.mlp.request(*tensors, activation, None, needs_gradient(tensors[:6]))
 
 
-def linears(x: Tensor, layers: Sequence[Layer], scale: float = 1.0, kernel: str | None = None) -> tuple[Tensor, ...]:
-    """Computes `x @ weight.T + bias + scale * x @ a.T @ b.T` for each of one to three layers."""
-    return solve(_flat_request, kernel, _flattened(x, layers), (), (scale,))[: len(layers)]
+def linears(
+    x: Tensor,
+    layers: Sequence[Layer],
+    scale: float = 1.0,
+    kernel: str | None = None,
+    tables: Sequence[Tensor] | None = None,
+) -> tuple[Tensor, ...]:
+    """Computes `x @ weight.T + bias + scale * x @ a.T @ b.T` for each of one to three layers.
+
+    `tables` are `cos` and `sin` as for `rope`. With them x has shape (B, S, K), and the first two results are rotated,
+    as heads that are as wide as the tables and lie side by side.
+    """
+    return solve(_flat_request, kernel, _flattened(x, layers, tables), (), (scale,))[: len(layers)]
 
 
-def linears_request(x: Any, layers: Sequence[Layer], scale: float) -> Request:
-    return _flat_request(*_flattened(x, layers), scale)
+def linears_request(x: Any, layers: Sequence[Layer], scale: float, tables: Sequence[Tensor] | None) -> Request:
+    return _flat_request(*_flattened(x, layers, tables), scale)
 
 
-def _flattened(x: Tensor, layers: Sequence[Layer]) -> tuple[Any, ...]:
+def tables_refusal(x: Tensor, widths: Sequence[int], cos: Tensor, sin: Tensor) -> str | None:
+    """Why they cannot rotate the results of layers of these widths."""
+    if x.dim() != 3 or len(widths) < ROTATED:
+        return f"tables need x of shape (B, S, K) and {ROTATED} layers, got {tuple(x.shape)} and {len(widths)}"
+    batch, length, _ = x.shape
+    if cos.shape[:-1] not in ((length,), (1, length), (batch, length)) or (cos.shape, cos.dtype) != (
+        sin.shape,
+        sin.dtype,
+    ):
+        got = " and ".join(f"{tuple(one.shape)} in {one.dtype}" for one in (cos, sin))
+        return f"cos and sin must both have shape ({length}, D) or ({batch}, {length}, D), and one dtype, got {got}"
+    head = cos.shape[-1]
+    if not head or head % 2 or any(width % head for width in widths[:ROTATED]):
+        return f"the tables' width must be even and divide the layers' {list(widths[:ROTATED])}, got {head}"
+    return None
+
+
+def _flattened(x: Tensor, layers: Sequence[Layer], tables: Sequence[Tensor] | None) -> tuple[Any, ...]:
     """In the order of the op's tensors."""
     if not 1 <= len(layers) <= MOST_LAYERS:
         raise ValueError(f"there must be 1 to {MOST_LAYERS} layers, got {len(layers)}")
-    return sum(zip(*layers, *[_NO_LAYER] * (MOST_LAYERS - len(layers)), strict=True), (x,))
+    cos, sin = tables or (None, None)
+    return *sum(zip(*layers, *[_NO_LAYER] * (MOST_LAYERS - len(layers)), strict=True), (x,)), cos, sin
 
 
 def _flat_request(*arguments: Any) -> Request:
-    x, *parameters = autocast(arguments[:-1])
-    check_devices(dict(zip(operators.linears.tensors, (x, *parameters), strict=True)))
+    *operands, cos, sin, scale = arguments
+    x, *parameters = autocast(operands)
+    check_devices(dict(zip(operators.linears.tensors, (x, *parameters, cos, sin), strict=True)))
+    widths = []
     for i in range(MOST_LAYERS):
         weight, a, b, bias = parameters[i::MOST_LAYERS]
         if weight is None and i:
@@ -107,7 +137,10 @@ def _flat_request(*arguments: Any) -> Request:
         if a is not None or b is not None:
             _check_weight(f"b {i}", b, x, _check_weight(f"a {i}", a, x, _width(x)), width)
         _check_bias(f"bias {i}", bias, x, width)
-    return operators.linears.request(x, *parameters, check_real("scale", arguments[-1]), None)
+        widths.append(width)
+    if cos is not None and (reason := tables_refusal(x, widths, cos, sin)):
+        raise ValueError(reason)
+    return operators.linears.request(x, *parameters, cos, sin, check_real("scale", scale), None)
 
 
 def _width(x: Tensor) -> int:

@@ -11,16 +11,18 @@ import torch
 
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops._layout.specialised import hopper_refusal
-from warpsmith.ops.fused.layout import Factors, FusedKernel, Projection, Term, as_gemm, is_transposed
+from warpsmith.ops.fused.layout import Factors, FusedKernel, Projection, Tables, Term, as_gemm, is_transposed
 from warpsmith.ops.fused.portable import Unfused
 from warpsmith.ops.gemm.hopper.choice import Fixed, candidates, features_of, in_order, tabulate
 from warpsmith.ops.gemm.hopper.config import HopperConfig
 from warpsmith.ops.gemm.hopper.cost import Table, estimate
-from warpsmith.ops.gemm.hopper.epilogue import ABSENT, Epilogue, fastest_epilogue, matrix_argument
+from warpsmith.ops.gemm.hopper.epilogue import ABSENT, NULL, Epilogue, fastest_epilogue, matrix_argument
 from warpsmith.ops.gemm.hopper.layout import add_hopper
 from warpsmith.ops.gemm.hopper.operand import Piece, Pieces
+from warpsmith.ops.gemm.hopper.source import C_TYPES
 from warpsmith.ops.gemm.problem import GemmProblem, describe
 from warpsmith.ops.gemm.shared.embedded import matrix_of
+from warpsmith.primitives.division import divisor
 from warpsmith.runtime.arguments import WIDE, Scalar
 from warpsmith.runtime.cuda.kernel import compiler_refusal
 from warpsmith.runtime.device import Device
@@ -28,6 +30,7 @@ from warpsmith.runtime.problem import Operand, Problem
 
 _VECTOR = 8  # 16-bit elements in 16 bytes
 _LONGEST = WIDE // 8  # a size, so that those of all the pieces together stay below WIDE
+_MOST_ROTATED = 128  # of a thread's sums, beside which it holds the tables
 _PARAMETERS = ("gate", "up", "down", "gate_bias", "up_bias", "weight", "bias", "a", "b")
 
 
@@ -37,8 +40,11 @@ class Needs(NamedTuple):
     is_heavy: bool = False  # see `Features`
     is_paired: bool = False
     has_inputs: bool = False  # A has a piece for each source of B, which neighbours along N may not share
+    head: int = 0  # the channels of one that RoPE rotates, of which a tile holds whole ones
 
     def allow(self, config: HopperConfig) -> bool:
+        if self.head and (config.swapped or config.tile_n % self.head or config.accumulators > _MOST_ROTATED):
+            return False
         if config.split_k > config.cluster_k or (config.swapped and (self.is_paired or self.has_inputs)):
             return False
         if self.is_paired and (config.tile_n % (2 * _VECTOR) or config.cluster_k > 1):
@@ -68,12 +74,17 @@ class Fused(Unfused):
         updates = [one.update for one in projections if one.update]
         if len(projections) == 1 and not updates:
             return super().add_projections(x, projections, alpha)
+        tables = next((one.tables for one in projections if one.tables), None)
+        needs = Needs(has_inputs=bool(updates) and len(projections) > 1, head=tables.cos.shape[-1] if tables else 0)
+        if tables and not self._can_rotate(tables, needs):
+            self.add_projections(x, [one._replace(tables=None) for one in projections], alpha)
+            return self.add_rotations(projections)
+
         first, widths = projections[0], [one.weight.shape[0] for one in projections]
-        is_tall, is_biased = is_transposed(first.out), any(one.bias for one in projections)
+        is_tall = is_transposed(first.out)
         rank = max((update.x.shape[1] for update in updates), default=0)
         problem = _product(Term(x, first.weight), first.out)
         whole = _widened(problem, sum(widths), is_tall)._replace(k=problem.k + rank)
-        needs = Needs(is_heavy=is_biased, has_inputs=bool(updates) and len(projections) > 1)
         config = self._choose(whole, needs, *((widths, ()) if is_tall else ((), widths)))
 
         *firsts, width = _starts(widths, config.tile_m if is_tall else config.tile_n)
@@ -88,15 +99,24 @@ class Fused(Unfused):
             weights.append([pair[1] for pair in pairs])
             problem = problem._replace(k=first_k + rank)
 
-        members = []
-        for one, row, size in zip(projections, firsts, widths, strict=True):
-            out = one.out.transposed() if is_tall else one.out
-            bias = one.bias.unsqueeze(0) if one.bias else out
-            members.append((_argument(out), _argument(bias), row, size, int(one.bias is not None)))
-        kind = f"Projections<{len(members)}, {_spell(is_tall)}, {'float' if is_biased else 'Element'}>"
+        stores = [fastest_epilogue(_product(Term(x, one.weight), one.out), config, one.out.slot) for one in projections]
+        products = tuple(
+            (store.members, one.bias.pointer if one.bias else NULL, row, size, int(one.tables is not None))
+            for one, store, row, size in zip(projections, stores, firsts, widths, strict=True)
+        )
+        (store_type,) = {store.type for store in stores}
+        rope_type, rope = _rotation(tables)
+        is_biased = any(one.bias for one in projections)
+        kind = f"Projections<{len(products)}, {_spell(is_tall)}, {store_type}, {_spell(is_biased)}, {rope_type}>"
         a, b = (weights, inputs) if is_tall else (inputs, weights)
-        epilogue = Epilogue(kind, tuple(members), _VECTOR, "projections.cuh")
+        epilogue = Epilogue(kind, (products, rope), _VECTOR, "projections.cuh")
         self._launch(_widened(problem, width, is_tall), config, Pieces(a), Pieces(b), epilogue, alpha)
+
+    def _can_rotate(self, tables: Tables, needs: Needs) -> bool:
+        """In the epilogue."""
+        if needs.head % (2 * _VECTOR) or not all(one.is_dense for one in tables):
+            return False
+        return any(map(needs.allow, candidates(2, (False, False), needs.is_heavy, self.plan.device, self.fixed)[0]))
 
     def add_gate(
         self, x: Operand, weights: Factors, biases: Factors, activation: str, hidden: Operand, saved: Factors
@@ -143,7 +163,7 @@ class Fused(Unfused):
 
 class Hopper(FusedKernel):
     name = "hopper"
-    summary = "the Hopper GEMM: one launch for products that share an input or a result, and gates in its epilogue"
+    summary = "the Hopper GEMM: one launch for products that share an input or a result, with gates and RoPE"
     products = Fused
     uses_clusters = True
 
@@ -158,7 +178,7 @@ class Hopper(FusedKernel):
         for name, x in problem.tensors + problem.results:
             if x and not all(0 < size < _LONGEST for size in (math.prod(x.shape[:-1]), x.shape[-1])):
                 return f"{name} is empty, or too long for TMA's coordinates"
-            if x and x.shape[-1] % _VECTOR:
+            if x and x.shape[-1] % _VECTOR and name not in Tables._fields:
                 return f"the width of {name} is no multiple of {_VECTOR}"
             if x and name.rstrip("012") in _PARAMETERS and not _is_readable(x):
                 return f"the rows of {name} are not contiguous from multiples of 16 bytes"
@@ -201,6 +221,15 @@ def _update(update: Term | None, other: Term, first_row: int, first_k: int) -> t
     if update:
         return _piece(update.x, 0, first_k), _piece(update.weight, first_row, first_k)
     return _piece(other.x, -other.x.shape[0], first_k), _piece(other.weight, -other.weight.shape[0], first_k)
+
+
+def _rotation(tables: Tables | None) -> tuple[str, tuple[Any, ...]]:
+    """Its C++ type, and its members."""
+    if tables is None:
+        return "Absent", ABSENT
+    *positions, head = tables.cos.shape
+    members = (tables.cos.pointer, tables.sin.pointer, divisor(math.prod(positions)))
+    return f"Rotation<{C_TYPES[tables.cos.dtype]}, {head}>", members
 
 
 def _argument(x: Operand) -> tuple[Any, ...]:

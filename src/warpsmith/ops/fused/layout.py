@@ -1,4 +1,4 @@
-"""The products of each pass, whichever way they are then run. All operands here are matrices."""
+"""The products of each pass, whichever way they are then run. All their operands are matrices."""
 
 import itertools
 import math
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from warpsmith.ops._layout.mapping import add_map
 from warpsmith.ops._layout.reducing import add_sum
 from warpsmith.ops._layout.walk import scratch
+from warpsmith.ops.fused.operators import ROTATED
 from warpsmith.ops.gemm.shared.embedded import add_gemm, matrix_of
 from warpsmith.primitives.mapping import copy
 from warpsmith.runtime.device import Device
@@ -24,13 +25,21 @@ class Term(NamedTuple):
     weight: Operand
 
 
+class Tables(NamedTuple):
+    """RoPE's, of shape (S, D) or (B, S, D)."""
+
+    cos: Operand
+    sin: Operand
+
+
 class Projection(NamedTuple):
-    """One of several products of an input: `out = x @ weight.T + bias + update`."""
+    """One of several products of an input: `out = rotate(x @ weight.T + bias + update)`."""
 
     weight: Operand
     out: Operand  # which may be stored transposed
     bias: Operand | None = None
     update: Term | None = None
+    tables: Tables | None = None  # the same for all that have any
 
 
 Factors = Sequence[Operand]  # of an MLP's gate and of any `up`: their weights, biases, values or gradients
@@ -61,7 +70,7 @@ class Products(ABC):
 
     @abstractmethod
     def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
-        """`alpha` is the slot of a scalar that multiplies them all."""
+        """`alpha` is the slot of a scalar that multiplies them all, if none has a bias."""
 
     @abstractmethod
     def add_gate(
@@ -119,13 +128,15 @@ def _mlp_backward(products: Products, problem: Problem) -> None:
 
 def _linears(products: Products, problem: Problem) -> None:
     x = _rows(products.plan, problem, "x")
+    tables = problem.cos and Tables(problem.cos, problem.sin)
     narrow, projections = [], []
     for i in range(len(problem.op.outputs)):
         weight, bias, a, b, out, saved = problem.operands(f"weight{i} bias{i} a{i} b{i} out{i} narrow{i}")
         if a:
             narrow.append(Projection(a, _flat(saved)))
         if weight:
-            projections.append(Projection(weight, _flat(out), bias, a and Term(_flat(saved), b)))
+            update = a and Term(_flat(saved), b)
+            projections.append(Projection(weight, _flat(out), bias, update, tables if i < ROTATED else None))
     if narrow:
         products.add_projections(x, narrow, problem.scale.slot)
     products.add_projections(x, projections)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from warpsmith.ops.elementwise.activations import ACTIVATIONS
 from warpsmith.ops.gemm.operators import sum_to
+from warpsmith.ops.rope.operators import rope, rope_backward
 from warpsmith.runtime import registry
 from warpsmith.runtime.autograd import Saved
 from warpsmith.runtime.device import Device
@@ -21,6 +22,7 @@ from warpsmith.runtime.problem import Problem
 from warpsmith.runtime.torch_state import float32_precision
 
 MOST_LAYERS = 3  # of `linears`
+ROTATED = 2  # how many of them RoPE's tables apply to: the queries' and the keys'
 LEAST_ROWS = 64  # wgmma's M. With fewer, gemm swaps its operands, which a fused launch cannot always do
 
 
@@ -199,7 +201,14 @@ def _allocate_linears(x: Tensor, **arguments: Any) -> Results:
 
 def _linears_saves(request: Request) -> tuple[str, ...]:
     trains = any(request.tensors[name] is not None and request.tensors[name].requires_grad for name in _MATRICES)
-    return (*_MATRICES, "x", *numbered("narrow{}")) if trains else _MATRICES
+    names = (*_MATRICES, "cos", "sin")
+    return (*names, "x", *numbered("narrow{}")) if trains else names
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, rotate: Callable[..., Tensor]) -> Tensor:
+    """x has shape (B, S, H * D)."""
+    heads = x.unflatten(-1, (x.shape[-1] // cos.shape[-1], cos.shape[-1])).transpose(1, 2)
+    return rotate(heads, cos, sin, False).transpose(1, 2).flatten(-2)
 
 
 @_fused(
@@ -207,6 +216,7 @@ def _linears_saves(request: Request) -> tuple[str, ...]:
     outputs=numbered("out{}"),
     hidden=numbered("narrow{}"),
     saves=_linears_saves,
+    refusal=rope.refusal,
     flops=lambda x, **arguments: _flops(x, *(arguments[name] for name in _MATRICES)),
 )
 def linears(
@@ -223,6 +233,8 @@ def linears(
     bias0: Tensor | None,
     bias1: Tensor | None,
     bias2: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
     scale: float,
     precision: str | None,
 ) -> Results:
@@ -233,12 +245,18 @@ def linears(
         return out if a is None else out + functional.linear(scale * functional.linear(x, a), b)
 
     with torch.autocast(x.device.type, enabled=False):
-        return layer(weight0, a0, b0, bias0), layer(weight1, a1, b1, bias1), layer(weight2, a2, b2, bias2)
+        outs: Any = layer(weight0, a0, b0, bias0), layer(weight1, a1, b1, bias1), layer(weight2, a2, b2, bias2)
+        if cos is None or sin is None:
+            return outs
+        return *(_rotated(out, cos, sin, rope.in_pytorch) for out in outs[:ROTATED]), *outs[ROTATED:]
 
 
 @linears.backward
 def _(saved: Saved, *grads: Tensor | None) -> Results:
     """The layers whose results have gradients come first in the call."""
+    if "cos" in saved.shapes:
+        turned = [x if x is None else _rotated(x, saved.cos, saved.sin, rope_backward) for x in grads[:ROTATED]]
+        grads = (*turned, *grads[ROTATED:])
     layers = [i for i, grad in enumerate(grads) if grad is not None and f"weight{i}" in saved.shapes]
     absent = [None] * (MOST_LAYERS - len(layers))
 

@@ -1,4 +1,4 @@
-"""The products one by one, each by the kernel that `gemm` would run, and a gate as a pass of its own."""
+"""The products one by one, each by the kernel that `gemm` would run, and a gate or RoPE as a pass of its own."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from warpsmith.ops._layout.walk import scratch
 from warpsmith.ops.elementwise import formulas as activations
 from warpsmith.ops.fused import formulas
 from warpsmith.ops.fused.layout import Factors, FusedKernel, Products, Projection, Term
+from warpsmith.ops.rope.portable import add_rotation
 from warpsmith.runtime.arguments import Const
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.problem import Operand, Problem
@@ -19,10 +20,20 @@ class Unfused(Products):
             self.add_one(term, out, c=out if i else None)
 
     def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
-        for weight, out, bias, update in projections:
+        for weight, out, bias, update, _ in projections:
             self.add_one(Term(x, weight), out, bias=bias, alpha=alpha)
             if update:
                 self.add_one(update, out, c=out, alpha=alpha)
+        self.add_rotations(projections)
+
+    def add_rotations(self, projections: Sequence[Projection]) -> None:
+        """Of their results, in place."""
+        for one in projections:
+            if one.tables:
+                *_, length, width = one.tables.cos.shape
+                heads = one.out.view(-1, length, one.out.shape[1] // width, width)
+                cos, sin = (table.unsqueeze(len(table.shape) - 1) for table in one.tables)
+                add_rotation(self.plan, heads, cos, sin, heads)
 
     def add_gate(
         self, x: Operand, weights: Factors, biases: Factors, activation: str, hidden: Operand, saved: Factors

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from warpsmith.ops._spec.bounds import FLOAT32, STEEPEST, dot_error, rounded, wide
 from warpsmith.ops.elementwise.activations import ACTIVATIONS
-from warpsmith.ops.fused.operators import MOST_LAYERS
+from warpsmith.ops.fused.operators import MOST_LAYERS, ROTATED
+from warpsmith.ops.rope.operators import quarter_turn
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.spec import Reference
 
@@ -80,6 +81,14 @@ def _column_sums(x: Bounded) -> Bounded:
     return x._replace(value=ones, error=0 * ones).times(x)
 
 
+def _rotated(x: Bounded, cos: Tensor, sin: Tensor) -> Bounded:
+    """The rows of x go through those of the tables again and again."""
+    shape = (len(x.value) // max(1, len(cos)), len(cos), x.value.shape[1] // cos.shape[1], cos.shape[1])
+    value, error, cos, sin = x.value.view(shape), x.error.reshape(shape), cos[:, None], sin[:, None]
+    error = error * cos.abs() + (quarter_turn(error, False) * sin).abs()
+    return x.but((value * cos + quarter_turn(value, False) * sin).view_as(x.value), error.view_as(x.value))
+
+
 def mlp(request: Request) -> Reference:
     x, gate, up, down, gate_bias, up_bias, down_bias, residual = _inputs(request).values()
     up_values = up and _total(x.times(up.T), up_bias)
@@ -106,11 +115,13 @@ def mlp_backward(request: Request) -> Reference:
 
 
 def linears(request: Request) -> Reference:
-    x, *parameters = _inputs(request).values()
+    x, *parameters, cos, sin = _inputs(request).values()
     results = []
     for weight, a, b, bias in (parameters[i::MOST_LAYERS] for i in range(MOST_LAYERS)):
         update = a and x.times(a.T, request.scalars["scale"]).times(b.T)
         results.append(weight and _total(x.times(weight.T), bias, update))
+    if cos:
+        results[:ROTATED] = [_rotated(one, cos.value, sin.value) for one in results[:ROTATED]]
     return _expected(request, results)
 
 

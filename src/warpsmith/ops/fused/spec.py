@@ -1,6 +1,7 @@
 """The specs of the fused layers and of their backward passes."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from warpsmith.ops.fused.api import Layer
 from warpsmith.runtime.spec import Call, Normal, Spec, Stresses
 
 _SCALE = 0.5
+_LAYERS_OPTIONS = [{"has_bias": True}, {"has_lora": True}, {"has_bias": True, "has_lora": True}]
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,10 @@ class LayersCase:
     dtype: str = "bf16"
     has_bias: bool = False
     has_lora: bool = False  # of rank 16, on the first and the last
+    has_rope: bool = False  # in heads of the largest width that divides both layers', up to 128
 
     def __str__(self) -> str:
-        extras = " bias" * self.has_bias + " LoRA" * self.has_lora
+        extras = " bias" * self.has_bias + " LoRA" * self.has_lora + " RoPE" * self.has_rope
         return f"{self.rows} rows, {self.hidden} to {self.queries} + 2x{self.keys} {self.dtype}{extras}"
 
 
@@ -85,7 +88,12 @@ def _linears(case: LayersCase, normal: Normal) -> Call:
         lora = (_weight(normal, 16, case.hidden), _weight(normal, width, 16)) if case.has_lora and i != 1 else ()
         bias = normal(width) if case.has_bias and i != 1 else None
         layers.append(Layer(_weight(normal, width, case.hidden), *lora)._replace(bias=bias))
-    return Call(api.linears, (normal(case.rows, case.hidden), layers, _SCALE), {})
+    head = math.gcd(case.queries, case.keys, 128)
+    if not case.has_rope or head == 1:
+        return Call(api.linears, (normal(case.rows, case.hidden), layers, _SCALE), {})
+    batch = math.gcd(case.rows, 6)
+    x, tables = normal(batch, case.rows // batch, case.hidden), [normal(case.rows // batch, head) for _ in range(2)]
+    return Call(api.linears, (x, layers, _SCALE), {"tables": tables})
 
 
 def _linears_backward(case: LayersCase, normal: Normal) -> tuple[Any, ...]:
@@ -122,7 +130,7 @@ _layers_spec: Callable[..., Spec[LayersCase]] = functools.partial(
     default_dtypes=["bf16"],
     small_shapes=[(128, 64, 128, 64), (150, 72, 136, 24), (1, 1, 1, 1), (19, 35, 13, 7)],
     large_shapes=[(5001, 1032, 1160, 264)],
-    options=[{"has_bias": True}, {"has_lora": True}, {"has_bias": True, "has_lora": True}],
+    options=_LAYERS_OPTIONS,
     shrink=capped(rows=72, hidden=72, queries=40, keys=24),
 )
 
@@ -137,11 +145,12 @@ MLP = _mlp_spec(
 MLP_BACKWARD = _mlp_spec(**gradients(operators.mlp_backward, _mlp_backward), reference=reference.mlp_backward)
 LINEARS = _layers_spec(
     op=operators.linears,
-    summary="linear layers that share their input, each with any LoRA update, as one product",
+    summary="linear layers that share their input, each with any LoRA update and RoPE, as one product",
     **public(api.linears, api.linears_request),
     inputs=_linears,
     stresses=_transposed_input,
     reference=reference.linears,
+    options=[{"has_rope": True}, *_LAYERS_OPTIONS],
 )
 LINEARS_BACKWARD = _layers_spec(
     **gradients(operators.linears_backward, _linears_backward), reference=reference.linears_backward
