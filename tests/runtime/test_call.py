@@ -413,3 +413,13 @@ def test_the_timed_training_steps_do_pytorchs_work(op):
             torch.manual_seed(0)
             found.append(training_step(call, autocast)())
         torch.testing.assert_close(*found, rtol=0.05, atol=0.2)
+
+
+def test_an_operator_repeats_its_plan_with_new_tensors_and_scalars(device):
+    """As a compiled graph calls it. A result that is absent is an empty tensor each time."""
+    for eps, wants_weight in ((1e-6, True), (0.5, True), (0.5, False), (2.0, False)):
+        grad, x, weight = (torch.randn(shape, device=device.place) for shape in ((5, 24), (5, 24), (24,)))
+        found = torch.ops.warpsmith.rms_norm_backward(grad, None, x, weight, eps, 1, wants_weight, False, None)
+        leaves = (x.requires_grad_(), weight.requires_grad_())
+        expected = torch.autograd.grad(torch.nn.functional.rms_norm(x, (24,), weight, eps), leaves, grad)
+        torch.testing.assert_close(found, (expected[0], expected[1] if wants_weight else x.new_empty(0)))

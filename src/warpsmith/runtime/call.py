@@ -95,7 +95,7 @@ def allow_fallback(op: str, tensors: Sequence[Any], kernel: str | None, reason: 
 
 def run(request: Request, kernel: str | None = None) -> Results:
     """The outputs and the hidden results of a request on plain tensors, unseen by autograd."""
-    return _launch(request, *_load(request, kernel))
+    return _launch(request, *load(request, kernel))
 
 
 def route(request: Request, kernel: str | None, device: Device | None = None) -> Route:
@@ -171,7 +171,7 @@ def _call(request: Request, kernel: str | None, origin: _Origin | None) -> Any:
         return outputs if request.out is None else request.out.copy_(outputs)
     try:
         known = ahead.count()
-        runner, results = _load(request, kernel)
+        runner, results = load(request, kernel)
         if ahead.count() > known and kernel is None and needs_gradient(tensors):
             _anticipate_backward(request, results)
         if origin and (shortcut := make_shortcut(*origin, request, runner, results)):
@@ -226,7 +226,7 @@ def _scalars(request: Request) -> list[float]:
     return [float(x) for x in request.scalars.values()]
 
 
-def _load(request: Request, kernel: str | None) -> tuple[Runner, Results]:
+def load(request: Request, kernel: str | None) -> tuple[Runner, Results]:
     """The request's plan, and memory for its results."""
     op, results = request.op, request.allocate()
     problem, device = Problem.of(op.settle(request), results), device_at(request.first.get_device())

@@ -6,7 +6,7 @@ The operator is for `torch.compile` and whatever else traces a call. An eager ca
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.kernel import Route
 from warpsmith.runtime.op import Op, Request, Results, as_results
 from warpsmith.runtime.peers import IN_PYTORCH
-from warpsmith.runtime.torch_state import autograd_restored, no_dispatch
+from warpsmith.runtime.program import Runner
+from warpsmith.runtime.shortcut import Shortcut, call_key, shortcuts
+from warpsmith.runtime.torch_state import allocator, autograd_restored, no_dispatch
 
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 
@@ -92,7 +94,13 @@ def _fake(op: Op, *arguments: Any) -> Any:
 
 
 def _run(op: Op, *arguments: Any) -> Any:
-    request, kernel = op.request(*arguments[:-1]), arguments[-1]
+    first_scalar, first_mode = len(op.tensors), len(op.tensors) + len(op.scalars)
+    tensors, kernel = arguments[:first_scalar], arguments[-1]
+    modes = tuple([tuple(x) if type(x) is list else x for x in arguments[first_mode:-1]])
+    key = call_key(op.operator, tensors, modes) if kernel is None else None
+    if shortcut := shortcuts.get(key):
+        return shortcut(tensors, arguments[first_scalar:first_mode])
+    request = op.request(*arguments[:-1])
     try:
         results = call.run(request, kernel)
     except CompileError as error:
@@ -101,7 +109,25 @@ def _run(op: Op, *arguments: Any) -> Any:
         recovery.give_up(op.name, error, kernel)
         with autograd_restored(), torch.no_grad():  # PyTorch's form of a backward op may use autograd
             return _laid_out(request, as_results(request.run_pytorch()))
-    return _returned(request, results) if op.is_own(kernel) else _laid_out(request, results)
+    returned = _returned(request, results) if op.is_own(kernel) else _laid_out(request, results)
+    if key is not None and results[0] is not request.first:
+        shortcuts.keep(key, _repeating(call.load(request, None)[0], as_results(returned), results))
+    return returned
+
+
+def _repeating(runner: Runner, returned: Any, results: Results) -> Shortcut:
+    """A compiled graph calls its operators with the same layouts at each step."""
+    allocate = allocator(returned[0].device, [(tuple(x.shape), x.stride(), x.dtype) for x in returned])
+    are_present = [x is not None for x in results]
+
+    def run(tensors: Sequence[Any], scalars: Sequence[float]) -> Any:
+        made = allocate()
+        runner(
+            (*tensors, *scalars, *[x if is_present else None for x, is_present in zip(made, are_present, strict=True)])
+        )
+        return tuple(made) if made[1:] else made[0]
+
+    return run
 
 
 def _laid_out(request: Request, outputs: Results) -> Any:
