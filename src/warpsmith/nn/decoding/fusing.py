@@ -227,6 +227,7 @@ def _matrix(node: Any, device: Device) -> tuple[Matrix, str] | None:
     """The weight and its format, if the node is a linear layer that the kernel takes."""
     layer: Any = node.meta.get("part")
     weight: Any
+    bias: Any
     if isinstance(layer, EightBit) and layer._copy and not code_refusal(layer._stock):
         (weight,), bias = layer._copy, layer.bias
     elif isinstance(layer, torch.nn.Module) and own_class(layer) is torch.nn.Linear:

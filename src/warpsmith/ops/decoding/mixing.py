@@ -75,10 +75,15 @@ def mix(
     out = x.new_empty(x.shape)
     inputs = x, chosen.contiguous(), shares.contiguous(), None if residual is None else residual.contiguous()
     scalars = gate.slope, math.inf if gate.limit is None else gate.limit, gate.shift
+    tokens, top = chosen.shape
+    experts, hidden, inner = down.weight.shape
     problem = _Problem(
         (x.dtype, chosen.dtype, shares.dtype),
-        *chosen.shape,
-        *down.weight.shape,
+        tokens,
+        top,
+        experts,
+        hidden,
+        inner,
         (_weights(gate_up, _STACKS), _weights(down, _STACKS + 2)),
         gate,
         residual is not None,
@@ -106,8 +111,8 @@ def _size(value: int) -> Int:
 def _weights(stack: Stack, slot: int) -> Weights:
     weight, bias = stack
     pointer = Pointer(slot, weight.dtype, is_aligned(weight) or is_aligned(weight.mT))
-    strides = (Const(1) if stride == 1 else _size(stride) for stride in weight.stride())
-    return Weights(pointer, *strides, None if bias is None else Pointer(slot + 1, bias.dtype))
+    across, down, along = (Const(1) if stride == 1 else _size(stride) for stride in weight.stride())
+    return Weights(pointer, across, down, along, None if bias is None else Pointer(slot + 1, bias.dtype))
 
 
 def configure(problem: _Problem, columns: int, device: Device) -> ProductConfig:
