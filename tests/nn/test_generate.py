@@ -370,6 +370,28 @@ def test_captures_reserve_no_more_and_more():
 
 
 @pytest.mark.gpu
+def test_no_dead_graph_is_collected_during_a_capture():
+    count, graphs, thresholds = torch.zeros((), device="cuda"), decoder.Graphs(), gc.get_threshold()
+    held = [[decoder.Graphs().capture(lambda: count.add_(5))]]
+    held[0].append(held[0])
+    dead = weakref.ref(held[0][0])
+
+    def launch():
+        held.clear()
+        held.extend([] for _ in range(1000))
+        assert dead() is not None
+        count.add_(1)
+
+    gc.set_threshold(1, 1, 1)
+    try:
+        graphs.capture(launch).replay()
+    finally:
+        gc.set_threshold(*thresholds)
+    assert gc.isenabled()
+    assert count.item() == 1
+
+
+@pytest.mark.gpu
 def test_threads_share_a_model():
     ours, _ = models("cuda", dtype=BF16)
     texts = [torch.randint(1, VOCABULARY, (2, 9), device="cuda") for _ in range(3)]

@@ -83,7 +83,7 @@ def fuse(traced: Traced, call: Call, device: Device) -> dict[int, Layer]:
 
 def _look_up(table: Tensor, tokens: Tensor) -> Tensor:
     """For a few tokens, PyTorch's embedding copies one row after another."""
-    return table.gather(0, tokens.reshape(-1, 1).expand(-1, table.shape[1])).view(*tokens.shape, -1)
+    return table.gather(0, tokens.long().reshape(-1, 1).expand(-1, table.shape[1])).view(*tokens.shape, -1)
 
 
 def _is_outer_product(a: Tensor, b: Tensor) -> bool:

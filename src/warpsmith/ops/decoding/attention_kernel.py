@@ -53,17 +53,22 @@ def prepared(x: Heads, batch: tl.tensor, heads: tl.tensor, inside: tl.tensor, D:
 
 
 @triton.jit
+def mask_at(mask: tl.tensor, tokens: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Floats to add to the scores, or integers that are 0 where a key is hidden."""
+    return inside if mask is None else tl.load(mask + tokens, inside, 0)
+
+
+@triton.jit
 def scores_of(
-    products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, mask: tl.tensor, inside: tl.tensor
+    products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, mask_tile: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     scores = products * scale
     if softcap is not None:
         scores = softcap * tanh(scores / softcap)[0]
-    if mask is not None:
-        if mask.dtype.element_ty.is_floating():
-            scores += tl.load(mask, inside, 0).to(tl.float32)
-        else:
-            inside &= tl.load(mask, inside, 0) != 0
+    if mask_tile.dtype.is_floating():
+        scores += mask_tile.to(tl.float32)
+    else:
+        inside = mask_tile != 0
     return tl.where(inside, scores, -float("inf"))
 
 
@@ -112,16 +117,17 @@ def attend_part(
     key_tile, value_tile = tl.load(keys + start * D + tile, inside, 0), tl.load(values + start * D + tile, inside, 0)
     wait_for_previous_kernel(PDL)
 
+    if mask is not None:
+        mask += batch * mask_stride
+    own_mask, mask_tile = mask_at(mask, length, part == 0), mask_at(mask, start + along, start + along < end)
     member = tl.arange(0, TILE_GROUP)[:, None]
     is_query = (member < GROUP) & (d < D)
     queries = prepared(q, batch, head * GROUP + member, is_query, D)
     new_key, new_value = prepared(k, batch, head, d < D, D), prepared(v, batch, head, d < D, D)
-    if mask is not None:
-        mask += batch * mask_stride
 
     # The online softmax starts from the new token, and the sink.
     own = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1, keep_dims=True)
-    own = scores_of(own, scale, softcap, mask if mask is None else mask + length, part == 0)
+    own = scores_of(own, scale, softcap, own_mask, part == 0)
     sink = tl.full((TILE_GROUP, 1), -float("inf"), tl.float32)
     if sinks is not None:
         sink = tl.load(sinks + head * GROUP + member, (member < GROUP) & (part == 0), -float("inf")).to(tl.float32)
@@ -129,19 +135,20 @@ def attend_part(
     total = tl.exp(own - running_max) + tl.exp(sink - running_max)
     acc = tl.exp(own - running_max) * new_value.to(tl.float32)
 
-    # Main loop. The next tile is on its way while this one is used.
+    # Main loop. The next tile and its mask are on their way while this one is used.
     for first in range(start, end, TILE_KEYS):
-        tokens = first + along[None, :]
+        tokens = first + along
         products = tl.dot(queries, key_tile.T, input_precision="ieee")
+        next_mask = mask_at(mask, tokens + TILE_KEYS, tokens + TILE_KEYS < end)
         inside = (first + TILE_KEYS + along[:, None] < end) & (d < D)
         key_tile = tl.load(keys + (first + TILE_KEYS) * D + tile, inside, 0)
         next_values = tl.load(values + (first + TILE_KEYS) * D + tile, inside, 0)
-        scores = scores_of(products, scale, softcap, mask if mask is None else mask + tokens, tokens < end)
+        scores = scores_of(products, scale, softcap, mask_tile[None, :], tokens[None, :] < end)
         new_max = tl.maximum(running_max, tl.max(scores, 1, keep_dims=True))
         p, rescale = tl.exp(scores - new_max), tl.exp(running_max - new_max)
         total = total * rescale + tl.sum(p, 1, keep_dims=True)
         acc = tl.dot(p.to(value_tile.dtype), value_tile, acc * rescale, input_precision="ieee")
-        running_max, value_tile = new_max, next_values
+        running_max, value_tile, mask_tile = new_max, next_values, next_mask
 
     # Epilogue. A query that sees no key gets zeros.
     rows = (slot * GROUP + member) * parts + part

@@ -21,6 +21,7 @@ MOST_ROWS = 64
 MOST_MATRICES = 3
 
 _MOST_SLICES = 4
+_L2_OVER_MEMORY = 3  # L2 delivers less than this many times the memory's rate
 _FORMATS = {torch.int8: "Int8", torch.float8_e4m3fn: "E4m3"}
 _TILE_BYTES = {"Dense": 2 * STRIP * STEP, "Int8": STRIP * STEP, "E4m3": STRIP * STEP, "Int4": TILE_BYTES}
 _NORMS = {None: "none", 0: "times_gain", 1: "times_one_plus_gain"}
@@ -148,19 +149,18 @@ def project(
 
 
 def _share_out(problem: Problem, tile_m: int, device: Device) -> tuple[int, int]:
-    """The widest tile that gives most SMs a block; or with slices of K, one whose weights outweigh its x."""
+    """The widest tile that gives most SMs a block; or a wider one in slices of K, if x would be the limit."""
     widths = [width for width in (16, 32, 64, 128) if width >= STRIP * (1 + problem.is_gated)]
     widths = [one for one in widths if 2 * problem.stage_bytes(Config(tile_m, one, 1, 2)) <= device.shared_bytes]
     if tile_m <= 8 and problem.format == "Dense":  # x costs little, and smaller blocks share the SMs out more evenly
         widths.pop()
     tile_n = max((width for width in widths if problem.blocks(width) >= 0.7 * device.sms), default=widths[0])
+    x_share = tile_m * 2 * STEP / (tile_n // STRIP * _TILE_BYTES[problem.format])  # bytes for each of the weight
     slices = 1
-    most = min(_MOST_SLICES, problem.k // (2 * STEP)) if device.arch == 90 else 1
-    while (
-        2 * slices <= most and tile_n < widths[-1] and tile_m * 2 * STEP > tile_n // STRIP * _TILE_BYTES[problem.format]
-    ):
-        tile_n, slices = 2 * tile_n, 2 * slices
-    return tile_n, slices
+    if device.arch == 90 and 1 + x_share >= _L2_OVER_MEMORY:
+        while slices < x_share and 2 * slices <= min(_MOST_SLICES, problem.k // (2 * STEP), widths[-1] // tile_n):
+            slices *= 2
+    return slices * tile_n, slices
 
 
 def configure(problem: Problem, device: Device) -> Config:
