@@ -48,7 +48,19 @@ def checkpointed(q, k, v, bias):
     return checkpoint(gpt2, q * 2, k, v, bias, use_reentrant=False)
 
 
+def with_einsum(q, k, v, bias, first="b h i d, b h j d -> b h i j", second="...nm,...me->...ne"):
+    return torch.einsum(second, (torch.einsum(first, q * 0.5, k) / 2).softmax(-1), v)
+
+
+def lowered(q, k, v, bias, fill=-1e9):
+    """The last query sees no key."""
+    return (q @ repeated(k).mT / 4).masked_fill(future(q) == 0, fill).softmax(-1) @ repeated(v)
+
+
 SPELLINGS = {
+    "einsum": with_einsum,
+    "lowered": lowered,
+    "least float": lambda q, k, v, bias: torch.where(future(q), q @ k.mT, torch.finfo(q.dtype).min).softmax(-1) @ v,
     "call": lambda q, k, v, bias: sdpa(q, k, v),
     "causal call": lambda q, k, v, bias: sdpa(q, k, v, is_causal=True, scale=0.3),
     "masked call": lambda q, k, v, bias: sdpa(q, k, v, ~future(q)),
@@ -73,9 +85,25 @@ def test_a_spelling_is_replaced(name):
     assert compare(SPELLINGS[name], inputs()) == (["attention"], "")
 
 
-@pytest.mark.parametrize("name", ["masked call", "repeated heads", "gpt2", "in place", "checkpointed"])
+@pytest.mark.parametrize("name", ["masked call", "repeated heads", "gpt2", "in place", "checkpointed", "lowered"])
 def test_the_kernels_give_the_same(name, device):
     assert compare(SPELLINGS[name], inputs(place=device.place), tolerance=1e-3) == (["attention"], "")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda *x: with_einsum(*x, first="bhid,bhjd->bhji"),
+        lambda *x: with_einsum(*x, first="bhid,bhje->bhij"),
+        lambda *x: with_einsum(*x, second="bhji,bhjd->bhid"),
+        lambda *x: with_einsum(*x, second="bhij,bgjd->bhid"),
+        lambda q, k, v, bias: with_einsum(q[..., :1], k, v, bias),
+        lambda *x: lowered(*x, fill=-3.0),
+        lambda q, k, v, bias: ((q @ k.mT).masked_fill(~future(q), -1e9) + 1e4 * bias).softmax(-1) @ v,
+    ],
+)
+def test_a_near_einsum_or_fill_is_no_attention(function):
+    assert compare(function, inputs()) == ([], "")
 
 
 def whisper(q, k, v, bias):

@@ -56,7 +56,7 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
     query, scale = _unscaled_query(found, node, shadow)
     operands = [_uncopied(one, node, shadow) for one in (query, found.key, found.value)]
     masks = (found.added, found.shown, found.hidden, found.sinks)
-    options = (scale, found.softcap, found.is_causal, found.dropout, dtype, _order(node), not is_call)
+    options = (found.evens, scale, found.softcap, found.is_causal, found.dropout, dtype, _order(node), not is_call)
     return Proposal(what, node, found.inside, attend, (*operands, *masks, *options), refusal, slower)
 
 
@@ -147,6 +147,7 @@ def attend(
     shown: Tensor | None,
     hidden: Tensor | None,
     sinks: Tensor | None,
+    evens: bool,
     scale: float | None,
     softcap: float | None,
     is_causal: bool,
@@ -166,6 +167,9 @@ def attend(
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks, "enable_gqa": True}
     with without_autocast(query):
         out = attention(q, k, v, mask, float(dropout), is_causal, **options)
-    if may_be_written:  # we save the result, which a product does not. Inductor drops a copy that nothing needs
+    if evens:
+        means = v.mean(2, keepdim=True).repeat_interleave(q.shape[1] // v.shape[1], 1)
+        out = torch.where(mask.any(-1, keepdim=True), out, means)  # type: ignore[union-attr]
+    elif may_be_written:  # we save the result, which a product does not. Inductor drops a copy that nothing needs
         out = out.clone()
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

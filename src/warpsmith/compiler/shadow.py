@@ -235,6 +235,6 @@ def from_product(nodes: Collection[Node]) -> list[Node]:
     """Those of a pattern's nodes that are its first product or come of it: the ones that a fused kernel never makes."""
     found: list[Node] = []
     for node in sorted(nodes):
-        if is_op(node, aten.matmul, aten.linear) or any(one in found for one in node.all_input_nodes):
+        if is_op(node, aten.matmul, aten.einsum, aten.linear) or any(one in found for one in node.all_input_nodes):
             found.append(node)
     return found

@@ -30,6 +30,8 @@ from warpsmith.nn.graphs.nodes import (
 
 Dtypes = Collection[torch.dtype]
 
+_LOW = -1e9  # beside any real score, one of this or less has a weight of exactly zero
+
 
 class Attention(NamedTuple):
     """Cast the query, key and value to the result's dtype. The last two may have a divisor of the query's heads.
@@ -46,6 +48,7 @@ class Attention(NamedTuple):
     shown: Node | None = None  # a boolean mask that is True where a query sees a key
     hidden: Node | None = None  # or one that is True where it does not
     sinks: Node | None = None  # of shape (heads,)
+    evens: bool = False  # the mask sets scores to a low number, so a query that sees no key gives the values' mean
     is_causal: bool = False
     dropout: float = 0.0
     inside: frozenset[Node] = frozenset()  # the nodes that only serve it, unless they have users elsewhere
@@ -55,7 +58,7 @@ def match_attention(node: Any) -> Attention | None:
     """`node` is the product with the values, or a call of `scaled_dot_product_attention`."""
     if is_op(node, aten.scaled_dot_product_attention):
         found = _match_call(node)
-    elif is_op(node, aten.matmul) and value(node).dim() == 4:
+    elif _factors(node, "ij,jd->id") and value(node).dim() == 4:
         found = _match_products(node, (torch.float32, value(node).dtype))
     elif is_op(node, aten.mul) and value(node).dim() == 4:
         found = _match_rescaled(node, (torch.float32, value(node).dtype))
@@ -66,6 +69,26 @@ def match_attention(node: Any) -> Attention | None:
     found = _with_shared_heads(found)
     operands = {*found.added, *(one for one in found if isinstance(one, Node))}
     return found._replace(inside=between(node, operands))
+
+
+def _factors(node: Any, equation: str) -> Any:
+    """The operands of a `matmul` or an `einsum` that is this equation over batches and heads; or None."""
+    if is_op(node, aten.matmul):
+        return node.args if equation == "ij,jd->id" else None
+    if not is_op(node, aten.einsum):
+        return None
+    given, operands, _ = arguments(node)
+    wanted = "bh" + equation.replace(",", ",bh").replace(">", ">bh")
+    is_alike = _respelt(given.replace(" ", "").replace("...", "()")) == _respelt(wanted)
+    if not is_alike or any(value(one).dim() != 4 for one in operands):
+        return None
+    summed = value(operands[1]).shape[2 if equation == "ij,jd->id" else 3]  # an einsum would broadcast it
+    return operands if is_same_size(value(operands[0]).shape[3], summed) else None
+
+
+def _respelt(equation: str) -> list[Any]:
+    """With each index named by where it first comes."""
+    return [one if one in ",->" else equation.index(one) for one in equation]
 
 
 def _match_call(node: Node) -> Attention | None:
@@ -79,7 +102,7 @@ def _match_call(node: Node) -> Attention | None:
 
 
 def _match_products(node: Node, dtypes: Dtypes) -> Attention | None:
-    weights, values = (source(one, dtypes) for one in node.args)
+    weights, values = (source(one, dtypes) for one in _factors(node, "ij,jd->id"))
     dropout = 0.0
     if is_op(weights, aten.dropout):
         dropout = arguments(weights)[1]
@@ -102,7 +125,9 @@ def _match_products(node: Node, dtypes: Dtypes) -> Attention | None:
             return None
 
     found = _match_scores(scores, values, dtypes)
-    return found and found._replace(sinks=sinks, dropout=dropout)
+    if found is None or (found.evens and (sinks or found.added)):  # what a query with no key gives would depend on them
+        return None
+    return found._replace(sinks=sinks, dropout=dropout)
 
 
 def _match_rescaled(node: Node, dtypes: Dtypes) -> Attention | None:
@@ -117,7 +142,7 @@ def _match_rescaled(node: Node, dtypes: Dtypes) -> Attention | None:
     lse, sinks = (source(one, dtypes) for one in gap.args[:2])
     weights = source(product.args[0], dtypes)
     found = _match_products(product, dtypes)
-    if found is None or not is_op(weights, aten.softmax) or not is_op(lse, aten.logsumexp):
+    if found is None or found.evens or not is_op(weights, aten.softmax) or not is_op(lse, aten.logsumexp):
         return None
     scores, dim, keeps_dim = arguments(lse)
     if source(scores, dtypes) is not source(weights.args[0], dtypes) or not is_last(dim, scores) or keeps_dim:
@@ -138,19 +163,24 @@ def _match_scores(scores: Any, values: Node, dtypes: Dtypes) -> Attention | None
     if is_op(scores, aten.masked_fill, aten.where) and len(scores.args) == 3:
         is_fill = is_op(scores, aten.masked_fill)
         rest, mask = scores.args[:2] if is_fill else scores.args[1::-1]
-        if scores.args[2] != -math.inf or not _is_mask(mask, rest, scores):
+        fill = scores.args[2]
+        if not is_number(fill) or not _is_mask(mask, rest, scores) or not value(scores).is_floating_point():
+            return None
+        if not fill <= max(_LOW, torch.finfo(value(scores).dtype).min):
             return None
         found = _match_scores(rest, values, dtypes)
         if found is None or found.shown or found.hidden:
             return None
+        found = found._replace(evens=fill != -math.inf)
         return found._replace(hidden=source(mask)) if is_fill else found._replace(shown=source(mask))
 
     product, scale, softcap = uncapped(scores, dtypes)
-    if not is_op(product, aten.matmul):
+    factors = _factors(product, "ij,jd->id") or _factors(product, "id,jd->ij")
+    if factors is None:
         return None
-    query, query_scale = unscaled(product.args[0], dtypes)
-    transposed, outer_scale = unscaled(product.args[1], dtypes)
-    if (key := swapped(transposed, -1, -2)) is None:
+    query, query_scale = unscaled(factors[0], dtypes)
+    key, outer_scale = unscaled(factors[1], dtypes)
+    if _factors(product, "ij,jd->id") and (key := swapped(key, -1, -2)) is None:
         return None
     key, key_scale = unscaled(key, dtypes)
     for one in (query, key, values):

@@ -47,7 +47,7 @@ def _match(result: Any) -> Eager | None:
     output, weights = result
     dtypes = (torch.float32, value(output).dtype)
     found = match_attention(source(swapped(source(output, dtypes), 1, 2), dtypes))
-    if found is None or found.hidden or (found.shown and found.added):
+    if found is None or found.hidden or found.evens or (found.shown and found.added):
         return None
     masks = [source(one, dtypes) for one in found.added or [found.shown] if one]
     operands = [source(one, dtypes) for one in (found.query, found.key, found.value)]
