@@ -38,8 +38,8 @@ def binary_of(program: Program, signature: Signature, device: Device) -> Binary:
     job = (program, signature, device)
     with _lock:
         compiler = _compilers.pop(job, None)
-    if compiler is not None and compiler.is_alive() and not _holds_triton():
-        compiler.join()
+    if compiler is not None:
+        wait_for(compiler)
     return _binaries.pop(job, None) or program.compile(signature, device)
 
 
@@ -59,6 +59,11 @@ def in_background(function: Callable[..., Any], *arguments: Any) -> threading.Th
     with contextlib.suppress(RuntimeError):  # Python is shutting down, or the system has no more threads
         thread.start()
     return thread
+
+
+def wait_for(thread: threading.Thread) -> None:
+    if thread.is_alive() and not _holds_triton():
+        thread.join()
 
 
 def finish() -> None:

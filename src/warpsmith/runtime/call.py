@@ -1,5 +1,6 @@
 """The way of every call: from a public function's arguments to a Request, a Problem, a Plan and a launch."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from warpsmith.runtime import ahead, files, interop, recovery, registry
 from warpsmith.runtime.autograd import Recorder
 from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.device import Device, device_at
-from warpsmith.runtime.dispatch import announce_fallback, mode, operand_refusal
+from warpsmith.runtime.dispatch import announce_fallback, mode, operand_refusal, strict
 from warpsmith.runtime.kernel import Choice, Route
 from warpsmith.runtime.op import Op, Request, Results, as_results, on_meta
 from warpsmith.runtime.plan_cache import PlanCache
@@ -192,16 +193,21 @@ def _anticipate_backward(request: Request, results: Results) -> None:
     those, or at their strides, only wastes a compile.
     """
     op, recorder, first = request.op, Recorder(request), results[0]
+    if first is None or op.name.endswith("_backward"):  # a second derivative is PyTorch's
+        return
     outputs = enumerate(results[: recorder.differentiable])
-    grads = [x if i < len(op.outputs) and x is not None and x.dim() == first.dim() else None for i, x in outputs]  # type: ignore[union-attr]
+    grads = [x if i < len(op.outputs) and x is not None and x.dim() == first.dim() else None for i, x in outputs]
     saved = [(*request.tensors.values(), *results)[place] for place in recorder.places]
     tensors, device = tuple(map(on_meta, (*grads, *saved))), device_at(request.first.get_device())
-    ahead.in_background(_rehearse, recorder, tensors, _scalars(request), device)
+    # None of the caller's modes reach another thread. It imports kernels, which two threads at once can deadlock on.
+    ahead.wait_for(ahead.in_background(_rehearse, recorder, tensors, _scalars(request), device))
 
 
 def _rehearse(recorder: Recorder, tensors: Results, scalars: Sequence[float], device: Device) -> None:
-    mode.rehearsing = device  # on a thread that does nothing else
-    with torch.no_grad():
+    """On a thread of its own. It loads nothing, so it never calls the driver, which a graph capture would forbid."""
+    importlib.import_module("warpsmith.runtime.triton.compiler")  # now, while the caller waits
+    mode.rehearsing = device
+    with torch.no_grad(), strict():  # a fallback ends it, where it would warn of a call that nobody made
         recorder.differentiate(tensors, scalars)
 
 
