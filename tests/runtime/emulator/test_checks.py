@@ -100,6 +100,10 @@ def test_what_is_properly_ordered_passes():
     [
         ("out[0] += x[i];", r"test.cu:6: thread \(0, 0, 0\) .* races on global memory: it writes byte 0 of out"),
         ("out[i] = blockIdx.x;", r"of block \(1, 0, 0\) races on global .* thread \(0, 0, 0\) of block \(0, 0, 0\)"),
+        (
+            "if (!blockIdx.x && !i) out[0] = 0; __syncthreads();\natomicAdd(out, 1);",
+            r"test.cu:7: .* of block \(1, 0, 0\) races on global .* writes at test.cu:6",
+        ),
         ("atomicAdd(out, 1);\nout[1 + 64 * blockIdx.x + i] = out[0];", "test.cu:7: .* writes at test.cu:6"),
         (
             "if (!blockIdx.x) { out[1 + i] = i; __syncthreads(); *(volatile float*)out = 1; }\n"
@@ -126,6 +130,10 @@ def test_races_on_global_memory(body, message):
 def test_memory_that_nothing_wrote(use, message):
     with pytest.raises(KernelFault, match=f"test.cu:7: thread .* reads memory that nothing wrote, and {message}"):
         run(f"extern __shared__ float s[]; if (i < 60) s[i] = i; __syncthreads();\nconst float v = s[i];\n{use}")
+
+
+def test_a_sum_that_was_never_set_is_nan():
+    assert run("float sum; for (int j = 0; j < n; ++j) sum += x[j]; out[i] = sum;")[:64].isnan().all()
 
 
 def test_unwritten_memory_may_be_read_and_thrown_away():

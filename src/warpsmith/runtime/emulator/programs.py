@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
     launches: list[Launched]  # only if counts were asked for
     host_fault: str | None = None
     output: str = ""  # only of a program that had a time limit
+    copy_streams: Sequence[int] = ()  # of each cudaMemcpyAsync, if counts were asked for
 
 
 def run(
@@ -196,18 +197,21 @@ def _toolkit_includes() -> list[Path]:
 
 
 def read_report(status: int, report: str, program: Path | None = None) -> Outcome:
-    counts, launches, host_fault = [], [], None
+    counts, launches, copy_streams, host_fault = [], [], [], None
     for line in report.splitlines():
         kind, words, *numbers = line.split("\t")
         if kind == "count":
             counts.append(traffic.Traffic.from_tally(words, int(numbers[0]), [*map(int, numbers[1:])]))
         elif kind == "launch":
             launches.append(Launched(int(words), int(numbers[0])))
+        elif kind == "copy":
+            copy_streams.append(int(words))
         else:
             host_fault = f"{_host_line(program, numbers)}{words}"
     if status < 0 and -status not in (signal.SIGINT, signal.SIGPIPE):  # a shell names all but these
         host_fault = f"the program's host code was ended by a signal: {signal.strsignal(-status)}"
-    return Outcome(status if status >= 0 else 128 - status, traffic.by_line(counts), launches, host_fault)
+    status = status if status >= 0 else 128 - status
+    return Outcome(status, traffic.by_line(counts), launches, host_fault, copy_streams=copy_streams)
 
 
 def _host_line(program: Path | None, offsets: Sequence[str]) -> str:

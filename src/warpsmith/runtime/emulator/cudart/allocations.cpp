@@ -292,7 +292,8 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind k
   return copy("cudaMemcpy", to, from, size, kind);
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
+  if (const auto turn = take_turn(); settings().counts) report(text("copy\t%lu", uint64_t(stream)));
   return copy("cudaMemcpyAsync", to, from, size, kind);
 }
 

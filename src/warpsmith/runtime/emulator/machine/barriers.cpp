@@ -35,10 +35,13 @@ void enter(Warp& warp, const Instruction& instruction, NamedBarrier& barrier) {
   }
 }
 
-void check_nobody_left(const Block& block, Place place) {
-  for (const Warp& warp : block.warps)
-    if (warp.alive != warp.present)
-      warp.fail_at(place, first_lane(warp.present & ~warp.alive), "has left the kernel, and misses this barrier");
+void count_those_that_left(Block& block, NamedBarrier& barrier, Place place) {
+  for (Warp& warp : block.warps) {
+    const Mask left = warp.present & ~warp.alive;
+    if (left && !block.grid.launch.lets_threads_leave)
+      warp.fail_at(place, first_lane(left), "has left the kernel, and misses this barrier");
+    if (left) barrier.clock.join(warp.release(left));
+  }
 }
 
 void open(Block& block, NamedBarrier& barrier) {
@@ -70,7 +73,8 @@ void named_barrier(Warp& warp, const Instruction& instruction, Mask mask) {
   const int threads = has_count(instruction) ? int(warp.in(instruction.has_result + 1)[lane])
                                              : std::popcount(block.running_warps) * LANES;
   if (barrier.arrived && barrier.arrived * LANES >= threads) {
-    if (warp.checks && block.has_exited_threads && !has_count(instruction)) check_nobody_left(block, instruction.place);
+    if (warp.checks && block.has_exited_threads && !has_count(instruction))
+      count_those_that_left(block, barrier, instruction.place);
     open(block, barrier);
   }
   warp.await(mask);

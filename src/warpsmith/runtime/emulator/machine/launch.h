@@ -65,6 +65,7 @@ struct Launch {
   uint32_t sms = 1;
   bool is_cooperative = false;
   bool checks = true;  // for races, unwritten memory and missing waits. Bounds are always checked.
+  bool lets_threads_leave = false;  // before a barrier of the block. PTX then counts them as having arrived.
   unsigned cores = 1;  // that it may use with no checks
   Tallies* tallies = nullptr;
   const std::atomic<int>* is_cancelled = nullptr;  // another thread may set it, to end the launch early

@@ -31,6 +31,7 @@ struct Event {
 };
 
 // The history of a few bytes. Of the reads that a later write could race with, it keeps the first and the last.
+// After an atomic, the first is instead the plain write that came before it.
 struct Cell {
   Event write, reads[2];
   uint32_t writers;  // a bit for each warp that wrote this same value

@@ -76,6 +76,13 @@ bool is_all_written(const Location& at, unsigned size) {
 
 bool is_by(const Event& one, const Event& other) { return one.agent == other.agent && one.block == other.block; }
 
+// Atomics may overlap each other, but not the plain write that they began from. So that stays in the history.
+Event last_plain_write(const Cell& cell) {
+  for (const Event& event : {cell.write, cell.reads[0]})
+    if (Access(event.access) == Access::write) return event;
+  return {};
+}
+
 }  // namespace
 
 void Shadow::refine(Page& page, int shift) {
@@ -110,7 +117,7 @@ bool Warp::observe(int lane, const Location& at, unsigned size, Access access, c
     if (is_write(access)) {
       const bool is_same_block = cell->write.block == block.index;
       const uint32_t others = is_same_block ? cell->writers | bit(cell->write.agent / LANES % 32) : 0;
-      *cell = {now, {}, agrees ? others | bit(index) : 0, 0};
+      *cell = {now, {is_strong(access) ? last_plain_write(*cell) : Event{}}, agrees ? others | bit(index) : 0, 0};
     } else {
       cell->reads[is_by(now, cell->reads[1]) || !knows(lane, cell->reads[0])] = now;
       is_written &= !at.owner || (cell->write.time && !cell->origin);

@@ -33,7 +33,9 @@ Warp::Warp(Block& block, int index)
 }
 
 std::shared_ptr<Frame> Warp::enter(const Function& function, Mask mask) {
-  auto entered = std::make_shared<Frame>(Frame{&function, std::vector<Row>(std::max(function.row_count, 1))});
+  Row unset;  // a NaN in every format, so that a sum which was never set to 0 shows in the result
+  std::fill_n(unset.lanes, LANES, ~uint64_t(0));
+  auto entered = std::make_shared<Frame>(Frame{&function, std::vector<Row>(std::max(function.row_count, 1), unset)});
   if (frame) {
     entered->caller = paths[running].frame;
     entered->call = instruction;
