@@ -91,6 +91,34 @@ def test_the_starter_fails_and_the_solution_passes(exercise, tmp_path):
     assert grade.report == "Every result is right."
 
 
+@NEEDS_NVCC
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes", "hint"),
+    [
+        ("streams", {r"Async\((.*), streams\[c\]\);": r"(\1);"}, "cudaMemcpyAsync takes a stream"),
+        (
+            "atomics",
+            {r"cudaMemset.*": "", r"if \(i < count\)": r"if (i == 0) *total = 0; __syncthreads(); \g<0>"},
+            "the host must clear it",
+        ),
+        ("gemm", {"float sum = 0": "float sum"}, "a variable that was never set"),
+        ("softmax", {r"fmaxf\(\w+, x\[i\]\)": "x[0]"}, "expf has overflowed"),
+    ],
+    ids=["waiting copies", "a block clears the total", "an unset sum", "the first for the largest"],
+)
+def test_a_mistake_that_is_often_right_by_luck_fails(name, changes, hint, tmp_path):
+    exercise = catalogue.find(name)
+    text = exercise.solution
+    for old, new in changes.items():
+        text, count = re.subn(old, new, text)
+        assert count
+    (path := tmp_path / exercise.file_name).write_text(text)
+    grade = grading.grade(exercise, path, time_limit=300)
+    assert not grade.passed
+    assert hint in grade.hint, grade.report
+
+
 @EACH
 @NEEDS_NVCC
 @pytest.mark.gpu

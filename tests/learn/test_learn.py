@@ -59,11 +59,18 @@ def test_skipping_ahead_by_any_name(name):
 def test_skipped_exercises_come_after_the_last_and_then_the_course_ends():
     folder, last = Folder(COURSE), catalogue.exercises()[-1]
     folder.begin(last)
-    folder.mark_solved(last)
+    folder.mark(last, is_solved=True)
     assert folder.current() == FIRST
     for exercise in catalogue.exercises():
-        folder.mark_solved(exercise)
+        folder.mark(exercise, is_solved=True)
     assert "exercises are solved" in learn()
+
+
+def test_an_exercise_that_is_begun_afresh_is_the_next_to_be_checked():
+    learn("3")
+    Folder(COURSE).mark(FIRST, is_solved=True)
+    assert "Wrote warpsmith-course/01_first_kernel.cu" in learn("1")
+    assert Folder(COURSE).current() == FIRST
 
 
 def test_it_works_from_inside_the_folder(monkeypatch):
@@ -185,7 +192,8 @@ def test_solving_with_a_file_as_windows_saves_it(encoding):
 @compiles
 def test_the_docs_show_what_a_missed_limit_prints():
     learn("9")
-    output = learn(status=1)
+    Folder(COURSE).mark(catalogue.find("9"), is_solved=True)  # and then spoilt
+    output = learn("9", status=1)
     page = (Path(__file__).parents[2] / "docs/learn/exercises.md").read_text()
     shown = page.partition("```text\n")[2].partition("```")[0]
     assert " ".join(output.split()).startswith(" ".join(shown.split()))

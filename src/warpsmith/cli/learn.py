@@ -82,8 +82,7 @@ def _check(folder: Folder, exercise: Exercise, html_file: Path | None, time_limi
         lines.append(f"\nHint: {grade.hint}")
     verdict = "\n".join(lines)
     _say(verdict)
-    if grade.passed:
-        folder.mark_solved(exercise)
+    folder.mark(exercise, grade.passed)
     if html_file:
         reporting.write_html(html_file, _heading(exercise), [drawing.draw(grade.counts, [path], verdict)])
         _say(f"\nDrew it in {html_file}")

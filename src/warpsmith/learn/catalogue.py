@@ -2,7 +2,7 @@
 
 A file is a whole CUDA program that holds both the starter and the solution, between `#if SOLUTION`, `#else` and
 `#endif`. Its opening comment has a title, the idea, and then fields: a Task, any Limits, a page to Read, and a Hint.
-A field `If: "words" hint` gives a hint of its own for a fault whose report has those words.
+A field `If: "words" hint` gives a hint of its own for a fault whose report has those words, or a missed limit that has.
 Its `main` comes last, and is the test.
 """
 

@@ -60,12 +60,14 @@ class Folder:
         except BaseException:  # half a starter would be taken for the learner's work
             path.unlink()
             raise
+        self.mark(exercise, is_solved=False)
         return True
 
-    def mark_solved(self, exercise: Exercise) -> None:
+    def mark(self, exercise: Exercise, is_solved: bool) -> None:
         progress = self._read()
-        if exercise.name not in progress["solved"]:
-            self._write(progress | {"solved": [*progress["solved"], exercise.name]})
+        if is_solved != (exercise.name in progress["solved"]):
+            others = [name for name in progress["solved"] if name != exercise.name]
+            self._write(progress | {"solved": [*others, exercise.name] if is_solved else others})
 
     def _read(self) -> dict[str, Any]:
         """With any fields and exercises that only another release knows."""

@@ -1,5 +1,6 @@
 """Grades a learner's file: it is built with the exercise's own test, and run as `warpsmith run --counts` would."""
 
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ TIME_LIMIT = 60.0
 
 _RIGHT = "Every result is right."  # what testing.cuh prints last
 _FIRST_LINES, _LAST_LINES, _LINE_LENGTH = 30, 20, 1000
+_UNSET_VARIABLE, _NO_RETURN = 549, 940  # nvcc's warnings of code that may be right only by luck
 _PROGRAM = """#define main learners_main
 {work}
 
@@ -40,7 +42,7 @@ def grade(exercise: Exercise, path: Path, time_limit: float = TIME_LIMIT) -> Gra
     try:
         outcome = _run(exercise, path, time_limit)
     except CompileError as error:
-        report = _shortened(str(error))
+        report = _shortened(re.sub(r"\d+ errors? detected in the compilation of .*", "", str(error)))  # of our copy
         return Grade(False, report, hints.for_fault(report), {}, [])
 
     report = _shortened(f"{outcome.output.rstrip()}\n{outcome.host_fault or ''}")
@@ -53,7 +55,9 @@ def grade(exercise: Exercise, path: Path, time_limit: float = TIME_LIMIT) -> Gra
 
     measured = {limit: limit.measure(outcome) for limit in exercise.limits}
     missed = [limit for limit, value in measured.items() if not limit.allows(value)]
-    hint = hints.for_limit(missed[0], outcome.counts) if missed else None
+    hint = None
+    if missed:
+        hint = f"{hints.for_limit(missed[0], outcome.counts)} {exercise.hint_for(missed[0].words) or ''}".rstrip()
     return Grade(not missed, report, hint, measured, outcome.counts)
 
 
@@ -63,7 +67,7 @@ def _run(exercise: Exercise, path: Path, time_limit: float) -> programs.Outcome:
     with tempfile.TemporaryDirectory(prefix="warpsmith-") as folder:
         source = Path(folder, path.name)
         source.write_text(_PROGRAM.format(work=work, test=exercise.test), encoding="utf-8")
-        flags = ["-std=c++20", f"-I{path.absolute().parent}"]
+        flags = ["-std=c++20", f"--diag-error={_UNSET_VARIABLE},{_NO_RETURN}", f"-I{path.absolute().parent}"]
         return programs.run([source], [], flags, EMULATED_GPUS["sm_90"], counts=True, time_limit=time_limit)
 
 

@@ -14,6 +14,13 @@ _BY_WORDS = {
         "The test cannot call your code. Keep the name and the parameters of `solve` as they were, and check that "
         "every brace is closed."
     ),
+    r"call must be configured": "A kernel is launched, not called: kernel<<<blocks, threads>>>(arguments).",
+    r"calling a __host__ function": (
+        "A kernel may call only functions that are marked __device__. CUDA's own, such as cudaMalloc, are for the host."
+    ),
+    r"used before its value is set": (
+        "A variable has no value until you give it one. A sum starts at 0, and cudaMalloc takes &pointer."
+    ),
     r"does not (?:compile|link)": "Mend the first error first. The later ones often follow from it.",
     r"the emulator('s .*)? lacks": "A GPU may well run this, but the emulator cannot. The exercise can do without it.",
     r"was stopped, since it": "Look for a loop that never ends. Does its counter reach its limit in every thread?",
@@ -24,6 +31,7 @@ _BY_WORDS = {
         "Device code was given an address that is not in device memory. Allocate with cudaMalloc, copy with "
         "cudaMemcpy, and check each pointer and each large index."
     ),
+    r"null pointer": "That pointer was never set. cudaMalloc(&pointer, bytes) sets it, and so needs its address.",
     r"host code touches": "Only kernels may follow a pointer from cudaMalloc. The host reads it with cudaMemcpy.",
     r"copies the opposite way": "The order is cudaMemcpy(to, from, bytes, kind), and the kind must agree with it.",
     r"has been freed": "Free an array only after the last launch or copy that uses it.",
@@ -68,7 +76,7 @@ _BY_WORDS = {
     ),
     r"races on global memory": (
         "Two threads use one element, and at least one writes it. If each should have its own, the index is wrong. If "
-        "they add to one total, they need atomicAdd."
+        "they add to one total, they need atomicAdd, and the host must clear it: no block can do that for the others."
     ),
     r"reads memory that nothing wrote": (
         "New memory holds no value, not even zero. Check that the copy, the cudaMemset or the threads that fill it "
@@ -78,7 +86,10 @@ _BY_WORDS = {
     r"copies memory that nothing wrote(?:.*\n)+Wrong": (
         "Some of the result was never written. Check that there is a thread for every element, and that it stores."
     ),
-    r"Wrong: .* is -?(?:nan|inf)": "A NaN or an infinity comes from an overflow, from 0 / 0, or from unwritten memory.",
+    r"Wrong: .* is -?(?:nan|inf)": (
+        "A NaN or an infinity comes from an overflow, from 0 / 0, from unwritten memory, or from a variable that was "
+        "never set, such as a sum."
+    ),
     r"Wrong: ": (
         "Work out the first wrong element by hand. printf works in a kernel, so the thread that makes it can show "
         "its indexes and values."
@@ -94,6 +105,10 @@ def for_fault(report: str) -> str | None:
 def for_limit(limit: Limit, counts: list[Traffic]) -> str:
     if limit.unit == "streams":
         return "A launch names its stream as the fourth value in <<<blocks, threads, 0, stream>>>."
+    if limit.unit == "copies in streams":
+        return (
+            "cudaMemcpy holds up the host and the other streams. cudaMemcpyAsync takes a stream as its last argument."
+        )
     if limit.unit == "blocks in a launch":
         return "Keep the grid as small as it was, and give each thread more to do."
     access = limit.costliest(counts)

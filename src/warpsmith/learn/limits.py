@@ -9,7 +9,7 @@ from warpsmith.runtime.emulator.traffic import Traffic
 
 _WORDS = re.compile(
     r"at (?P<side>most|least) (?P<bound>[\d,]+) (?:(?P<kind>(?:global|shared)(?: load| store)?) )?"
-    r"(?P<unit>requests|sectors|bank conflicts|streams|blocks in a launch)"
+    r"(?P<unit>requests|sectors|bank conflicts|streams|copies in streams|blocks in a launch)"
 )
 
 
@@ -33,6 +33,8 @@ class Limit(NamedTuple):
     def measure(self, outcome: Outcome) -> int:
         if self.unit == "streams":
             return len({launch.stream for launch in outcome.launches})
+        if self.unit == "copies in streams":
+            return sum(stream != 0 for stream in outcome.copy_streams)
         if self.unit == "blocks in a launch":
             return max(launch.blocks for launch in outcome.launches)
         return self._share(traffic.total(outcome.counts, self.kind))

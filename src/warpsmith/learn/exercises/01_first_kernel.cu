@@ -7,6 +7,8 @@
 // Task:  fill in the two TODOs, so that out[i] becomes x[i] * x[i]. There are at most 1024 elements.
 // Read:  docs/learn/host.md
 // If:    "races on" Every thread writes to the same element. Each should use threadIdx.x as its index.
+// If:    "from byte 4 of" Only element 0 was written. In <<<blocks, threads>>> the blocks come first, and each of them
+//        has its own thread 0.
 // Hint:  The kernel is out[i] = x[i] * x[i], with threadIdx.x for i. Launch one block of `count` threads.
 #include <warpsmith/testing.cuh>
 using namespace warpsmith;

@@ -10,6 +10,7 @@
 //
 // Task:  this time x and out point to the host's memory. Give the kernel arrays that it can reach.
 // Read:  docs/learn/host.md
+// If:    "Wrong:" The kernel's results are on the device. Copy all count * sizeof(float) bytes of them to out.
 // Hint:  Allocate two arrays of count * sizeof(float) bytes. Copy x to the first, launch on both, and copy the second
 //        to out. That copy waits for the kernel by itself.
 #include <warpsmith/testing.cuh>

@@ -8,6 +8,7 @@
 // Limit: at most 4 blocks in a launch
 // Limit: at most 1,400 global load sectors
 // Read:  docs/learn/memory.md
+// If:    "sectors" Each element should be loaded once, so a thread must step over the whole grid.
 // Hint:  Turn the `if` into a `for` that adds gridDim.x * blockDim.x to i.
 #include <warpsmith/testing.cuh>
 using namespace warpsmith;

@@ -8,6 +8,8 @@
 // Limit: at most 768 global load sectors
 // Limit: at most 768 global store sectors
 // Read:  docs/learn/memory.md
+// If:    "nan, and" A thread has read a place in the tile that nothing wrote. Without __shared__, each thread has a
+//        tile of its own.
 // Hint:  Store to tile[down][across], wait for the block, and read tile[across][down]. That value belongs in row
 //        left + down and column top + across of the result.
 #include <warpsmith/testing.cuh>

@@ -36,8 +36,8 @@ void solve(const float* x, float* out, int rows, int cols) { softmax<<<rows, 32>
 
 int main() {
   const int rows = 4, cols = 100;
-  for (const int lowest : {0, 200, -300}) {
-    const test::Input<float> x(rows * cols, lowest, lowest + 5);
+  for (const auto [lowest, highest] : {std::pair(0, 5), {200, 205}, {-300, -295}, {-300, 300}}) {
+    const test::Input<float> x(rows * cols, lowest, highest);
     const test::Output<float> out(rows * cols);
     solve(x, out, rows, cols);
     const auto share = [&](int i) {

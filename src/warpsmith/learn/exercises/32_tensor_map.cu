@@ -7,6 +7,8 @@
 // Task:  the kernel pads a matrix with zeros to whole boxes, and needs no guard. Describe x to it.
 // Limit: at most 0 global load requests
 // Read:  docs/learn/hopper.md
+// If:    "out of bounds" The map describes more memory than x has. Which size comes first, and is the pitch that of one
+//        row?
 // Hint:  In a row-major matrix the column changes fastest, so the sizes are {cols, rows}, and the box is in the same
 //        order. Only the pitch is in bytes.
 #include <cuda.h>
