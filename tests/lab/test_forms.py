@@ -99,6 +99,77 @@ def test_leetgpus_product_has_n_as_its_inner_size(write):
     assert "solve(a, b, c, m, k, n)" in registry.find_kernel("gemm", path).plan(problem, (), device).remark
 
 
+@pytest.mark.parametrize(
+    ("op", "text", "call"),
+    [
+        ("gemm", "def solve(A, B, C, M: int, N: int, K: int): C.copy_(A.view(M, N) @ B)", "solve(a, b, c, m, k, n)"),
+        ("gemm", "def solution(p, q, r, n: int): r.copy_(p.view(n, n) @ q)", "solution(a, b, c, n)"),
+        (
+            "gemm",
+            "def solve(A, B, C, alpha: float, beta: float): C.addmm_(A, B, alpha=alpha, beta=beta)",
+            "alpha, beta)",
+        ),
+        ("relu", "def solution(u, v, n: int, m: int): v.copy_(u.view(n, m).relu())", "solution(x, out, rows, cols)"),
+        ("relu", "def solve(u_ptr: int, v_ptr: int, N: int): v_ptr.view(N)[:] = u_ptr.view(N).relu()", "out, count)"),
+    ],
+)
+def test_a_host_function_in_python(write, op, text, call):
+    judgement = judged(op, write("mine.py", text), ["8", "16x24x8" if op == "gemm" else "16x24"])
+    assert judgement.passed, judgement
+    assert judgement.remarks[0].endswith(call)
+
+
+IN_PLACE = """import torch
+SHAPE, INITIAL = {"size": 64}, {"out": "image"}
+def inputs(size, device): return {"image": torch.randint(256, (size,), dtype=torch.uint8, device=device)}
+def reference(image): return 255 - image
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mine.py", "def run(image): image.bitwise_not_()"),
+        ("mine.py", "def solve(image, size): image[:size].bitwise_not_()"),
+        ("mine.py", "def solve(pixels, n: int): pixels[:n].bitwise_not_()"),
+        pytest.param(
+            "mine.cu",
+            "__global__ void invert(unsigned char* p) { p[threadIdx.x] ^= 255; }\n"
+            "void solve(unsigned char* image, int size) { invert<<<1, size>>>(image); }",
+            marks=[needs_nvcc, pytest.mark.slow],
+        ),
+    ],
+)
+def test_a_kernel_updates_in_place_the_input_that_its_output_begins_as(write, name, text):
+    judgement = judged(write("spec.py", IN_PLACE), write(name, text), ["64"])
+    assert judgement.passed, judgement
+
+
+def test_a_kernel_that_needs_a_zeroed_output_is_told_how_to_ask_for_one(write):
+    unset = changed(IN_PLACE, '{"out": "image"}', "{}")
+    adds = write("adds.py", "def run(image, out): out += 255 - image")
+    assert judged(write("spec.py", unset), adds, ["64"]).fault.endswith('add INITIAL = {"out": 0} to its spec')
+    assert judged(write("zeroed.py", changed(IN_PLACE, '"image"}', "0}")), adds, ["64"]).passed
+    assert "zeros" not in judged(write("spec.py", unset), write("wrong.py", "def run(image): return image + 1")).fault
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_threads_may_leave_before_a_barrier_and_what_they_wrote_is_seen(write):
+    text = """__global__ void total(const float* x, const float* y, float* out, int size) {
+      __shared__ float staged[64];
+      const int spare = int(threadIdx.x) - size;
+      if (spare >= 0 && spare < size) staged[spare] = y[spare];
+      if (spare >= 0) return;
+      __syncthreads();
+      out[threadIdx.x] = x[threadIdx.x] + staged[threadIdx.x];
+    }
+    void solve(const float* x, const float* y, float* out, int size) { total<<<1, 96>>>(x, y, out, size); }"""
+    judgement = judged("add", write("mine.cu", text), ["1x40", "1x60"])
+    assert judgement.findings[0].passed, judgement
+    assert ON_GPU or "reads memory that nothing wrote" in judgement.fault
+
+
 @pytest.mark.slow
 def test_a_kernelbench_solution_passes_in_each_config(write):
     judgement = judged(write("problem.py", outside.PROBLEM), write("mine.py", outside.TRITON_SOLUTION))
@@ -131,6 +202,14 @@ def test_a_kernelbench_verdict_tells_wrong_from_unasked(write, old, new, passes,
     assert words in repr(judgement)
 
 
+@emulated_only
+def test_a_kernelbench_problem_keeps_the_dtype_of_its_inputs(write):
+    problem = write("problem.py", changed(outside.PROBLEM, "rand(batch_size, width)", "rand(batch_size, width).half()"))
+    text = changed(outside.PLAIN_SOLUTION, "return x.relu()", "assert x.dtype == torch.float16; return x.relu()")
+    judgement = judged(problem, write("mine.py", text), ["8x64"])
+    assert judgement.passed, judgement
+
+
 def test_reduced_sizes_keep_their_tiles_and_stay_apart(write):
     text = """import torch
 class Model(torch.nn.Module):
@@ -142,7 +221,7 @@ def get_init_inputs(): return []
 """
     spec = registry.find_spec(write("product.py", text))
     m, n, k = spec.small_shapes[0]
-    assert (spec.sizes, spec.default_shapes) == ("MXNXK", [(2048, 4096, 8195)])
+    assert (spec.sizes, spec.default_shapes) == ("MxNxK", [(2048, 4096, 8195)])
     assert (m % 128, n % 128, k % 128, m < n, 2 * m * n * k <= 2**25) == (0, 0, 3, True, True)
 
 

@@ -54,16 +54,21 @@ def check(spec: Spec[Any], call: Call, reference: CachedReference | None = None)
     `reference` stands in for the spec's, so that several checks on the same inputs can share one.
     """
     verdict = _check(spec, call, reference, POISON)
-    if (
-        str(verdict.fault).startswith("gave nan")
-        and spec.scales_output
-        and registry.is_users(call.kwargs.get("kernel"))
-    ):
+    if verdict.passed or not registry.is_users(call.kwargs.get("kernel")):
+        return verdict
+    fault = str(verdict.fault)
+    if fault.startswith("gave nan") and spec.scales_output:
         second = _check(spec, call, reference, FINITE_POISON)
         if second.passed:
             remark("reads C even when beta is 0, so a NaN that was left there would spoil the result")
-        if not all("nothing wrote" in str(one.fault) for one in (verdict, second)):
             return second
+        if not all("nothing wrote" in str(one.fault) for one in (verdict, second)):
+            verdict = second
+    if fault.startswith("gave") and _check(spec, call, reference, 0).passed:
+        advice = "It is right only if new memory holds zeros"
+        if spec.name.endswith(".py") and not spec.harness:
+            advice += f'. If the op promises that, add INITIAL = {{"{spec.op.outputs[0]}": 0}} to its spec'
+        return verdict._replace(fault=f"{verdict.fault}. {advice}")
     return verdict
 
 

@@ -30,19 +30,22 @@ def diagnose(spec: Spec[Any], call: Call, result: torch.Tensor, output: int = 0)
             gap = max(gap, float((got - piece.value).abs().nan_to_num(nan=torch.inf).max()))
             size = max(size, float(piece.value.nan_to_num(0, 0, 0).square().mean().sqrt()))
     count, values = int(wrong.sum()), result[wrong]
+    they_are = "it is" if count == 1 else "they are"
     extent = f"{count:,} of {wrong.numel():,} elements {'is' if count == 1 else 'are'} wrong{_where(wrong)}"
 
     if any(bool((values.view(torch.uint8) == poison).all()) for poison in (POISON, FINITE_POISON)):
-        cause = "it wrote nothing" if count == wrong.numel() else "they were never written"
+        cause = (
+            "it wrote nothing" if count == wrong.numel() else f"{'it was' if count == 1 else 'they were'} never written"
+        )
         cause += ", or passed on memory that nothing wrote"
     elif bool(values.isnan().all()):
-        cause = "they are NaN"
+        cause = f"{they_are} NaN"
     elif not values.any():
         cause = "it wrote zeros there"
     else:
         cause = next((words for words, other in spec.suspects(call) if _matches(result, spec.expected(other))), "")
         if not cause and gap < _NEARLY * size:
-            cause = "they are close but too inexact, as if summed in 16 bits or computed by a rough approximation"
+            cause = f"{they_are} close but too inexact, as if summed in 16 bits or computed by a rough approximation"
     return f"{extent}: {cause}" if cause else extent
 
 

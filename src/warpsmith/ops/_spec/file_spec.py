@@ -82,7 +82,7 @@ class _SpecFile:
             summary=(self._file.get("__doc__") or "").partition("\n")[0],
             functions=(self._op.solve,),
             request=self._op.request_of,
-            sizes="x".join(self._sizes).upper(),
+            sizes="x".join(map(str.upper, self._sizes)),
             new_case=self.new_case,
             default_shapes=[self._default],
             default_dtypes=self._dtypes,

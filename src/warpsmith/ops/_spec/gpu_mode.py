@@ -64,7 +64,7 @@ class _Task:
             summary="a GPU MODE task",
             functions=(self._op.solve,),
             request=self._op.request_of,
-            sizes="x".join(self._sizes).upper(),
+            sizes="x".join(map(str.upper, self._sizes)),
             new_case=lambda *fields: self.siblings(self._case_type(*fields))[0],
             dtypes={self._dtype: DTYPES[self._dtype]},
             default_shapes=list(dict.fromkeys(shapes[self._test_count :] or shapes)),

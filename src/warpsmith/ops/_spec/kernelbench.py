@@ -23,7 +23,7 @@ from warpsmith.runtime.device import CPU, NOWHERE
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.problem import Problem
 from warpsmith.runtime.remarks import remark
-from warpsmith.runtime.spec import UNASKED, Call, Cost, Harness, Normal, Reference, Spec, Stresses
+from warpsmith.runtime.spec import DTYPES, UNASKED, Call, Cost, Harness, Normal, Reference, Spec, Stresses
 from warpsmith.runtime.user.module import UserModule
 from warpsmith.runtime.user.pretence import pretended_gpu
 
@@ -82,10 +82,10 @@ class _Problem:
             summary="a KernelBench problem",
             functions=(self._op.solve,),
             request=self._op.request_of,
-            sizes="x".join(size.name for size in self._sizes).upper(),
+            sizes="x".join(size.name.upper() for size in self._sizes),
             new_case=self._case_type,
             default_shapes=[self._own],
-            default_dtypes=["fp32"],
+            default_dtypes=Lazy(self._own_dtypes),
             small_shapes=small,
             large_shapes=[self._own],
             shrink=lambda case: self._shrink(case, small),
@@ -173,10 +173,21 @@ class _Problem:
         with pretended_gpu(CPU.place):
             return guarded(self.path, "loading it", UserModule, self.path.resolve(), b"\n".join(lines).decode())
 
+    def _own_dtypes(self) -> list[str]:
+        """That of its floating-point inputs, if they agree."""
+        with contextlib.suppress(ValueError):  # it may need values
+            tensors = self._given(self._own, 0, NOWHERE).release().values()
+            dtypes = {x.dtype for x in tensors if x.is_floating_point()}
+            return [name for name, dtype in DTYPES.items() if dtypes == {dtype}] or ["fp32"]
+        return ["fp32"]
+
+    def _given(self, shape: Shape, seed: int, place: torch.device) -> Nest:
+        module = self._module(shape)
+        with module.running(), _seeded(seed, place), place, pretended_gpu(place):
+            return Nest(list(guarded(self.path, "get_inputs", module.names["get_inputs"])), self._parameters)
+
     def _draw(self, setup: _Setup, place: torch.device) -> dict[str, Any]:
-        module = self._module(setup.shape)
-        with module.running(), _seeded(setup.seed, place), place, pretended_gpu(place):
-            nest = Nest(list(guarded(self.path, "get_inputs", module.names["get_inputs"])), self._parameters)
+        nest = self._given(setup.shape, setup.seed, place)
         tensors = {
             name: x.to(place, setup.dtype if x.is_floating_point() else None) for name, x in nest.release().items()
         }

@@ -23,6 +23,7 @@ from warpsmith.runtime.kernel import DeclaredKernel, Settings
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Runner
 from warpsmith.runtime.remarks import remark
+from warpsmith.runtime.user import signature
 
 _STAND_INS = Path(__file__).with_name("stand_ins")
 _ENTRY = re.compile(
@@ -30,9 +31,9 @@ _ENTRY = re.compile(
 )
 _VARIABLE = re.compile(r"(?<![\w.:])[A-Za-z_]\w*\b(?!\s*(?:\(|<<<|::))")
 _HEADERS = {"half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
-_OPTIONS = ("activation", "causal", "b_by_columns")  # integers of a form that are no sizes
 _CEIL_DIV = "const auto ceil_div = [](long long total, long long part) { return int((total + part - 1) / part); };"
 _CALLER = """
+#include <stdint.h>
 {includes}
 static cudaError_t warpsmith_call({parameters}) {{
   {helpers}
@@ -53,13 +54,14 @@ class CalledKernel(DeclaredKernel):
         functions = [one for one in re.findall(r"\w+", call) if self._parameters_of(one) is not None]
         self._function = next(iter(functions), call)
         self._declared = self._parameters_of(self._function) or []
+        self._signature = signature.Signature(self._function, {one.name: _kind(one) for one in self._declared})
         if self._call is None and (not functions or call in self._kernels):
             raise ValueError(self._advice(f"defines no host function {call} that takes pointers", call))
         super().__init__(op, name, f"{self._function} of {self.path.name}", {}, text + call)
 
     def _entry(self) -> str:
         hosts = [found for found in _ENTRY.finditer(self._code) if not found[2] and found[3] not in self._kernels]
-        named = [found[3] for found in hosts if found[3] in ("solve", "solution")]
+        named = [found[3] for found in hosts if found[3] in signature.ENTRIES]
         if len(names := named or [found[3] for found in hosts if found[1]]) != 1:
             lack = 'has no `constexpr Launch launch(...)`, and no one host function that is `extern "C"` or `solve`'
             raise ValueError(self._advice(lack, next(iter(self._kernels), "KERNEL")))
@@ -81,8 +83,7 @@ class CalledKernel(DeclaredKernel):
     def _wanted(self) -> set[str]:
         if self._call:
             return {word.lower() for word in _VARIABLE.findall(self._call)}
-        has_floats = any(_kind(one) == "float" for one in self._declared)
-        return {one.name.lower() for one in self._declared} | ({"beta"} if has_floats else set())
+        return self._signature.wanted
 
     def suits(self, dtype: str) -> bool:
         spec = registry.find_spec(self.op)
@@ -98,10 +99,11 @@ class CalledKernel(DeclaredKernel):
         return package_refusal() or super().refusal_under(settings, problem, device) or host.compiler_refusal(device)
 
     def plan(self, problem: Any, config: Any, device: Device) -> Plan:
-        spec = registry.find_spec(self.op)
-        in_order = () if self._call else (*spec.op.tensors, *spec.op.outputs)  # which it may take by other names
-        before, form = spec.form(problem, device, self._wanted.union(in_order))
-        call = self._call or self._derive(form)
+        if call := self._call:
+            before, form = signature.form_of(self.op, problem, device, self._wanted)
+        else:
+            before, form, bound = self._signature.bind(self.op, problem, device, self._file)
+            call = f"{self._function}({', '.join(_cast(one, bound[one.name], form) for one in self._declared)})"
         macros = re.findall(r"#\s*define\s+(\w+)", self._code)
         words = [word for word in dict.fromkeys(_VARIABLE.findall(call)) if word not in macros]
         parameters = [one for word in words if (one := _offered(word, form))]
@@ -119,39 +121,12 @@ class CalledKernel(DeclaredKernel):
         # Many files include cuBLAS's header and call nothing in it, and pip's nvcc comes without.
         flags.append("-lcublas" if re.search(r"\bcublas[A-Z]\w*\s*\(", self._code) else f"-I{programs.INCLUDE}")
         plan = _CalledPlan(before, self._text + caller + host.glue("warpsmith_call"), self.path, flags, arguments, {})
-        plan.names = _names(form)
+        plan.names = ", ".join(signature.offered(form))
         plan.launched = [name for name in self._kernels if re.search(rf"\b{name}\b", call)]
         if not self._call:
             bare = re.sub(r"\([\w ]+\*\)", "", call)
             plan.remark = f"was called as {bare}. To call it otherwise: --kernel {shlex.quote(f'{self._file}::{bare}')}"
         return plan
-
-    def _derive(self, form: Form) -> str:
-        """Pointers, integers and floats are each bound by name if all their names are the op's, and else in order."""
-        offers = {"pointer": form.buffers, "integer": form.integers, "float": form.scalars, "stream": ["stream"]}
-        bound: dict[str, str] = {}
-        for kind, offered in offers.items():
-            names = [one.name for one in self._declared if _kind(one) == kind]
-            in_order = [name for name in offered if name not in _OPTIONS and form.buffers.get(name, True)]
-            if all(name.lower() in offered for name in names):
-                bound |= {name: name.lower() for name in names}
-            elif len(names) == len(in_order):
-                bound |= zip(names, in_order, strict=True)
-            else:
-                example = shlex.quote(f"{self._file}::{self._function}(...)")
-                raise ValueError(
-                    f"{self._function} takes the {kind}s {', '.join(names)}, "
-                    f"and this op has {', '.join(in_order) or 'none'}. "
-                    f"Say how to call it: --kernel {example}, from {_names(form)}"
-                )
-        if (self.op, self._function, [*bound]) == (
-            "gemm",
-            "solve",
-            [*"ABCMNK"],
-        ):  # LeetGPU's A is M x N, and B is N x K
-            bound |= {"N": "k", "K": "n"}
-        arguments = [_cast(one, bound[one.name], form) for one in self._declared]
-        return f"{self._function}({', '.join(arguments)})"
 
 
 class _CalledPlan(host.HostPlan):
@@ -206,7 +181,3 @@ def _offered(word: str, form: Form) -> Parameter | None:
     if name in form.scalars or name in form.integers:
         return Parameter(word, "value", "float" if name in form.scalars else "int")
     return host.OURS["stream"] if word == "stream" else None
-
-
-def _names(form: Form) -> str:
-    return ", ".join([*form.buffers, *form.integers, *form.scalars])

@@ -24,6 +24,7 @@ from warpsmith.runtime.plan import LibraryPlan, Plan
 from warpsmith.runtime.program import KernelFault
 from warpsmith.runtime.remarks import remark
 from warpsmith.runtime.spec import Harness
+from warpsmith.runtime.user import signature
 from warpsmith.runtime.user.emulation import emulated
 from warpsmith.runtime.user.module import UserModule
 
@@ -56,6 +57,8 @@ class _Function(PythonKernel):
         names = registry.find_spec(self.op).names(problem)
         fixed, passed = self._bind(names)
         fixed |= zip(self.tunables, config, strict=True)
+        in_place = {source: name for name, source in names.initial.items() if name not in passed.values()}
+        passed = {name: in_place.get(ours, ours) for name, ours in passed.items()}
         slots, taken = names.slots, {*passed.values(), *map(str.lower, fixed)}
         is_forward = bool(names.leaves) and not taken & set(names.incoming)
         if left_out := [
@@ -105,10 +108,10 @@ class CallableKernel(_Function):
         self._function = function
         self.path = Path(getattr(getattr(function, "__code__", None), "co_filename", name)).absolute()
         try:
-            signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+            declared = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
         except ValueError:
             raise ValueError(f"{name} does not tell its parameters: wrap it, as in `lambda x: f(x)`") from None
-        named = [one for one in signature.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        named = [one for one in declared.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         if not named:
             raise ValueError(f"{name} has no named parameter: wrap it, as in `lambda x: f(x)`")
         self.parameters = [one.name for one in named]
@@ -171,20 +174,10 @@ class _Solution(_InFile):
 
 
 class _FileFunction(_InFile, _Function):
-    def __init__(self, op: str, name: str, text: str) -> None:
+    def __init__(self, op: str, name: str, text: str, tree: ast.Module, function: ast.FunctionDef) -> None:
         file, entry = files.split_call(name)
-        self.path, self._text, self._entry, self.is_in_order = Path(file).resolve(), text, entry or "run", bool(entry)
-        try:
-            tree = ast.parse(text, file)
-        except SyntaxError as error:
-            raise ValueError(f"{file}:{error.lineno}: {error.msg}") from None
-        functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-        if self._entry not in functions:
-            others = f". To name another, say {file}::NAME, of {', '.join(functions)}" if functions else ""
-            raise ValueError(
-                f"{file} must define a function `{self._entry}`; `warpsmith new {op} FILE.py` writes one{others}"
-            )
-        arguments = functions[self._entry].args
+        self.path, self._text, self._entry, self.is_in_order = Path(file).resolve(), text, function.name, bool(entry)
+        arguments = function.args
         self._defaults = dict(zip([one.arg for one in arguments.args[::-1]], arguments.defaults[::-1], strict=False))
         self._defaults |= {
             one.arg: at for one, at in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True) if at
@@ -215,6 +208,48 @@ class _FileFunction(_InFile, _Function):
             default = default if type(default) is int else values[0]
             found[key] = Tunable(default, tuple(sorted({default, *values})))
         return found
+
+
+class _HostFunction(_InFile):
+    """`solve` or `solution`, which is given dense arrays and their sizes, and fills its output."""
+
+    def __init__(self, op: str, name: str, text: str, function: ast.FunctionDef) -> None:
+        self._file, self._text, self._entry = files.split_call(name)[0], text, function.name
+        self.path = Path(self._file).resolve()
+        declared = function.args.posonlyargs + function.args.args
+        sizes = [size.lower() for size in registry.find_spec(op).sizes.split("x")]
+        self._signature = signature.Signature(function.name, {one.arg: _kind(one, sizes) for one in declared})
+        super().__init__(op, name, f"{function.name} of {self.path.name}", {}, text)
+
+    def takes(self, option: str) -> bool:
+        return option in self._signature.wanted
+
+    def plan(self, problem: Any, config: Any, device: Device) -> Plan:
+        before, form, bound = self._signature.bind(self.op, problem, device, self._file)
+        if before.scratch:
+            raise NotImplementedError("its tensors must be contiguous")
+        preparation = functools.cache(before.load)
+
+        def run(operands: Sequence[Any]) -> None:
+            values: dict[str, Any] = dict(form.integers)
+            values |= {name: 0.0 if slot is None else operands[slot] for name, slot in form.scalars.items()}
+            values |= {name: one and operands[one.slot].view(one.shape) for name, one in form.buffers.items()}
+            if before.launches:
+                preparation()(operands)
+            remark(f"was called as {self._entry}({', '.join(bound.values())})")
+            with self.running(device), self.loaded() as function:
+                function(*(values[name] for name in bound.values()))
+
+        return LibraryPlan(device, run)
+
+
+def _kind(parameter: ast.arg, sizes: Collection[str]) -> str:
+    """LeetGPU has also declared arrays as `a_ptr: int`."""
+    declared = ast.unparse(parameter.annotation) if parameter.annotation else None
+    if declared == "float":
+        return "float"
+    is_integer = declared == "int" if declared else parameter.arg.lower() in sizes
+    return "integer" if is_integer and not parameter.arg.endswith("_ptr") else "pointer"
 
 
 def _gradients(forward: Callable[[Mapping[str, Any]], Any], values: Mapping[str, Any], names: Names) -> Any:
@@ -261,5 +296,19 @@ def _literal(name: str, tree: ast.Module, variable: str, default: Any) -> Any:
 
 
 def read(op: str, name: str) -> PythonKernel:
-    text, harness = files.read_text(Path(files.split_call(name)[0])), registry.find_spec(op).harness
-    return _Solution(op, name, text, harness) if harness else _FileFunction(op, name, text)
+    file, entry = files.split_call(name)
+    text = files.read_text(Path(file))
+    if harness := registry.find_spec(op).harness:
+        return _Solution(op, name, text, harness)
+    try:
+        tree = ast.parse(text, file)
+    except SyntaxError as error:
+        raise ValueError(f"{file}:{error.lineno}: {error.msg}") from None
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    entry = entry or next((one for one in ("run", *signature.ENTRIES) if one in functions), "run")
+    if entry not in functions:
+        others = f". To name another, say {file}::NAME, of {', '.join(functions)}" if functions else ""
+        raise ValueError(f"{file} must define a function `{entry}`; `warpsmith new {op} FILE.py` writes one{others}")
+    if entry in signature.ENTRIES:
+        return _HostFunction(op, name, text, functions[entry])
+    return _FileFunction(op, name, text, tree, functions[entry])
