@@ -9,6 +9,7 @@ from attending import qkv
 from support import FP32, Target, call_of, sound_binaries
 
 import warpsmith as ws
+from warpsmith.ops.attention.order import Order
 from warpsmith.ops.attention.spec import backward_after
 from warpsmith.runtime import registry
 from warpsmith.runtime.arguments import parameter_codes, split
@@ -30,6 +31,16 @@ def plan_for(op, d, gpu=H100, kernel=None, dtype="bf16", length=4096):
 
 def parameter_count(launch):
     return len(parameter_codes(split(launch.arguments, [])))
+
+
+def test_a_narrow_window_lets_more_heads_share_l2():
+    def section(**options):
+        plan = plan_of(*call_of(ws.attention, *qkv(META, 6000, 6000, 128, batch=9, heads=10), **options))
+        return next(x for x in plan.launches[-1].arguments if isinstance(x, Order)).section.value
+
+    whole = section(is_causal=True)
+    assert section(is_causal=True, window=(5000, 0)) == section(window=(300, None)) == whole
+    assert section(is_causal=True, window=(700, None)) == section(window=(350, 350)) > whole
 
 
 def assert_hopper(op, d):

@@ -121,7 +121,10 @@ class Workload:
         return dropout.Dropout(self.problem.dropout_p, words, *offsets)
 
     def query_order(self, device: Device, rows: int) -> Order:
-        section = self._fitting(device, self.keys * (self.d + self.dv)) * self.group
+        """Under a window, a key must outlive only the window before it, and the queries and keys that go by."""
+        left, right = self.problem.left, 0 if self.problem.is_causal else self.problem.right
+        window = self.keys if left is None or right is None else max(0, left + right) + rows
+        section = self._fitting(device, min(self.keys, (2 + self.group) * window) * (self.d + self.dv)) * self.group
         return make_order(self.sequences, self.heads, self.group, ceil_div(self.queries, rows), max(1, section))
 
     def key_order(self, device: Device, keys: int, shares: int = 1, least_section: int = 1) -> Order:
