@@ -2,8 +2,10 @@
 """Runs the GPU tests, also under compute-sanitizer, and writes their summaries to FOLDER/tests.txt.
 
 scripts/record_gpu_tests.py FOLDER [PART...]
+scripts/record_gpu_tests.py FOLDER some [PYTEST_ARGUMENT...]
 
-A part that is not named keeps the summary that it had. In a copy of the tree with no .git, set WARPSMITH_COMMIT to what
+The second form records a run of some of the tests, after a change too small for them all. A part that is not named
+keeps the summary that it had. In a copy of the tree with no .git, set WARPSMITH_COMMIT to what
 `git describe --always --dirty` printed in the original.
 """
 
@@ -25,7 +27,7 @@ import racecheck
 ROOT = Path(__file__).resolve().parents[1]
 
 _PYTEST = ["python3", "-m", "pytest", "-v", "-rfEs", "--tb=short"]
-_SIX_WORKERS = ["-n", "6", "--dist", "worksteal"]
+_SHARDS = 8  # each under a sanitizer of its own: one that follows several of xdist's workers may hang as they start
 _ALL_WORKERS = ["-n", "auto", "--dist", "worksteal"]
 
 
@@ -57,6 +59,7 @@ class Part(NamedTuple):
     command: list[str]
     triton: str | None = None  # the requirements file that pins another Triton to run it under
     has_known_races: bool = False
+    shards: int = 1  # copies of the command that run side by side, each on its share of the tests
 
 
 def _memcheck(*paths: str) -> Part:
@@ -65,8 +68,8 @@ def _memcheck(*paths: str) -> Part:
     cuda-bindings probes for functions that the driver may lack, and each miss would count as an error.
     """
     tool = [*_SANITIZER, *_STRICT, "--tool", "memcheck", "--report-api-errors", "no"]
-    tests = [*_PYTEST, *_SIX_WORKERS, "-m", "gpu and not heavy", *paths]
-    return Part(["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *tool, *tests])
+    tests = [*_PYTEST, "-m", "gpu and not heavy", *paths]
+    return Part(["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *tool, *tests], shards=_SHARDS)
 
 
 def _under_triton(requirements: str) -> Part:
@@ -84,6 +87,7 @@ def _posed(target: str) -> Part:
 # They run one after another, and memcheck in four parts with fresh workers: together they outgrow the GPU's memory.
 PARTS = {
     "tests": Part([*_PYTEST, *_ALL_WORKERS, "-m", "gpu"]),
+    "some": Part([*_PYTEST, *_ALL_WORKERS, "-m", "gpu"]),
     "triton-pinned": _under_triton("requirements-dev.txt"),
     "triton-newest": _under_triton(".ci/triton-newest.txt"),
     **{f"posed-sm_{arch}": _posed(f"sm_{arch}") for arch in (75, 80, 86, 89)},
@@ -91,7 +95,9 @@ PARTS = {
     "memcheck-precision": _memcheck("tests/ops/precision"),
     "memcheck-conv-moe": _memcheck("tests/ops/conv", "tests/ops/moe"),
     "memcheck-others": _memcheck(*(f"--ignore=tests/ops/{name}" for name in ("attention", "precision", "conv", "moe"))),
-    "racecheck": Part([*_RACECHECK, *_STRICT, *_PYTEST, *_SIX_WORKERS, "-m", "gpu and races", "-k", f"not ({_GLUON})"]),
+    "racecheck": Part(
+        [*_RACECHECK, *_STRICT, *_PYTEST, "-m", "gpu and races", "-k", f"not ({_GLUON})"], shards=_SHARDS
+    ),
     "racecheck-gluon": Part([*_RACECHECK, *_PYTEST, "-m", "gpu and races", "-k", _GLUON], has_known_races=True),
 }
 
@@ -112,9 +118,9 @@ def commit(folder: Path) -> str:
     return f"commit {name.replace('-dirty', ' with uncommitted changes')}"
 
 
-def record(name: str, path: Path, logs: Path, revision: str) -> int:
+def record(name: str, part: Part, path: Path, logs: Path, revision: str) -> int:
     """Runs one part and returns its status. The file is true at every moment, so that even SIGKILL leaves it so."""
-    part, log = PARTS[name], logs / f"{name}.log"
+    files = [logs / f"{name}-{shard}.log" for shard in range(part.shards)]
     environment = os.environ | {"LC_ALL": "C"}
     if part.triton:
         places = [str(_install_triton(name, part.triton, logs)), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -124,13 +130,13 @@ def record(name: str, path: Path, logs: Path, revision: str) -> int:
     head = [f"== {name}: {today}, {revision}, {machine}", f"$ {shlex.join(part.command).replace(_OURS, 'regex=OURS')}"]
     store(path, name, [*head, "exit status none: it was killed before it ended"])
     try:
-        status = _run(part.command, log, environment)
+        status = _run(part.command, files, environment)
     except StoppedError as stop:
-        text = log.read_text(errors="replace")
+        text = _joined(files)
         lines = [*so_far(text), *summarise(text, part)]
         store(path, name, [*head, *lines, f"exit status none: {stop} stopped it before it ended"])
         raise
-    text = log.read_text(errors="replace")
+    text = _joined(files)
     faults = [f"FAULT {fault}" for fault in racecheck.faults(text)] if part.has_known_races else []
     status = status or int(bool(faults))
     store(path, name, [*head, *summarise(text, part), *faults, f"exit status {status}"])
@@ -140,6 +146,7 @@ def record(name: str, path: Path, logs: Path, revision: str) -> int:
 def so_far(log: str) -> list[str]:
     """A run that is stopped prints no summary, so this counts the outcomes of its workers, and names the failures."""
     outcomes = re.findall(r"^\[gw\d+\] \[ *\d+%\] (\w+) (.*?) *$", log, re.MULTILINE)
+    outcomes += [found[::-1] for found in re.findall(r"^(\S+::.*?) ([A-Z]{5,7}) .*\[ *\d+%\]$", log, re.MULTILINE)]
     counts = collections.Counter(outcome.lower() for outcome, _ in outcomes)
     failures = [f"{outcome} {test}" for outcome, test in outcomes if outcome in ("FAILED", "ERROR")]
     return (
@@ -166,15 +173,27 @@ def store(path: Path, name: str, lines: list[str]) -> None:
     draft.replace(path)
 
 
-def _run(command: list[str], log: Path, environment: dict[str, str]) -> int:
-    with log.open("wb") as file:
-        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True)
+def _run(command: list[str], logs: list[Path], environment: dict[str, str]) -> int:
+    """Runs a shard for each log. Returns the first status that is not 0."""
+    processes = []
     try:
-        return process.wait()
+        for shard, log in enumerate(logs):
+            own = environment | {"WARPSMITH_SHARD": f"{shard}/{len(logs)}"}
+            with log.open("wb") as file:
+                processes.append(
+                    subprocess.Popen(command, cwd=ROOT, env=own, stdout=file, stderr=file, start_new_session=True)
+                )
+        statuses = [process.wait() for process in processes]
+        return next(filter(None, statuses), 0)
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with its workers
-        process.wait()
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers
+            process.wait()
+
+
+def _joined(logs: list[Path]) -> str:
+    return "\n".join(log.read_text(errors="replace") for log in logs if log.exists())
 
 
 def _install_triton(name: str, requirements: str, logs: Path) -> Path:
@@ -197,13 +216,20 @@ def _stop(number: int, _frame: object) -> None:
     raise StoppedError(signal.Signals(number).name)
 
 
+def _chosen(names: tuple[str, ...]) -> dict[str, Part]:
+    if names[:1] == ("some",):
+        return {"some": Part([*PARTS["some"].command, *names[1:]])}
+    if unknown := [name for name in names if name not in PARTS]:
+        raise ValueError(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)}")
+    return {name: PARTS[name] for name in names or PARTS if name != "some"}
+
+
 def main(folder: str = "", *names: str) -> int:
     """Returns 0 if every part passed, 1 if one failed or was stopped, and 2 if none could start."""
     try:
         if not (folder and Path(folder).is_dir()):
             raise ValueError("name the folder to write tests.txt in, and then any parts")
-        if unknown := [name for name in names if name not in PARTS]:
-            raise ValueError(f"there is no part {unknown[0]}; the parts are {', '.join(PARTS)}")
+        parts = _chosen(names)
         revision = commit(Path(folder))
     except (ValueError, subprocess.CalledProcessError) as error:
         print(error, file=sys.stderr)
@@ -213,9 +239,9 @@ def main(folder: str = "", *names: str) -> int:
     logs = Path(tempfile.mkdtemp())
     print(f"The whole logs are in {logs}", flush=True)
     status = 0
-    for name in names or PARTS:
+    for name, part in parts.items():
         try:
-            status |= record(name, Path(folder, "tests.txt"), logs, revision) != 0
+            status |= record(name, part, Path(folder, "tests.txt"), logs, revision) != 0
         except StoppedError as stop:
             print(f"{stop} stopped {name}", file=sys.stderr)
             return 1

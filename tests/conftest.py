@@ -43,7 +43,10 @@ def pytest_addoption(parser):
     parser.addoption("--every-config", action="store_true", help="compile every config for every architecture")
 
 
+@pytest.hookimpl(trylast=True)  # after -m and -k, so that the shards are even
 def pytest_collection_modifyitems(items):
+    shard, shards = map(int, os.environ.pop("WARPSMITH_SHARD", "0/1").split("/"))
+    items[:] = items[shard::shards]
     for item in items:
         is_on_gpu = item.get_closest_marker("gpu") is not None
         if is_on_gpu and not GPU_ARCH:

@@ -85,14 +85,15 @@ def test_reports_that_were_not_read_fail(racecheck):
     assert racecheck.faults("40 passed") == ["racecheck printed no summary"]
 
 
-def start(folder, part, behaviour, commit="0123abc"):
+def start(folder, part, behaviour, commit="0123abc", arguments=()):
     """The script, on a machine whose Python and sanitizer do what `behaviour` says in place of the tests."""
     (folder / "bin").mkdir(exist_ok=True)
     for name in ("python3", "compute-sanitizer"):
         (folder / "bin" / name).write_text(f'#!/bin/sh\n[ "$1" = -c ] && echo H100 && exit\n{behaviour}\n')
         (folder / "bin" / name).chmod(0o755)
     environment = {"PATH": f"{folder}/bin:{os.environ['PATH']}", "WARPSMITH_COMMIT": commit, "TMPDIR": str(folder)}
-    return subprocess.Popen([sys.executable, SCRIPTS / "record_gpu_tests.py", folder, part], env=environment)
+    command = [sys.executable, SCRIPTS / "record_gpu_tests.py", folder, part, *arguments]
+    return subprocess.Popen(command, env=environment)
 
 
 def test_a_record_names_its_commit_and_keeps_the_other_parts(tmp_path):
@@ -104,9 +105,23 @@ def test_a_record_names_its_commit_and_keeps_the_other_parts(tmp_path):
         first, second, *_, last = (tmp_path / "tests.txt").read_text().split("\n\n")
         assert "commit 0123abc with uncommitted changes, H100" in first
         assert first.endswith("7 passed in 1s\nexit status 0")
-        assert second == "== triton-pinned: not run\nexit status none"
+        assert second == "== some: not run\nexit status none"
         assert "commit 0123abc, H100" in last
         assert (last.endswith(f"exit status {status}\n"), "FAULT" in last) == (True, status == 1)
+
+
+def test_a_sanitizer_runs_each_shard_and_one_that_fails_fails_the_part(tmp_path):
+    assert (
+        start(tmp_path, "memcheck-attention", "echo 7 passed in $WARPSMITH_SHARD; [ $WARPSMITH_SHARD != 5/8 ]").wait()
+        == 1
+    )
+    shards = "".join(f"7 passed in {shard}/8\n" for shard in range(8))
+    assert f"{shards}exit status 1" in (tmp_path / "tests.txt").read_text()
+
+
+def test_a_run_of_some_tests_names_them(tmp_path):
+    assert start(tmp_path, "some", "echo 7 passed in 1s", arguments=["tests/nn", "-k", "not x"]).wait() == 0
+    assert "-m gpu tests/nn -k 'not x'\n7 passed in 1s\nexit status 0" in (tmp_path / "tests.txt").read_text()
 
 
 def test_a_time_limit_leaves_a_true_record(tmp_path):
@@ -147,4 +162,5 @@ def test_a_run_that_was_stopped_names_its_failures(monkeypatch):
     so_far = importlib.import_module("record_gpu_tests").so_far
     log = "a.py::one\n[gw0] [  1%] PASSED a.py::one \n[gw11] [ 84%] FAILED a.py::two[x y] \na.py::three"
     assert so_far(log) == ["FAILED a.py::two[x y]", "so far: 1 passed, 1 failed"]
+    assert so_far("a.py::one[x y] FAILED [  3%]\na.py::two SKIPPED (why)   [  6%]")[0] == "FAILED a.py::one[x y]"
     assert so_far("bringing up nodes...") == []

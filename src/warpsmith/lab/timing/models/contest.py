@@ -140,7 +140,8 @@ def _prepare(one: _Contender, case: ModelCase, stock: Any, batch: Batch) -> None
     one.step = turns.with_room(lambda: contenders.step_of(one.name, case, stock, batch), turn)
     if one.name in contenders.COMPILED:
         before = counters["graph_break"].total()
-        turns.with_room(lambda: _finish(one.step), turns.share_between_compiles(1 / 2 if case.trains else 1 / 4))
+        for _ in range(2 if case.generates else 1):  # a second `generate` compiles again
+            turns.with_room(lambda: _finish(one.step), turns.share_between_compiles(1 / 2 if case.trains else 1 / 4))
         one.graph_breaks = counters["graph_break"].total() - before
 
 
