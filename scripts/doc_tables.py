@@ -62,9 +62,10 @@ def models(*suites: str) -> str:
             if one.kernel != one.peer and one.ratio:
                 ours = (f"{one.median_us / 1e3:.2f}", peaks.get((one.label, one.kernel), ""))
                 theirs = (one.peer, f"{one.peer_us / 1e3:.2f}", peaks.get((one.label, one.peer), ""))
-                yield [one.label.removeprefix("16 x 2048 Llama, "), *ours, *theirs, f"{one.ratio:.2f}"]
+                first = f"{one.first_step_s:.0f}" if one.first_step_s else ""
+                yield [one.label.removeprefix("16 x 2048 Llama, "), *ours, *theirs, f"{one.ratio:.2f}", first]
 
-    header = "step|ms:|GiB:|baseline|baseline ms:|baseline GiB:|speedup:"
+    header = "step|ms:|GiB:|baseline|baseline ms:|baseline GiB:|speedup:|first step, s:"
     return table(header, (row for one in suites for row in rows(one)))
 
 
