@@ -16,7 +16,7 @@ from torch import Tensor
 from warpsmith.nn import fusion
 from warpsmith.nn.calls import takes
 from warpsmith.nn.lora import Lora, as_layer, joining_refusal
-from warpsmith.nn.patches import StandIn, is_plain_linear, is_unwatched
+from warpsmith.nn.patches import StandIn, attribute, is_plain_linear, is_unwatched
 from warpsmith.ops.fused.api import Layer, linears
 from warpsmith.ops.fused.operators import MOST_LAYERS
 from warpsmith.runtime.preparation import autocast_dtype
@@ -50,7 +50,9 @@ def count_calls(children: Sequence[Any]) -> None:
 
 
 def _describe(child: Any) -> tuple[Layer, float | None]:
-    return as_layer(child) if isinstance(child, Lora) else (Layer(child.weight, bias=child.bias), None)
+    if isinstance(child, Lora):
+        return as_layer(child)
+    return Layer(attribute(child, "weight"), bias=attribute(child, "bias")), None
 
 
 def _children_refusal(children: Sequence[Any], x: Tensor) -> str | None:
@@ -60,7 +62,7 @@ def _children_refusal(children: Sequence[Any], x: Tensor) -> str | None:
                 return reason
         elif not is_plain_linear(child):
             return fusion.NOT_PLAIN
-        elif reason := fusion.parameters_refusal(x, (child.weight, child.bias)):
+        elif reason := fusion.parameters_refusal(x, (attribute(child, "weight"), attribute(child, "bias"))):
             return reason
     scales = {as_layer(child)[1] for child in children if isinstance(child, Lora)}
     return "its adapters differ in their scaling" if len(scales) > 1 else None
