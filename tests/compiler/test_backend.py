@@ -251,8 +251,7 @@ def test_what_is_replaced_follows_a_calibration(arch, speedups, function, shapes
 
 
 def assert_decides(function, shapes, reason, arch, monkeypatch):
-    for home in ("attention", "layers", "loss"):
-        monkeypatch.setattr(f"warpsmith.compiler.{home}.gpu_of", lambda _: KNOWN_GPUS[arch])
+    monkeypatch.setattr("warpsmith.compiler.proposal._gpu_of", lambda _: KNOWN_GPUS[arch])
     operands = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
     torch.compile(function, backend=Unrun())(*operands)
     report = compiler.report()

@@ -8,16 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from warpsmith.compiler.proposal import (
-    LEAST_FLOPS,
-    Proposal,
-    gpu_of,
-    refusal_of,
-    spell,
-    typical,
-    unproven,
-    without_autocast,
-)
+from warpsmith.compiler.proposal import LEAST_FLOPS, Proposal, refusal_of, spell, typical, unproven, without_autocast
 from warpsmith.compiler.shadow import Shadow
 from warpsmith.nn.attending import has_usual_heads
 from warpsmith.nn.graphs.attention import Attention, match_attention
@@ -36,7 +27,6 @@ from warpsmith.nn.graphs.nodes import (
 )
 from warpsmith.ops.attention.api import attention
 from warpsmith.ops.attention.operators import widest_head
-from warpsmith.runtime.calibration import MEASURED_ARCH
 
 _LEAST_TOKENS = 1024  # with fewer, a block's start and end outweigh its loop, and cuDNN's are quicker
 _LEAST_MASKED_TOKENS = 512  # a mask slows cuDNN's kernels far more than ours, and it has none with a soft cap or sinks
@@ -52,7 +42,7 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
     is_call = is_op(node, aten.scaled_dot_product_attention)
     what = f"{spell(q.shape)} on {spell(k.shape[2:3])} keys" + ("" if is_call else ", written out")
     refusal = refusal_of(q, dtype) or _refusal(found, dtype) or (_chosen_by_user(shadow) if is_call else None)
-    slower = unproven(gpu_of(q), dtype, "attention", "attention_backward", least=1) or _slower(found)
+    slower = _slower(found, dtype)
     query, scale = _unscaled_query(found, node, shadow)
     operands = [_uncopied(one, node, shadow) for one in (query, found.key, found.value)]
     masks = (found.added, found.shown, found.hidden, found.sinks)
@@ -105,11 +95,12 @@ def _chosen_by_user(shadow: Shadow) -> str | None:
     return None if are_all_allowed and not is_set_inside else "the program chooses among PyTorch's attention kernels"
 
 
-def _slower(found: Attention) -> str | None:
+def _slower(found: Attention, dtype: torch.dtype) -> str | None:
     q, k, v = (value(one) for one in found[:3])
-    gpu = gpu_of(q)
-    if gpu and gpu.arch != MEASURED_ARCH and not has_usual_heads([typical(x.shape[3:]) for x in (q, v)]):
-        return "we measured heads of this size only on Hopper"
+    is_usual = has_usual_heads([typical(x.shape[3:]) for x in (q, v)])
+    off_hopper = None if is_usual else "we measured heads of this size only on Hopper"
+    if reason := unproven(q, dtype, "attention", "attention_backward", least=1, off_hopper=off_hopper):
+        return reason
     is_plain = not any((found.added, found.shown, found.hidden, found.softcap, found.sinks))
     least = _LEAST_TOKENS if is_plain else _LEAST_MASKED_TOKENS
     if min(typical(q.shape[2:3]), typical(k.shape[2:3])) < least:

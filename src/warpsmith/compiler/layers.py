@@ -10,17 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from warpsmith.compiler.proposal import (
-    LEAST_FLOPS,
-    LEAST_GEMM_SPEED,
-    Proposal,
-    gpu_of,
-    refusal_of,
-    spell,
-    typical,
-    unproven,
-    without_autocast,
-)
+from warpsmith.compiler.proposal import LEAST_FLOPS, Proposal, refusal_of, spell, typical, unproven, without_autocast
 from warpsmith.compiler.shadow import Shadow, opaque
 from warpsmith.nn.graphs.formulas import match_activation, match_gating
 from warpsmith.nn.graphs.nodes import arguments, aten, between, is_op, is_same_shape, source, value
@@ -139,10 +129,7 @@ def _refusal(product: Node) -> str | None:
 def _slower(products: Sequence[Node]) -> str | None:
     first = value(products[0])
     weights = [value(one.args[1]) for one in products]
-    gpu = gpu_of(first)
-    if gpu and gpu.arch != 90:
-        return "only on Hopper are our products fused"
-    if reason := unproven(gpu, first.dtype, "gemm", least=LEAST_GEMM_SPEED):
+    if reason := unproven(first, first.dtype, "gemm", off_hopper="only on Hopper are our products fused"):
         return reason
     rows = typical(first.shape[:-1])
     if rows < _LEAST_ROWS or 2 * rows * sum(typical(weight.shape) for weight in weights) < LEAST_FLOPS:

@@ -12,16 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from warpsmith.compiler.proposal import (
-    LEAST_GEMM_SPEED,
-    Proposal,
-    gpu_of,
-    refusal_of,
-    spell,
-    typical,
-    unproven,
-    without_autocast,
-)
+from warpsmith.compiler.proposal import Proposal, refusal_of, spell, typical, unproven, without_autocast
 from warpsmith.compiler.shadow import Shadow, from_product
 from warpsmith.nn.graphs.loss import Loss, match_loss, unflattened
 from warpsmith.nn.graphs.nodes import aten, value
@@ -39,8 +30,7 @@ def find(node: Node, shadow: Shadow) -> Proposal | None:
     what = f"{spell(sizes)} logits"
     options = (found.ignore_index, found.reduction, found.label_smoothing, value(node).dtype)
     refusal = refusal_of(x, found.dtype) or refusal_of(x, value(node).dtype)
-    slower = unproven(gpu_of(x), found.dtype, "gemm", least=LEAST_GEMM_SPEED)
-    slower = slower or ("the logits are few" if typical(sizes) < _LEAST_LOGITS else None)
+    slower = unproven(x, found.dtype, "gemm") or ("the logits are few" if typical(sizes) < _LEAST_LOGITS else None)
 
     if logits := _returned_logits(node, found, shadow):
         inside = frozenset(one for one in from_product(found.inside) if one > logits)

@@ -17,7 +17,7 @@ from warpsmith.runtime.torch_state import example_size
 # Our ops are called through Python, and keep the host busier than Inductor's kernels do. An H100 takes about as long
 # for this much arithmetic as the host takes for one such call, so a model that waits for its host is left as it is.
 LEAST_FLOPS = 2**35
-LEAST_GEMM_SPEED = 0.95  # beside cuBLAS. The passes over memory that a fusion saves repay a small loss
+_LEAST_SPEED = 0.95  # beside PyTorch. The passes over memory that a fusion saves repay a small loss
 
 
 class Proposal(NamedTuple):
@@ -49,12 +49,20 @@ def refusal_of(x: Tensor, dtype: torch.dtype) -> str | None:
     return operand_refusal([x]) if dtype in FLOATS else f"the kernels do not take {dtype}"
 
 
-def gpu_of(x: Tensor) -> Device | None:
+def _gpu_of(x: Tensor) -> Device | None:
     return device_at(x.device.index) if x.is_cuda else None
 
 
-def unproven(gpu: Device | None, dtype: torch.dtype, *ops: str, least: float) -> str | None:
-    """Why we do not know that these ops reach `least` of PyTorch's speed on this GPU, in this dtype."""
+def unproven(
+    x: Tensor, dtype: torch.dtype, *ops: str, least: float = _LEAST_SPEED, off_hopper: str | None = None
+) -> str | None:
+    """Why we do not know that these ops reach `least` of PyTorch's speed on this tensor's GPU, in this dtype.
+
+    `off_hopper` is a reason that holds on any other GPU, whatever was measured there.
+    """
+    gpu = _gpu_of(x)
+    if off_hopper and gpu and gpu.arch != calibration.MEASURED_ARCH:
+        return off_hopper
     if reason := calibration.unproven(gpu, *ops, least=least):
         return reason
     if gpu and gpu.arch < 80 and dtype == torch.bfloat16:
