@@ -343,6 +343,7 @@ def test_a_function_that_refuses_everything_has_not_passed():
     result = ws.lab.check("softmax", picky, shapes="35x79")
     assert not result
     assert "picky has no verdict" in repr(result)
+    assert f"{__file__}:{picky.__code__.co_firstlineno + 1}: AssertionError" in repr(result)
 
 
 @pytest.mark.slow
@@ -351,6 +352,19 @@ def test_a_config_that_the_tuner_might_not_choose_is_checked(write):
     judgement = judged("relu", write("mine.py", text) + "::relu", ["128x128"])
     assert "never written" in judgement.fault
     assert ON_GPU or "config 2 of 2" in judgement.fault
+
+
+@pytest.mark.slow
+def test_libdevice_may_be_imported_by_name_and_called_from_a_helper(write):
+    helper = """from triton.language.extra.libdevice import copysign
+@triton.jit
+def positive(x): return (x + copysign(x, 1.0)) / 2
+
+@triton.autotune"""
+    text = changed(outside.TRITON_RELU, "@triton.autotune", helper)
+    text = changed(text, "tl.maximum(tl.load(x + i, i < size), 0)", "positive(tl.load(x + i, i < size))")
+    judgement = judged("relu", write("mine.py", text) + "::relu", ["3x5"])
+    assert judgement.passed, judgement
 
 
 def test_extra_roundings_pass_with_a_remark_but_a_16_bit_sum_does_not():

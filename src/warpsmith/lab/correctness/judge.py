@@ -96,7 +96,8 @@ class Judgement:
         if not self.passed:
             return f"{self.kernel} FAILED {self.fault}"
         count = sum(bool(one.passed) for one in self.findings)
-        return f"{self.kernel} passed {count} problems, {self.how}" + "".join(f". It {one}" for one in self.remarks)
+        problems = "1 problem" if count == 1 else f"{count} problems"
+        return f"{self.kernel} passed {problems}, {self.how}" + "".join(f". It {one}" for one in self.remarks)
 
 
 class Judgements(list[Judgement]):

@@ -25,7 +25,7 @@ from warpsmith.runtime.dispatch import emulating, strict
 from warpsmith.runtime.emulator import toolchain
 from warpsmith.runtime.kernel import Kernel
 from warpsmith.runtime.spec import OPTIONAL, UNASKED, Call, Spec
-from warpsmith.runtime.user.python_kernel import PythonKernel
+from warpsmith.runtime.user.python_kernel import CallableKernel, PythonKernel
 
 _DELAY_CYCLES = 40_000_000  # some 20 ms, for the host to queue everything behind it
 _MORE_SMS = dataclasses.replace(SMALL_H100, sms=7)  # with two, no block's work lies between two others'
@@ -123,7 +123,8 @@ def _outcome_of(error: Exception, kernel: Kernel[Any, Any], may_assert: bool) ->
         return Verdict(math.inf, compile_fault(error))
     if "CUDA error" in (text := str(error)) or text.startswith("CUDA_ERROR"):
         return Verdict(math.inf, f"faulted on the GPU: {text.splitlines()[0]}. --sanitize finds the line")
-    words = files.describe(error, Path(files.split_call(kernel.name)[0])).removesuffix(": ")
+    path = kernel.path if isinstance(kernel, CallableKernel) else Path(files.split_call(kernel.name)[0])
+    words = files.describe(error, path).removesuffix(": ")
     if may_assert and isinstance(kernel, PythonKernel) and isinstance(error, AssertionError):
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "triton"):

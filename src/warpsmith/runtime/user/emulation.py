@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
 def _run_triton(launch: Launch, values: Sequence[Any], device: Device) -> None:
     """The interpreter takes code that the compiler rejects, so each config is also compiled once."""
     function = launch.program.function  # type: ignore[attr-defined]
-    if device.interpreted and _NOT_INTERPRETED.search(function.src):
+    if device.interpreted and not _is_interpretable(function):
         device = SMALL_H100
     if device.interpreted and (launch.program, key := _config(function, launch)) not in _compiled:
         launch.program.compile(split(launch.arguments, []), SMALL_H100)
@@ -83,6 +84,21 @@ def _run_triton(launch: Launch, values: Sequence[Any], device: Device) -> None:
         launch.program.emulate(launch, values, device)
     except IndexError as error:
         raise KernelFault(f"faulted in {function.__name__}: {error}") from None
+
+
+@functools.cache
+def _is_interpretable(function: Any) -> bool:
+    """The interpreter lacks libdevice and inline PTX, which may also be imported by name, or lie in a helper."""
+    from triton.runtime.jit import JITFunction
+
+    names = function.fn.__code__.co_names
+    used = [function.fn.__globals__.get(name) for name in names]
+    used += [vars(one).get(name) for one in used if isinstance(one, ModuleType) for name in names]
+    if _NOT_INTERPRETED.search(function.src):
+        return False
+    if any(_NOT_INTERPRETED.search(one.__module__) for one in used if isinstance(one, FunctionType)):
+        return False
+    return all(_is_interpretable(one) for one in used if isinstance(one, JITFunction) and one is not function)
 
 
 def _config(function: Any, launch: Launch) -> str:
