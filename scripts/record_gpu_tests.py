@@ -84,6 +84,17 @@ def _posed(target: str) -> Part:
     return Part(["env", f"WARPSMITH_TARGET={target}", *_PYTEST, *_ALL_WORKERS, *tests])
 
 
+def _posed_mma(target: str) -> Part:
+    """A thirtieth of that part's compiles: the GEMM, attention and decoding's products on mma.sync."""
+    paths = [
+        "gemm/test_mma_gemm.py",
+        "attention/test_mma_attention.py",
+        "test_decoding.py::test_projections_share_a_norm",
+    ]
+    tests = ["-m", "gpu", "-k", "not (each_tile or head_sizes)", *(f"tests/ops/{path}" for path in paths)]
+    return Part(["env", f"WARPSMITH_TARGET={target}", *_PYTEST, "-n", "4", "--dist", "worksteal", *tests])
+
+
 # They run one after another, and memcheck in four parts with fresh workers: together they outgrow the GPU's memory.
 PARTS = {
     "tests": Part([*_PYTEST, *_ALL_WORKERS, "-m", "gpu"]),
@@ -91,6 +102,7 @@ PARTS = {
     "triton-pinned": _under_triton("requirements-dev.txt"),
     "triton-newest": _under_triton(".ci/triton-newest.txt"),
     **{f"posed-sm_{arch}": _posed(f"sm_{arch}") for arch in (75, 80, 86, 89)},
+    **{f"posed-mma-sm_{arch}": _posed_mma(f"sm_{arch}") for arch in (75, 89)},  # one for each kind of pipeline
     "memcheck-attention": _memcheck("tests/ops/attention"),
     "memcheck-precision": _memcheck("tests/ops/precision"),
     "memcheck-conv-moe": _memcheck("tests/ops/conv", "tests/ops/moe"),

@@ -88,7 +88,8 @@ def test_on_a_gpu_that_we_never_measured_only_what_saves_work(
     if speedup:
         calibration.keep(KNOWN_GPUS[arch], {"attention": 2.0, "attention_backward": speedup})
     model = tiny("mixtral", dtype=dtype)
-    assert {one.kind for one in ws.accelerate(model).replaced} == {"norm", "rope", "loss", "attention", "generate"}
+    kinds = {"norm", "rope", "attention", "generate"} | (set() if (arch, dtype) == (75, BF16) else {"loss"})
+    assert {one.kind for one in ws.accelerate(model).replaced} == kinds
     q = torch.zeros(1, 1, 4, 64, dtype=dtype)
     for mask, wanted in ((None, without_mask), (torch.ones(4, 4, dtype=torch.bool), with_mask)):
         found = attention_refusal(model.model.layers[0].self_attn, q, q, q, mask, 0.0)

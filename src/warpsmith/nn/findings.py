@@ -45,10 +45,14 @@ class Setting:
 
     def unproven(self, kind: Kind) -> str | None:
         """Why we do not know that the products behind this kind are as fast as the vendor's on this GPU."""
+        ops, least = _PRODUCTS[kind]
+        return self.without_tensor_cores() or calibration.unproven(self.gpu, *ops, least=least)
+
+    def without_tensor_cores(self) -> str | None:
+        """Why this model's 16-bit products would run on the CUDA cores, where ours are slower than the vendor's."""
         if self.gpu and self.gpu.arch < 80 and self._has_bfloat16:
             return f"the tensor cores of {self.gpu.name} take no bfloat16"
-        ops, least = _PRODUCTS[kind]
-        return calibration.unproven(self.gpu, *ops, least=least)
+        return None
 
     @functools.cached_property
     def _has_bfloat16(self) -> bool:

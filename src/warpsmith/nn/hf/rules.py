@@ -116,7 +116,8 @@ def _find_loss(model: Any, setting: Setting) -> Finding:
         return Finding("loss", "in this release of Transformers, the loss has options that we do not know")
     options = {"fuses_float32": setting.force, "_head": _path_of_head(model) or "", "_has_function": has_function}
     reason = "it joins the output layer, so in 16 bits a training step makes the logits only if they are used"
-    return Finding("loss", reason, LossPatch(model, **options), pays=True)
+    slower = setting.without_tensor_cores()
+    return Finding("loss", slower or reason, LossPatch(model, **options), pays=not slower)
 
 
 def _is_decoder(module: Any) -> bool:
