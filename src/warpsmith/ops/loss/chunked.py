@@ -249,7 +249,7 @@ class _FromKept(_Steps):
         scalings = []  # what is scaled, by which factors, and where that goes
         self.x_sums = None
         if x_grad:
-            self.x_sums = problem.kept_logits and self.buffer(torch.float32, self.tokens, self.hidden)
+            self.x_sums = problem.kept_logits and self._room_for_sums(problem.weight_grad)
             scalings.append((self.x_sums or problem.kept_x, factors, x_grad.view(*self.x.shape)))
         self.products: list[tuple[Operand, Operand]] = []  # what `dlogits` are to multiply, and the gradient
         for rows, kept, out in (
@@ -269,15 +269,26 @@ class _FromKept(_Steps):
         for values, by, out in scalings:
             add_map(plan, formulas.scale_kept, [values, by, grad, count], [out], scalars)
 
+    def _room_for_sums(self, weight_grad: Operand | None) -> Operand:
+        """A model's memory peaks here. So if they fit, they lie in the weight's gradient, which is written later."""
+        shape = (self.tokens, self.hidden)
+        if weight_grad and self.classes * weight_grad.dtype.itemsize >= 4 * self.tokens:
+            return Operand.of(weight_grad.slot, torch.float32, shape)
+        return self.buffer(torch.float32, *shape)
+
     def load(self) -> Runner:
         scale, problem = self.plans[0].load(), self.problem
 
         def run(operands: Sequence[Any]) -> None:
             values = self.values(operands)
             dlogits = problem.kept_logits and values[problem.kept_logits.slot][:, : self.classes]
-            if self.x_sums:
-                _multiply(dlogits, values[problem.weight.slot], values[self.x_sums.slot])
-            scale(values)
+            lent = values.copy()
+            if sums := self.x_sums:
+                if sums.slot < self.operands:
+                    room = values[sums.slot].view(-1).view(torch.uint8)[: 4 * self.tokens * self.hidden]
+                    lent[sums.slot] = room.view(torch.float32).view(sums.shape)
+                _multiply(dlogits, values[problem.weight.slot], lent[sums.slot])
+            scale(lent)
             for scaled, out in self.products:
                 _multiply(dlogits.T, values[scaled.slot], values[out.slot].view(out.shape))
 
