@@ -183,6 +183,13 @@ def is_stepped_in_backward(parameter: Any) -> bool:
     return bool(parameter._post_accumulate_grad_hooks) or hasattr(parameter, "_in_backward_optimizers")
 
 
+@run_while_tracing
+def are_saved_tensors_exact() -> bool:
+    """Whether a backward pass gets the very bits that are saved now. Of hooks, we know only checkpointing's."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 def checkpoint_state() -> tuple[Any, Any]:
     """Inside activation checkpointing, its record of the region; and an object of this recomputation, if it is one.
 

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import warpsmith as ws
 from warpsmith.lab.correctness.checker import check
+from warpsmith.ops.fused import api, operators
 from warpsmith.ops.fused.api import Layer, linears, mlp
 from warpsmith.ops.fused.hopper import Fused
 from warpsmith.runtime import registry
@@ -202,8 +203,11 @@ def test_no_rows_give_zero_gradients(device, make):
         assert not grad.any()
 
 
-@pytest.mark.parametrize("make", [mlp_call, linears_call])
-def test_a_second_derivative(device, make, monkeypatch):
+@pytest.mark.parametrize(("make", "saves"), [(mlp_call, "factors"), (mlp_call, "product"), (linears_call, None)])
+def test_a_second_derivative(device, make, saves, monkeypatch):
+    if saves:  # in float32, where a wrong term would show
+        prepare = api.mlp_request
+        monkeypatch.setattr(api, "mlp_request", lambda *arguments: prepare(*arguments).but(saves=saves))
     function, arguments = make(device.place)
     for x in tensors_in(arguments):
         x.requires_grad_()
@@ -214,6 +218,55 @@ def test_a_second_derivative(device, make, monkeypatch):
 
     monkeypatch.setattr("warpsmith.runtime.call.announce_fallback", lambda *_, **__: None)
     beside_pytorch(function, arguments, differentiate)
+
+
+def assert_gradients_of_a_gate(kernel, activation, place="cpu"):
+    """Some units have a gate of zero, an `up` of zero, both, a tiny gate, or one far out on either side."""
+    torch.manual_seed(0)
+    x, gate, up, down = (torch.randn(shape, device=place) for shape in [(70, 16), (64, 16), (64, 16), (16, 64)])
+    x[0] = gate[:16] = up[8:24] = 0
+    gate[24:32] *= 2.0**-70
+    gate[32:40] *= 2.0**-120
+    gate[40:48] *= 40
+    leaves = [one.to(BF16).requires_grad_() for one in (x, gate, up, down)]
+    wide = [one.detach().double().requires_grad_() for one in leaves]
+    out, exact = (
+        mlp(*leaves, activation=activation, kernel=kernel),
+        operators.mlp.in_pytorch(*wide, *[None] * 4, activation, None, None),
+    )
+    grad = torch.randn_like(out)
+    found, wanted = torch.autograd.grad(out, leaves, grad), torch.autograd.grad(exact, wide, grad.double())
+    for ours, theirs in zip((found[1], found[2], found[3].T), (wanted[1], wanted[2], wanted[3].T), strict=True):
+        assert ((ours - theirs).norm(dim=1) <= 0.02 * theirs.norm(dim=1) + 2.0**-100).all()  # of each unit
+        assert not ours[theirs == 0].any()
+    assert (found[0] - wanted[0]).norm() <= 0.02 * wanted[0].norm()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_up_is_recovered_from_the_product(device, activation):
+    assert_gradients_of_a_gate("portable", activation)
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu"])
+def test_up_is_recovered_in_the_epilogue(on_hopper, activation):
+    assert_gradients_of_a_gate("hopper", activation)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_up_is_recovered_on_a_gpu(hopper, activation):
+    assert_gradients_of_a_gate("hopper", activation, "cuda")
+
+
+def test_a_hook_that_compresses_is_given_the_factors(device):
+    _, arguments = mlp_call(device.place)
+    x, gate, up, down = (one.to(BF16).requires_grad_() for one in arguments[:4])
+    kept = []
+    mlp(x, gate, up, down)  # whose shortcut must not serve the next
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.detach()), lambda _: None):
+        mlp(x, gate, up, down)
+    torch.testing.assert_close(
+        [one for one in kept if one.shape == (2, 5, 16)], [x @ gate.T, x @ up.T], rtol=0.02, atol=0.02
+    )
 
 
 def test_a_frozen_mlp_keeps_only_its_factors(device):

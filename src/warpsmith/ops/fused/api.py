@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from warpsmith.ops.arguments import check_devices, check_real
@@ -12,7 +13,7 @@ from warpsmith.ops.fused.operators import MOST_LAYERS, ROTATED
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.preparation import autocast
-from warpsmith.runtime.torch_state import needs_gradient
+from warpsmith.runtime.torch_state import are_saved_tensors_exact, needs_gradient
 
 
 class Layer(NamedTuple):
@@ -53,12 +54,23 @@ def mlp(
         activation: As for `gemm`.
         kernel: As for `gemm`.
     """
-    return solve(mlp_request, kernel, (x, gate, up, down, gate_bias, up_bias, down_bias, residual), (activation,))
+    tensors = (x, gate, up, down, gate_bias, up_bias, down_bias, residual)
+    return solve(mlp_request, kernel, tensors, (activation, are_saved_tensors_exact()))
 
 
 def mlp_request(
-    x: Any, gate: Any, up: Any, down: Any, gate_bias: Any, up_bias: Any, down_bias: Any, residual: Any, activation: Any
+    x: Any,
+    gate: Any,
+    up: Any,
+    down: Any,
+    gate_bias: Any,
+    up_bias: Any,
+    down_bias: Any,
+    residual: Any,
+    activation: Any,
+    is_exact: bool = True,
 ) -> Request:
+    """Unless saved tensors come back exact, `up` is saved as it is: a quotient would magnify their errors."""
     tensors = (*autocast((x, gate, up, down, gate_bias, up_bias, down_bias)), residual)
     x, gate, up, down, gate_bias, up_bias, down_bias, _ = tensors
     check_devices(dict(zip(operators.mlp.tensors, tensors, strict=True)))
@@ -77,7 +89,14 @@ def mlp_request(
     _check_bias("down_bias", down_bias, x, shape[-1])
     if residual is not None and residual.shape != shape:
         raise ValueError(f"residual must have the result's shape {shape}, got {tuple(residual.shape)}")
-    return operators.mlp.request(*tensors, activation, None, needs_gradient(tensors[:6]))
+    saves = what_to_save(x.dtype, up, down, activation) if is_exact else "factors"
+    return operators.mlp.request(*tensors, activation, None, saves if needs_gradient(tensors[:6]) else None)
+
+
+def what_to_save(dtype: torch.dtype, up: Tensor | None, down: Tensor | None, activation: str) -> str:
+    """The product needs bfloat16's range, and a slope that does not jump where a tiny gate counts as zero."""
+    is_whole = up is not None and down is not None
+    return "product" if is_whole and dtype == torch.bfloat16 and activation != "relu" else "factors"
 
 
 def linears(

@@ -1,7 +1,20 @@
-"""An MLP's middle on float32 tiles, given the activation and its derivative as `elementwise/formulas.py` has them."""
+"""An MLP's middle on float32 tiles, given the activation and its derivative as `elementwise/formulas.py` has them.
+
+The backward pass needs `gate`, `up` and their product `hidden = activation(gate) * up`, but only two are saved. If
+those are the factors, each pass writes `hidden`. If they are `gate` and the product, `up` is a quotient and neither
+pass writes a third matrix, which is what their epilogues are bound by. In bfloat16, whose range is float32's, the
+quotient is as exact as `up` was unless the product is zero. Then:
+
+- if the gate is zero, its own value needs no room: it holds `up`, and the product is -0 to say so;
+- otherwise the product is +0. Either `up` is zero or the activation's slope is, so the gate's gradient is zero too.
+"""
 
 import triton
 import triton.language as tl
+
+# Below these, values count as zero. gate.cuh has the same.
+TINY_PRODUCT, TINY_GATE, LEAST_NORMAL = tl.constexpr(2.0**-110), tl.constexpr(2.0**-55), tl.constexpr(2.0**-126)
+_MINUS_ZERO = tl.constexpr(-(2**31))  # its bits
 
 
 @triton.jit
@@ -16,6 +29,28 @@ def gated_backward(
     """Both gradients, and the forward result again."""
     activated = ACTIVATE(gate)[0]
     return BACKWARD(dy, gate)[0] * up, dy * activated, activated * up
+
+
+@triton.jit
+def gated_and_kept(gate: tl.tensor, up: tl.tensor, ACTIVATE: tl.constexpr) -> tl.tuple:
+    """What is saved in the gate's place, and the product."""
+    product = ACTIVATE(gate)[0] * up
+    is_tiny = tl.abs(product) < TINY_PRODUCT
+    is_shut = is_tiny & (tl.abs(gate) < TINY_GATE)
+    bits = tl.where(is_shut, _MINUS_ZERO, tl.where(is_tiny, 0, product.to(tl.int32, bitcast=True)))
+    return tl.where(is_shut, up, gate), bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def gated_backward_from_product(
+    dy: tl.tensor, kept: tl.tensor, product: tl.tensor, ACTIVATE: tl.constexpr, BACKWARD: tl.constexpr
+) -> tl.tuple:
+    is_shut = product.to(tl.int32, bitcast=True) == _MINUS_ZERO
+    gate = tl.where(is_shut, 0.0, kept)
+    activated = ACTIVATE(gate)[0]
+    is_zero = tl.abs(activated) < LEAST_NORMAL
+    up = tl.where(is_shut, kept, tl.where(is_zero, 0.0, product / tl.where(is_zero, 1.0, activated)))
+    return BACKWARD(dy, gate)[0] * up, dy * activated
 
 
 @triton.jit

@@ -69,6 +69,14 @@ class Fused(Unfused):
         problem = _product(terms[0], out)._replace(k=depth)
         self._launch(problem, config, a, b, fastest_epilogue(problem, config, out.slot))
 
+    def add_last(self, term: Term, out: Operand, bias: Operand | None, residual: Operand | None) -> None:
+        if bias or not (residual and residual.is_dense and residual.dtype == term.x.dtype):
+            return super().add_last(term, out, bias, residual)
+        problem = _product(term, out)
+        a, b = (Pieces([[_piece(one)]]) for one in term)
+        epilogue = Epilogue("Residual", (_argument(out), residual.pointer), _VECTOR, "gate.cuh")
+        self._launch(problem, self._choose(problem, Needs(is_heavy=True)), a, b, epilogue)
+
     def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
         """One product, whose N runs through the weights. Their updates are a further segment of K."""
         updates = [one.update for one in projections if one.update]
@@ -125,7 +133,7 @@ class Fused(Unfused):
         is_gated = len(weights) == 2
         problem = _widened(_product(Term(x, weights[0]), hidden), len(weights) * hidden.shape[1], False)
         config = self._choose(problem, Needs(is_heavy=True, is_paired=is_gated))
-        kind = f"Gate<Activation::{activation}, {_spell(bool(saved))}, {'Matrix<Element>' if biases else 'Absent'}>"
+        kind = f"Gate<Activation::{activation}, {_saves(saved, hidden)}, {'Matrix<Element>' if biases else 'Absent'}>"
         addends = [_argument(biases[i].unsqueeze(0)) if biases else ABSENT for i in (0, -1)]
         members = (_argument(hidden), *_two(saved or [hidden]), *addends)
         epilogue = Epilogue(kind, members, _VECTOR, "gate.cuh", partner=config.tile_n // 2 if is_gated else 0)
@@ -138,7 +146,8 @@ class Fused(Unfused):
             return super().add_gate_backward(grad, saved, activation, grads, hidden)
         problem = _product(grad, grads[0])
         config = self._choose(problem, Needs(is_heavy=True))
-        kind = f"GateBackward<Activation::{activation}, {_spell(len(saved) == 2)}, {_spell(hidden is not None)}>"
+        is_gated, again = len(saved) == 2, hidden is not None and hidden not in saved
+        kind = f"GateBackward<Activation::{activation}, {_spell(is_gated)}, {_saves(saved, hidden)}, {_spell(again)}>"
         members = (_argument(hidden or grads[0]), *_two(saved), *_two(grads))
         a, b = (Pieces([[_piece(one)]]) for one in grad)
         self._launch(problem, config, a, b, Epilogue(kind, members, _VECTOR, "gate.cuh"))
@@ -234,6 +243,10 @@ def _rotation(tables: Tables | None) -> tuple[str, tuple[Any, ...]]:
 
 def _argument(x: Operand) -> tuple[Any, ...]:
     return matrix_argument(matrix_of(x), x.slot)
+
+
+def _saves(saved: Factors, hidden: Operand | None) -> str:
+    return f"Saves::{'product' if hidden in saved else 'factors' if saved else 'nothing'}"
 
 
 def _two(factors: Factors) -> tuple[Any, ...]:

@@ -69,6 +69,9 @@ class Products(ABC):
     def add_sum(self, terms: Sequence[Term], out: Operand) -> None: ...
 
     @abstractmethod
+    def add_last(self, term: Term, out: Operand, bias: Operand | None, residual: Operand | None) -> None: ...
+
+    @abstractmethod
     def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
         """`alpha` is the slot of a scalar that multiplies them all, if none has a bias."""
 
@@ -76,13 +79,16 @@ class Products(ABC):
     def add_gate(
         self, x: Operand, weights: Factors, biases: Factors, activation: str, hidden: Operand, saved: Factors
     ) -> None:
-        """`hidden = activation(gate) * up`, where those are products of x. `biases` and `saved` may be empty."""
+        """`hidden = activation(gate) * up`, where those are products of x.
+
+        `biases` and `saved` may be empty. `hidden` may be the second of those saved: see `formulas.py`.
+        """
 
     @abstractmethod
     def add_gate_backward(
         self, grad: Term | Operand, saved: Factors, activation: str, grads: Factors, hidden: Operand | None
     ) -> None:
-        """From the gradient of `hidden`, or the product that gives it. It also makes `hidden` again."""
+        """From the gradient of `hidden`, or the product that gives it. It makes `hidden` again, if not saved."""
 
 
 class FusedKernel(Kernel[Problem, NoConfig]):
@@ -101,10 +107,13 @@ def _mlp(products: Products, problem: Problem) -> None:
     x, residual = (_rows(products.plan, problem, name) for name in ("x", "residual"))
     weights, biases = _present(problem, "gate up"), _present(problem, "gate_bias up_bias")
     out, saved = _flat(problem.out), list(map(_flat, _present(problem, "gate_values up_values")))
-    hidden = scratch(products.plan, x.dtype, (x.shape[0], problem.gate.shape[0])) if problem.down else out
+    if problem.saves == "product":
+        hidden = saved[1]
+    else:
+        hidden = scratch(products.plan, x.dtype, (x.shape[0], problem.gate.shape[0])) if problem.down else out
     products.add_gate(x, weights, biases, problem.activation, hidden, saved)
     if problem.down:
-        products.add_one(Term(hidden, problem.down), out, bias=problem.down_bias, c=residual)
+        products.add_last(Term(hidden, problem.down), out, problem.down_bias, residual)
 
 
 def _mlp_backward(products: Products, problem: Problem) -> None:
@@ -112,7 +121,7 @@ def _mlp_backward(products: Products, problem: Problem) -> None:
     grad, x, *factors = (_rows(plan, problem, name) for name in ("grad", "x", "gate_values", "up_values"))
     saved = factors[: len(weights)]
     grads = [scratch(plan, one.dtype, one.shape) for one in saved]
-    hidden = problem.down_grad and scratch(plan, grad.dtype, saved[0].shape)
+    hidden = saved[1] if problem.saves == "product" else problem.down_grad and scratch(plan, grad.dtype, saved[0].shape)
     source = Term(grad, problem.down.transposed()) if problem.down else grad
     products.add_gate_backward(source, saved, problem.activation, grads, hidden)
     for one, bias_grad in zip(grads, problem.operands("gate_bias_grad up_bias_grad"), strict=False):
@@ -122,7 +131,7 @@ def _mlp_backward(products: Products, problem: Problem) -> None:
         terms = [Term(one, weight.transposed()) for one, weight in zip(grads, weights, strict=True)]
         products.add_sum(terms, _flat(problem.out))
     _add_weight_gradients(products, x, grads, problem.operands("gate_grad up_grad")[: len(grads)])
-    if hidden:
+    if problem.down_grad:
         _add_weight_gradients(products, hidden, [grad], [problem.down_grad])
 
 

@@ -66,14 +66,14 @@ def _gradient_flops(grad: Tensor, weights: Sequence[Any], wanted: Sequence[bool]
     return _flops(grad, *(one for one, wants in zip(weights, wanted[1:], strict=False) if wants))
 
 
-def _allocate_mlp(x: Tensor, gate: Tensor, up: Any, down: Any, residual: Any, saves: bool, **_: Any) -> Results:
+def _allocate_mlp(x: Tensor, gate: Tensor, up: Any, down: Any, residual: Any, saves: Any, **_: Any) -> Results:
     dtype = None if residual is None else torch.promote_types(x.dtype, residual.dtype)
     out = _empty(x, (gate if down is None else down).shape[0], dtype)
     return out, *(_empty(x, one.shape[0]) if saves and one is not None else None for one in (gate, up))
 
 
 def _mlp_saves(request: Request) -> tuple[str, ...]:
-    """`hidden` is made again from its factors, and x is needed only for the weights' gradients."""
+    """x is needed only for the weights' gradients."""
     if not request.modes["saves"]:
         return ()
     weights = [name for name in ("gate", "up") if request.tensors[name] is not None]
@@ -99,9 +99,9 @@ def mlp(
     residual: Tensor | None,
     activation: str,
     precision: str | None,
-    saves: bool,
+    saves: str | None,
 ) -> Tensor:
-    """With `saves`, the kernels keep the results of the first products."""
+    """The kernels keep the results of the first products if `saves` is "factors". See `formulas.py` for "product"."""
     with torch.autocast(x.device.type, enabled=False):
         hidden = ACTIVATIONS[activation].in_pytorch(functional.linear(x, gate, gate_bias))
         hidden = hidden if up is None else hidden * functional.linear(x, up, up_bias)
@@ -119,7 +119,7 @@ def _(saved: Saved, grad: Tensor | None, *factor_grads: Tensor | None) -> Result
         narrow = derive(grad, functools.partial(Tensor.to, dtype=saved.dtypes["x"]))
         tensors = map(vars(saved).get, ("x", "gate", "up", "down", "gate_values", "up_values"))
         wanted = tuple([name in saved.needs for name in _BEFORE_THE_END])
-        results = mlp_backward(narrow, *tensors, saved.activation, saved.precision, wanted)
+        results = mlp_backward(narrow, *tensors, saved.activation, saved.precision, saved.saves, wanted)
         found = {name: one for name, one in zip(_BEFORE_THE_END, results, strict=True) if name in saved.needs}
     if grad is not None and "down_bias" in saved.needs:
         found["down_bias"] = sum_to(grad, saved.shapes["down_bias"], saved.dtypes["down_bias"])
@@ -164,9 +164,12 @@ def mlp_backward(
     up_values: Tensor | None,
     activation: str,
     precision: str | None,
+    saves: str,
     wanted: Sequence[bool],
 ) -> Results:
     """The gradients of x, of the three weights and of the first two biases, where they are `wanted`."""
+    if saves == "product":
+        gate_values, up_values = factors_of(gate_values, up_values, activation)
     formula, factor = ACTIVATIONS[activation], 1 if up_values is None else up_values
     with torch.autocast(grad.device.type, enabled=False):
         activated = formula.in_pytorch(gate_values)
@@ -179,6 +182,17 @@ def mlp_backward(
             _rows(one).sum(0) if wants else None for one, wants in zip((gate_grad, up_grad), wanted[4:], strict=True)
         ]
         return x_grad if wanted[0] else None, *weights, *biases
+
+
+def factors_of(kept: Tensor, product: Any, activation: str) -> tuple[Tensor, Tensor]:
+    """The gate and `up`. Their gradients pass unchanged, since the saved tensors stand for them in autograd's graph."""
+    first, second = (x.detach().to(torch.promote_types(x.dtype, torch.float32)) for x in (kept, product))
+    is_shut = (second == 0) & second.signbit()
+    gate = first.masked_fill(is_shut, 0)
+    activated = ACTIVATIONS[activation].in_pytorch(gate)
+    quotient = (second / activated).masked_fill(activated.abs() < torch.finfo(torch.float32).tiny, 0)
+    up = torch.where(is_shut, first, quotient)
+    return gate.to(kept.dtype) + (kept - kept.detach()), up.to(kept.dtype) + (product - product.detach())
 
 
 def _weight_gradients(pairs: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor | None]:

@@ -19,6 +19,9 @@ class Unfused(Products):
         for i, term in enumerate(terms):
             self.add_one(term, out, c=out if i else None)
 
+    def add_last(self, term: Term, out: Operand, bias: Operand | None, residual: Operand | None) -> None:
+        self.add_one(term, out, bias=bias, c=residual)
+
     def add_projections(self, x: Operand, projections: Sequence[Projection], alpha: int | None = None) -> None:
         for weight, out, bias, update, _ in projections:
             self.add_one(Term(x, weight), out, bias=bias, alpha=alpha)
@@ -43,6 +46,8 @@ class Unfused(Products):
         activate = getattr(activations, activation)
         if len(factors) == 1:
             add_map(self.plan, activate, factors, [hidden])
+        elif hidden in saved:
+            add_map(self.plan, formulas.gated_and_kept, factors, saved, [Const(activate)])
         else:
             add_map(self.plan, formulas.gated, factors, [hidden], [Const(activate)])
 
@@ -53,8 +58,11 @@ class Unfused(Products):
             self.add_one(grad, grads[0])
             grad = grads[0]
         functions = [Const(getattr(activations, name)) for name in (activation, f"{activation}_backward")]
-        formula = formulas.ungated_backward if len(saved) == 1 else formulas.gated_backward
-        add_map(self.plan, formula, [grad, *saved], [*grads, hidden], functions)
+        if hidden in saved:
+            add_map(self.plan, formulas.gated_backward_from_product, [grad, *saved], grads, functions)
+        else:
+            formula = formulas.ungated_backward if len(saved) == 1 else formulas.gated_backward
+            add_map(self.plan, formula, [grad, *saved], [*grads, hidden], functions)
 
 
 class Portable(FusedKernel):

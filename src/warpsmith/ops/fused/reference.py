@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpsmith.ops._spec.bounds import FLOAT32, STEEPEST, dot_error, rounded, wide
 from warpsmith.ops.elementwise.activations import ACTIVATIONS
-from warpsmith.ops.fused.operators import MOST_LAYERS, ROTATED
+from warpsmith.ops.fused.operators import MOST_LAYERS, ROTATED, factors_of
 from warpsmith.ops.rope.operators import quarter_turn
 from warpsmith.runtime.op import Request
 from warpsmith.runtime.spec import Reference
@@ -99,6 +99,10 @@ def mlp(request: Request) -> Reference:
 def mlp_backward(request: Request) -> Reference:
     grad, x, gate, up, down, gate_values, up_values = _inputs(request).values()
     activation = request.modes["activation"]
+    hidden = _gated(gate_values, up_values, activation)
+    if request.modes["saves"] == "product":
+        hidden, (first, second) = up_values, factors_of(gate_values.value, up_values.value, activation)
+        gate_values, up_values = gate_values._replace(value=first), up_values._replace(value=second)
     hidden_grad = grad.times(down) if down else grad
     slope = ACTIVATIONS[activation].derivative(torch.ones_like(gate_values.value), gate_values.value)
     factor = up_values.value if up else torch.ones_like(slope)
@@ -108,7 +112,7 @@ def mlp_backward(request: Request) -> Reference:
     results = [
         _total(gate_grad.times(gate), up and up_grad.times(up)),
         *(x and one and one.T.times(x) for one in (gate_grad, up_grad)),
-        down and grad.T.times(_gated(gate_values, up_values, activation)),
+        down and grad.T.times(hidden),
         *(one and _column_sums(one) for one in (gate_grad, up_grad)),
     ]
     return _expected(request, results)

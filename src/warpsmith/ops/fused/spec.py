@@ -9,6 +9,7 @@ from typing import Any
 from torch.nn import functional
 
 from warpsmith.ops._spec.base import capped, gradients, public
+from warpsmith.ops.elementwise.activations import ACTIVATIONS
 from warpsmith.ops.fused import api, operators, reference
 from warpsmith.ops.fused.api import Layer
 from warpsmith.runtime.spec import Call, Normal, Spec, Stresses
@@ -77,9 +78,13 @@ def _transposed_input(call: Call) -> Stresses:
 def _mlp_backward(case: MlpCase, normal: Normal) -> tuple[Any, ...]:
     x, gate, up, down, *_ = tensors = _mlp(case, normal).args
     grad = normal(case.rows, case.inner if down is None else case.hidden)
-    factors = [None if one is None else 3 * normal(case.rows, case.inner) for one in (gate, up)]
+    factors: list[Any] = [None if one is None else 3 * normal(case.rows, case.inner) for one in (gate, up)]
     wanted = tuple(one is not None for one in tensors[:6])
-    return grad, x, gate, up, down, *factors, case.activation, "ieee", wanted
+    saves = api.what_to_save(x.dtype, up, down, case.activation)
+    if saves == "product":  # adding zero leaves no -0, which has a meaning there
+        activated = ACTIVATIONS[case.activation].in_pytorch(factors[0].double())
+        factors[1] = (activated * factors[1]).to(x.dtype) + 0
+    return grad, x, gate, up, down, *factors, case.activation, "ieee", saves, wanted
 
 
 def _linears(case: LayersCase, normal: Normal) -> Call:
