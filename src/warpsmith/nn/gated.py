@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn import fusion, projections
+from warpsmith.nn import fusion, projections, sparing
 from warpsmith.nn.behaviour import UNKNOWN, Question, first_input
 from warpsmith.nn.calls import COMPILING, Tally, as_at_first, declines, takes, tensor_refusal
 from warpsmith.nn.graphs.formulas import match_gating
@@ -138,14 +138,16 @@ def _fused(module: Any, mlp: Mlp, x: Tensor, residual: Any) -> Tensor:
     if not as_at_first(module._fusion, _is_plain(down, x)):
         projections.count_calls(first)
         hidden = fused.mlp(x, gate, up, None, gate_bias, up_bias, activation=activation)
+        sparing.spare(module, x, hidden)
         return _plus(residual, hidden if down is None else down(hidden))
     projections.count_calls([*first, down])
     weight = attribute(down, "weight")
     arguments = (x, gate, up, weight, gate_bias, up_bias, attribute(down, "bias"))
     fits = isinstance(residual, Tensor) and not tensor_refusal(x, residual)
-    if fits and residual.shape == (*x.shape[:-1], weight.shape[0]):
-        return fused.mlp(*arguments, residual, activation)
-    return _plus(residual, fused.mlp(*arguments, None, activation))
+    fits = fits and residual.shape == (*x.shape[:-1], weight.shape[0])
+    result = fused.mlp(*arguments, residual if fits else None, activation)
+    sparing.spare(module, x, result)
+    return result if fits else _plus(residual, result)
 
 
 def _factors(formula: Gate, parameters: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpsmith.nn import fusion
+from warpsmith.nn import fusion, sparing
 from warpsmith.nn.calls import takes
 from warpsmith.nn.lora import Lora, as_layer, joining_refusal
 from warpsmith.nn.patches import StandIn, attribute, is_plain_linear, is_unwatched
@@ -88,6 +88,8 @@ class _Shared:
         if name == self.names[0]:
             self.results = self.projector(self.module, self.names, x)
             self.x, self.state = x, self.results and _state(x)
+            if self.results:
+                sparing.spare(self.module, x, self.results[name])
         result = self.results.pop(name, None)
         is_valid = result is not None and x is self.x and _state(x) == self.state
         if not self.results:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warpsmith.nn import sparing
 from warpsmith.nn.behaviour import UNKNOWN, Question, argument, first_input
 from warpsmith.nn.calls import COMPILING, settle, takes, tensor_refusal
 from warpsmith.nn.gated import apply_gate
@@ -92,12 +93,22 @@ class Rowwise(Mixin):
     def add_and_normalise(self, norm: Norm, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of the sum, and the sum."""
         weight = None if norm.weight is None else argument(norm.weight, self, (), {})
-        return solve(_sum_request, None, (x, residual, weight), (norm.dtype, norm.offset == 1), (norm.eps,))
+        result, total = solve(_sum_request, None, (x, residual, weight), (norm.dtype, norm.offset == 1), (norm.eps,))
+        sparing.offer(result, _normalise_again, norm, total, weight)
+        return result, total
 
     def normalise_and_fork(self, norm: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
         """The norm of x, and x again. The backward pass adds the gradients of the two in the norm's kernel."""
         takes(self._tally, None)
-        return _fork(x, None if norm.weight is None else argument(norm.weight, self, (), {}), norm)
+        weight = None if norm.weight is None else argument(norm.weight, self, (), {})
+        result, forked = _fork(x, weight, norm)
+        sparing.offer(result, _normalise_again, norm, x, weight)
+        return result, forked
+
+
+@torch.no_grad()
+def _normalise_again(norm: Norm, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return solve(_request, None, (x, weight), (dtype, norm.offset == 1), (norm.eps,))
 
 
 class _Fork(torch.autograd.Function):

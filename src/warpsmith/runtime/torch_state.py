@@ -190,6 +190,15 @@ def are_saved_tensors_exact() -> bool:
     return hooks is None or getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def replace_saved_tensor(node: Any, index: int, make: Callable[[], torch.Tensor]) -> None:
+    """The node of a Function lets go of a tensor that it saved under no hooks, and will call `make` for it."""
+    node._raw_saved_tensors[index].register_hooks(lambda _: None, lambda _: make())
+
+
 def checkpoint_state() -> tuple[Any, Any]:
     """Inside activation checkpointing, its record of the region; and an object of this recomputation, if it is one.
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpsmith.nn import sparing
 from warpsmith.nn.calls import (
     COMPILING,
     Stock,
@@ -30,10 +31,11 @@ from warpsmith.nn.hf.logits import Head, LazyLogits, head_of, lazy_logits, throu
 from warpsmith.nn.hf.tied import Tie
 from warpsmith.nn.patches import StandIn, is_plain_linear, is_unwatched
 from warpsmith.ops._layout.rounding import ceil_div
-from warpsmith.ops.loss.api import cross_entropy_request, linear_cross_entropy_request, what_to_keep
+from warpsmith.ops.loss.api import cost_of_any_size, cross_entropy_request, linear_cross_entropy_request, what_to_keep
 from warpsmith.runtime.call import solve
 from warpsmith.runtime.op import Request
-from warpsmith.runtime.torch_state import is_eager
+from warpsmith.runtime.preparation import autocast_dtype
+from warpsmith.runtime.torch_state import is_eager, needs_gradient
 
 _ROWS = 256
 
@@ -60,12 +62,15 @@ class CausalLoss(Generating):
                 declines(self._tally, COMPILING)
                 _, _, function = self._loss_stock[0]
                 return base.forward(StandIn(self, loss_function=function), *args, **kwargs)
-            step = _Step(self, kwargs.get("attention_mask") is not None)
+            head = _child_at(self, self._head)
+            step = _Step(self, kwargs.get("attention_mask") is not None, _debt_of(self, head, labels))
             changes = _leading_to(self, self._head.split("."), step.project)
+            token = sparing.current.set(step.debt)
             try:
-                with step.tie.watching(self, _child_at(self, self._head)):
+                with step.tie.watching(self, head):
                     return base.forward(StandIn(self, loss_function=step.loss, **changes), *args, **kwargs)
             finally:
+                sparing.current.reset(token)
                 step.end()
 
         own = {"forward": forward, "_stock": ((base, "forward", base.forward),), "_loss_stock": loss_of()}
@@ -113,12 +118,20 @@ def _child_at(module: Any, path: str) -> Any:
     return module
 
 
+def _debt_of(model: Any, head: Any, labels: Any) -> sparing.Debt:
+    size = 0
+    if model.training and isinstance(labels, Tensor) and is_plain_linear(head) and needs_gradient([head.weight]):
+        size = cost_of_any_size(labels.numel(), head.weight, autocast_dtype(head.weight) or head.weight.dtype)
+    return sparing.Debt(size, always=model.fuses_float32)
+
+
 class _Step:
     """The output layer and the loss of one forward pass."""
 
-    def __init__(self, model: Any, is_padded: bool) -> None:
+    def __init__(self, model: Any, is_padded: bool, debt: sparing.Debt) -> None:
         self.model = model
         self.is_padded = is_padded
+        self.debt = debt
         self.is_counted = False
         self.tie = Tie(always=model.fuses_float32)
         self.lazy: list[tuple[LazyLogits, Head]] = []
@@ -165,7 +178,7 @@ class _Step:
             return self.model.loss_function(logits, labels, vocab_size, **options)
         if head is None:
             return _loss(logits, labels, False, **options)
-        loss = _loss(head, labels, self.is_padded, **options)
+        loss = _loss(head, labels, self.is_padded, self.debt.is_bad, **options)
         return through_logits(loss, logits, head, lambda made: _loss(made, labels, False, **options))
 
     def cross_entropy(self, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
@@ -184,7 +197,7 @@ class _Step:
         dtype = torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype
         given = {"ignore_index": ignore_index, "shift_labels": target}
         given |= {"num_items_in_batch": 1} if reduction == "sum" else {}
-        loss = _loss(head, target, self.is_padded, **given)
+        loss = _loss(head, target, self.is_padded, self.debt.is_bad, **given)
         return through_logits(loss, input, head, lambda made: _loss(made, target, False, **given)).to(dtype)
 
 
@@ -200,6 +213,7 @@ def _loss(
     logits: Tensor | Head,
     labels: Tensor,
     is_padded: bool,
+    is_frugal: bool = False,
     /,
     num_items_in_batch: Any = None,
     ignore_index: int = -100,
@@ -214,9 +228,8 @@ def _loss(
     if isinstance(logits, Head):
         if is_padded:  # Transformers has waited for the GPU already, to read the padding
             x, target = _without_ignored(x, target, ignore_index)
-        loss = solve(
-            _fused_request, None, (x, logits.weight, target, logits.bias), (*options, logits.scale, logits.softcap)
-        )
+        modes = (*options, logits.scale, logits.softcap, is_frugal)
+        loss = solve(_fused_request, None, (x, logits.weight, target, logits.bias), modes)
     else:
         loss = solve(_request, None, (x, target), options)
     if num_items_in_batch is None:
@@ -245,6 +258,9 @@ def _request(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) 
 
 
 def _fused_request(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any) -> Request:
-    ignore_index, reduction, scale, softcap = options
+    ignore_index, reduction, scale, softcap, is_frugal = options
     request = linear_cross_entropy_request(x, weight, target, ignore_index, reduction, 0.0, scale, softcap, bias)
-    return request.but(dtype=torch.float32, keeps=what_to_keep(request, any_size=True))
+    keeps = what_to_keep(request, any_size=True)
+    if is_frugal and cost_of_any_size(target.numel(), weight, request.first.dtype):
+        keeps = None
+    return request.but(dtype=torch.float32, keeps=keeps)

@@ -159,6 +159,12 @@ def what_to_keep(request: Request, any_size: bool = False) -> str | None:
     return None
 
 
+def cost_of_any_size(tokens: int, weight: torch.Tensor, dtype: torch.dtype) -> int:
+    """About how many more bytes `any_size` holds than four products would, or 0 if the logits fit the budget."""
+    logits_bytes = tokens * operators.dlogits_pitch(weight.shape[0]) * dtype.itemsize
+    return 0 if logits_bytes <= operators.BUDGET else max(operators.BUDGET, 4 * weight.numel())
+
+
 def _arrays_first(x: Any, weight: Any, target: Any, bias: Any, *options: Any) -> Request:
     return linear_cross_entropy_request(x, weight, target, *options, bias)  # type: ignore[call-arg]
 

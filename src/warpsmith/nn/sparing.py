@@ -1,0 +1,67 @@
+"""Makes room for a loss whose logits are too many to keep.
+
+To spare a fourth product, such a loss holds its weight's gradient in float32, just when the activations are at their
+most. So as many layers as it takes let go of their norms' results. Only a weight's gradient reads one of those, and
+computing it again is a single pass.
+"""
+
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith.nn.patches import is_unwatched
+from warpsmith.runtime.torch_state import has_saved_tensor_hooks, replace_saved_tensor, version
+
+_LEAST_RESULT = 2**24  # elements. A layer with fewer is about as quick as the host, which has no time to spare
+
+Remake = Callable[[torch.dtype], Tensor]
+
+
+class Debt:
+    """The bytes that one forward pass has yet to spare."""
+
+    def __init__(self, size: int, always: bool) -> None:
+        self.size = size
+        self.least = 0 if always else _LEAST_RESULT
+        self.is_frugal = False  # whether the layers checkpoint or offload their activations, and so have none to spare
+        self.result: Callable[[], Tensor | None] = lambda: None  # of the last norm
+        self.remake: Remake | None = None
+
+    @property
+    def is_bad(self) -> bool:
+        """Whether the loss should take its fourth product, for a user who gives time for memory."""
+        return self.is_frugal and self.size > 0
+
+
+current: contextvars.ContextVar[Debt | None] = contextvars.ContextVar("current", default=None)
+
+
+def offer(result: Tensor, remake: Callable[..., Tensor], *arguments: Any) -> None:
+    """`remake(*arguments, dtype)` gives the result again, from what its own backward pass keeps anyway."""
+    debt = current.get()
+    if debt is None or debt.size <= 0:
+        return
+    if has_saved_tensor_hooks() or not torch.is_grad_enabled():
+        debt.is_frugal = True
+    elif result.requires_grad and result.numel() >= debt.least:
+        debt.result, debt.remake = weakref.ref(result), functools.partial(remake, *arguments)
+
+
+def spare(module: Any, x: Tensor, out: Tensor) -> None:
+    """The fused op that made `out` from x lets go of it, if it was offered. A hook could have written to it unseen."""
+    debt = current.get()
+    if debt is None or debt.result() is not x or debt.remake is None:
+        return
+    remake, debt.remake = debt.remake, None
+    recorder, _ = getattr(out.grad_fn, "call", (None, None))
+    if recorder is None or "x" not in recorder.names or version(x) or has_saved_tensor_hooks():
+        return
+    if is_unwatched(module):
+        dtype = recorder.facts["dtypes"]["x"]  # to which autocast may have cast it
+        replace_saved_tensor(out.grad_fn, recorder.names.index("x"), functools.partial(remake, dtype))
+        debt.size -= x.numel() * dtype.itemsize
