@@ -27,7 +27,7 @@ from warpsmith.runtime.plan_cache import PlanCache
 from warpsmith.runtime.problem import describe_tensor
 from warpsmith.runtime.program import Runner
 from warpsmith.runtime.shortcut import call_key
-from warpsmith.runtime.torch_state import is_eager, view_base
+from warpsmith.runtime.torch_state import bare_apply, is_eager, view_base
 
 _LEAST_INPUT = 2**23  # elements. With fewer, the copies take less time than the host spends on intercepting every op
 
@@ -93,7 +93,7 @@ def _cat(tensors: Any = (), dim: Any = 0, **others: Any) -> Tensor | None:
     if others:
         return None
     if dim in (-2, 2) and len(tensors) == 2 and _is_empty_cache(*tensors):
-        return _Gather.apply(tensors[1])
+        return _gather(tensors[1])
     return _Join.apply(*tensors) if dim in (-1, 3) and _are_heads(*tensors) else None
 
 
@@ -166,6 +166,9 @@ class _Gather(torch.autograd.Function):
             return grad
         _move(grad, moved := ctx.allocate())
         return moved
+
+
+_gather = bare_apply(_Gather)
 
 
 class _Split(torch.autograd.Function):

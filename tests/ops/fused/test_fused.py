@@ -223,18 +223,18 @@ def test_a_second_derivative(device, make, saves, monkeypatch):
 def assert_gradients_of_a_gate(kernel, activation, place="cpu"):
     """Some units have a gate of zero, an `up` of zero, both, a tiny gate, or one far out on either side."""
     torch.manual_seed(0)
-    x, gate, up, down = (torch.randn(shape, device=place) for shape in [(70, 16), (64, 16), (64, 16), (16, 64)])
+    x, gate, up, down = (torch.randn(shape) for shape in [(70, 16), (64, 16), (64, 16), (16, 64)])
     x[0] = gate[:16] = up[8:24] = 0
     gate[24:32] *= 2.0**-70
     gate[32:40] *= 2.0**-120
     gate[40:48] *= 40
-    leaves = [one.to(BF16).requires_grad_() for one in (x, gate, up, down)]
+    leaves = [one.to(place, BF16).requires_grad_() for one in (x, gate, up, down)]
     wide = [one.detach().double().requires_grad_() for one in leaves]
     out, exact = (
         mlp(*leaves, activation=activation, kernel=kernel),
         operators.mlp.in_pytorch(*wide, *[None] * 4, activation, None, None),
     )
-    grad = torch.randn_like(out)
+    grad = torch.randn(out.shape).to(out)
     found, wanted = torch.autograd.grad(out, leaves, grad), torch.autograd.grad(exact, wide, grad.double())
     for ours, theirs in zip((found[1], found[2], found[3].T), (wanted[1], wanted[2], wanted[3].T), strict=True):
         assert ((ours - theirs).norm(dim=1) <= 0.02 * theirs.norm(dim=1) + 2.0**-100).all()  # of each unit
