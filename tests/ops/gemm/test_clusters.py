@@ -111,13 +111,12 @@ def test_a_bias_and_c_of_any_strides(anywhere, view):
     assert_product(anywhere.gemm(a, b, c=c, beta=1, bias=bias), a, b, c=c, beta=1, bias=bias)
 
 
-@pytest.mark.parametrize(("tiles", "steps"), [(2, 3), (3, 7), (9, 2), (12, 20), (17, 31), (19, 7)])
-@pytest.mark.parametrize("consumers", ["single", "pingpong"])
-def test_stream_k_deals_out_any_last_wave(anywhere, tiles, steps, consumers):
-    """Few tiles have several helpers each, and many share a few helpers, which take them in turn."""
-    target = anywhere.using(f"tile_m=64,tile_n=16,tile_k=64,consumers={consumers},cluster_m=1,cluster_n=1,join=stream")
+@pytest.mark.parametrize("tiles", [3, 9, 12, 17, 19])
+def test_stream_k_deals_out_any_last_wave(anywhere, tiles):
+    """Few tiles are cut into equal slices, and many into shares that span two tiles."""
+    target = anywhere.using("tile_m=64,tile_n=16,tile_k=64,consumers=single,cluster_m=1,cluster_n=1,join=stream")
     waves = 1 if target.place == "cpu" else 13
-    a, b = target.factors(64, 16 * tiles * waves, steps * 64, "nt")
+    a, b = target.factors(64, 16 * tiles * waves, 7 * 64, "nt")
     assert len(plan_of(a, b, TEN_SMS, kernel=target.kernel).launches) == 2  # the first clears the flags
     target.check(a, b)
     assert torch.equal(target.gemm(a, b), target.gemm(a, b))

@@ -80,16 +80,15 @@ class Rates(NamedTuple):
     join: float = 0.508  # in a cluster
     send: float = 21.7  # for each MB that a block receives there
     stream: float = 3.87
-    stream_sum: float = 16.3  # for each MB of sums that an owner adds in stream-K
-    stream_step: float = 1.04  # how much slower the steps of its last wave are
+    stream_sum: float = 16.3  # for each MB of sums that a block of stream-K sends or adds
+    stream_step: float = 1.06  # how much slower its steps are, as the blocks no longer read the same part of K
     multiply_edge: float = 9.8  # see `_slower`, for these three
     load_edge: float = 8.7
     memory_edge: float = 4.01
 
 
 RATES = Rates()
-_MOST_HELP = 3  # slices of one tile, whose owner adds their sums one after another
-_SENDING_STEPS = 4  # a helper sends a slice's sums in the time of so many steps, whatever the tile
+MOST_STREAM_SLICES = 4  # of one tile, whose last worker adds the others' sums one after another
 _POWER_LIMITED = 100  # microseconds, about, after which the clock follows the power
 
 
@@ -97,16 +96,6 @@ def resident_clusters(blocks: Any, device: Device) -> Any:
     """How many run at once. A cluster must lie within a GPC, and those have an even but unequal number of SMs."""
     usable = np.where(blocks <= 2, device.sms, np.where(blocks % 4, device.sms * 4 // 5, device.sms * 10 // 11))
     return np.maximum(1, np.where(blocks == 3, device.sms * 8 // 9, usable) // blocks)
-
-
-def cut_tail(patches: Any, workers: Any, steps: Any) -> tuple[Any, Any, Any]:
-    """How stream-K cuts a last wave: see schedule.cuh. The owners and the helpers should end together.
-
-    Returns the slices of each patch, the steps of each slice, and how many slices a helper takes.
-    """
-    slices = np.maximum(1, np.minimum(np.minimum(workers // patches, steps) - 1, _MOST_HELP))
-    turns = np.ceil(patches * slices / np.maximum(1, workers - patches))
-    return slices, np.maximum(1, (steps - turns * _SENDING_STEPS) // (turns + slices)), turns
 
 
 def estimate(features: Features, table: Table, device: Device, rates: Rates = RATES) -> Any:
@@ -117,15 +106,13 @@ def estimate(features: Features, table: Table, device: Device, rates: Rates = RA
     patches_m, patches_n = np.ceil(m / (table.tile_m * table.cluster_m)), np.ceil(n / (table.tile_n * table.cluster_n))
     units = batch * patches_m * patches_n * table.slices
     waves = np.ceil(units / workers)
-    left = units - (waves - 1) * workers  # for the last wave
-    steps = np.ceil(np.ceil(depth / table.step_bytes) / (table.slices * table.cluster_k))
-    is_streamed = table.stream & (left < workers) & (steps > 1)
-    helps, slice_steps, turns = cut_tail(left, workers, steps)
-    busy_sms = np.minimum(np.where(is_streamed, 1 + helps, 1) * units, workers) * blocks
+    last_wave = units / workers - (waves - 1)  # how full it is
+    is_streamed = table.stream & (last_wave < 1)
+    busy_sms = np.minimum(np.where(is_streamed, MOST_STREAM_SLICES, 1) * units, workers) * blocks
 
     # The main loops.
-    longest = np.maximum(steps - helps * slice_steps, turns * (slice_steps + _SENDING_STEPS))
-    tail = np.where(is_streamed, longest / steps * rates.stream_step, 1)
+    steps = np.ceil(np.ceil(depth / table.step_bytes) / (table.slices * table.cluster_k))
+    tail = np.where(is_streamed, np.maximum(last_wave, 1 / MOST_STREAM_SLICES) * rates.stream_step, 1)
     step = _step_time(features, table, busy_sms, (waves == 1) & ~is_streamed, device, rates)
     products = (waves - 1 + tail) * steps * step
     idle = 1 - units * blocks / ((waves - 1 + tail) * device.sms)
@@ -148,7 +135,7 @@ def estimate(features: Features, table: Table, device: Device, rates: Rates = RA
     joining = (table.slices > 1) * (rates.sum_launch + rates.sum * table.slices * batch * m * n * 4 / 1e6)
     joining += (table.cluster_k > 1) * waves * (rates.join + rates.send * table.inbox_bytes / 1e6)
     joining += (table.cluster_k > 1) * (waves - 1) * rates.launch / 2  # such blocks are not persistent
-    joining += is_streamed * (rates.stream + rates.stream_sum * tile * 4 * helps)
+    joining += is_streamed * (rates.stream + rates.stream_sum * tile * 4 * (1 + 1 / tail))
     start = (
         rates.launch
         + rates.cluster_launch * (table.cluster_m * table.cluster_n > 1)

@@ -29,9 +29,8 @@ __device__ __forceinline__ void add_partial(Accumulators& sums, const float4* fr
 // Those land in an `inbox` of their own, so a sender waits for nothing. Returns whether this block finishes them.
 __device__ __forceinline__ bool join_cluster(Accumulators& sums, int group, float4* inbox, Barrier& delivered) {
   constexpr int LETTER = VECTORS * WARPGROUP;
-  const int slices = gridDim.z, slice = blockIdx.z;
-  const int lap = group >= slices, owner = group - lap * slices;  // of at most three groups, with no slow division
-  inbox += lap * (slices - 1) * LETTER + threadIdx.x % WARPGROUP;
+  const int slices = gridDim.z, owner = group % slices, slice = blockIdx.z;
+  inbox += group / slices * (slices - 1) * LETTER + threadIdx.x % WARPGROUP;
   if (slice != owner) {
     const int rank = cluster_rank() + (owner - slice) * blocks_sharing_loads();
     const uint32_t to = twin(inbox + (slice - (slice > owner)) * LETTER, rank), counter = twin(&delivered, rank);
@@ -46,43 +45,29 @@ __device__ __forceinline__ bool join_cluster(Accumulators& sums, int group, floa
   return true;
 }
 
-// A kernel argument, for stream-K. In each slice, each warp has a place for its sums, and a flag that begins as 0.
+// A kernel argument, for stream-K. Each warp of each block has a place for its sums, and a flag that begins as 0.
+// The worker that has a tile's last step adds those of the workers before it, which the GPU started earlier.
 struct Workspace {
   float4* partials;
   int* flags;
 
   static constexpr int WARPS = MMA_M / (16 * PARTS);  // of a tile
 
-  __device__ __forceinline__ static int slot(int slice) {
-    return (slice * __clusterSizeInBlocks() + cluster_rank()) * WARPS + threadIdx.x / WARP % WARPS;
+  __device__ __forceinline__ static int slot(int worker) {
+    return (worker * __clusterSizeInBlocks() + cluster_rank()) * WARPS + threadIdx.x / WARP % WARPS;
   }
 
-  __device__ __forceinline__ void send(const Accumulators& sums, int slice) const {
-    float4* to = partials + slot(slice) * VECTORS * WARP + threadIdx.x % WARP;
+  __device__ __forceinline__ void send(const Accumulators& sums, int worker) const {
+    float4* to = partials + slot(worker) * VECTORS * WARP + threadIdx.x % WARP;
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) to[i * WARP] = vector_of(sums, i);
     __syncwarp();  // so that one lane's release covers the stores of all
-    if (threadIdx.x % WARP == 0) asm volatile("st.release.gpu.b32 [%0], 1;" ::"l"(flags + slot(slice)) : "memory");
+    if (threadIdx.x % WARP == 0) asm volatile("st.release.gpu.b32 [%0], 1;" ::"l"(flags + slot(worker)) : "memory");
   }
 
-  __device__ __forceinline__ void add(Accumulators& sums, int slice) const {
+  __device__ __forceinline__ void add(Accumulators& sums, int worker) const {
     for (int flag = 0; !flag;)
-      asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(flag) : "l"(flags + slot(slice)) : "memory");
-    add_partial(sums, partials + slot(slice) * VECTORS * WARP + threadIdx.x % WARP, WARP);
+      asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(flag) : "l"(flags + slot(worker)) : "memory");
+    add_partial(sums, partials + slot(worker) * VECTORS * WARP + threadIdx.x % WARP, WARP);
   }
 };
-
-// A helper sends its sums, and an owner adds them. Returns whether this block finishes the tile.
-__device__ __forceinline__ bool join_stream(Accumulators& sums, const auto& schedule, const Work& work,
-                                            const Workspace& workspace) {
-  if constexpr (JOIN == Join::stream) {
-    if (work.first_step + work.steps < schedule.steps) {
-      workspace.send(sums, work.slice);
-      return false;
-    }
-#pragma unroll 1
-    for (int slice = work.slice; slice < schedule.tail.slices; slice += schedule.tail.patches.value)
-      workspace.add(sums, slice);
-  }
-  return true;
-}

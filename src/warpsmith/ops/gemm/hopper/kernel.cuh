@@ -207,7 +207,15 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
 
     // Epilogue.
     if (JOIN == Join::cluster && !join_cluster(sums, group, shared.inbox(), shared.joins[group])) return;
-    if (!join_stream(sums, schedule, work, arguments.workspace)) continue;
+    if constexpr (JOIN == Join::stream) {
+      const int worker = __clusterIdx().x;
+      if (work.first_step + work.steps < schedule.steps) {
+        arguments.workspace.send(sums, worker);
+        continue;
+      }
+#pragma unroll 1
+      for (int other = work.first_worker; other < worker; ++other) arguments.workspace.add(sums, other);
+    }
     const int top = work.m.start + first_row, left = work.n.start;
     store_tile(sums, arguments.alpha, arguments.epilogue, box, top, left, shared.staging[group], group);
     if (JOIN == Join::cluster) return;

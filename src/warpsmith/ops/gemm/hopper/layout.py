@@ -9,7 +9,7 @@ import torch
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.gemm.hopper.choice import choose_config, promising_configs
 from warpsmith.ops.gemm.hopper.config import SUBTILE_BYTES, HopperConfig
-from warpsmith.ops.gemm.hopper.cost import cut_tail, resident_clusters
+from warpsmith.ops.gemm.hopper.cost import MOST_STREAM_SLICES, resident_clusters
 from warpsmith.ops.gemm.hopper.epilogue import AXES, NULL, Epilogue, fastest_epilogue, linear_epilogue
 from warpsmith.ops.gemm.hopper.operand import Pieces, pieces_of
 from warpsmith.ops.gemm.hopper.source import Constants, program
@@ -17,7 +17,7 @@ from warpsmith.ops.gemm.problem import ALPHA, FP8, OUT, SLOTS, A, B, GemmProblem
 from warpsmith.ops.gemm.shared import split_k
 from warpsmith.ops.gemm.shared.config import BARRIER_BYTES, schedule_variations
 from warpsmith.ops.gemm.shared.tma import readable, tma_refusal
-from warpsmith.primitives.division import Divisor, divisor
+from warpsmith.primitives.division import divisor
 from warpsmith.primitives.tile_order import make_tile_order
 from warpsmith.runtime.arguments import Pointer, Scalar, Struct
 from warpsmith.runtime.cuda.binding import add_clear
@@ -80,20 +80,6 @@ class GroupedSchedule(NamedTuple):
     members: tuple[Any, ...]
 
 
-class _Tail(NamedTuple):
-    """As schedule.cuh has it."""
-
-    patches: Divisor
-    round: int
-    helpers: int
-    slices: int
-    slice_steps: int
-    helped_steps: int
-
-
-_NO_TAIL = _Tail(divisor(1), 0, 0, 0, 0, 0)
-
-
 def add_linear(
     plan: Plan,
     problem: GemmProblem,
@@ -142,15 +128,17 @@ def add_hopper(
     units = problem.batch * math.prod(patches) * (slices if join == "kernel" else 1)
     workers = int(resident_clusters(math.prod(cluster), plan.device))
     steps = ceil_div(problem.k, config.tile_k)
-    tail = _tail(units, workers, steps) if join == "stream" and units % workers and steps > 1 else _NO_TAIL
-    if tail.slices:
-        units -= units % workers
-    else:
+    tail = units % workers if join == "stream" else 0
+    share = ceil_div(tail * steps, workers)
+    if 0 < 2 * tail <= workers:
+        share = ceil_div(steps, min(workers // tail, MOST_STREAM_SLICES))
+    if not tail:
         workers = units if join == "cluster" else min(units, workers)
         join = "none" if join == "stream" else join
-    schedule = (*order, m_size, n_size, m_last, n_last, units, steps, divisor(slices), ceil_div(steps, slices), tail)
+    slicing = (divisor(slices), ceil_div(steps, slices))
+    schedule = (*order, m_size, n_size, m_last, n_last, units - tail, steps, *slicing, tail * steps, share)
 
-    workspace = _add_workspace(plan, config, tail.slices * math.prod(cluster)) if tail.slices else (NULL, NULL)
+    workspace = _add_workspace(plan, config, workers * math.prod(cluster)) if tail else (NULL, NULL)
     batched = problem.batch > 1 or grouped is not None
     m_pieces, n_pieces = pieces_of(*m_operand), pieces_of(*n_operand)
     can_trim = isinstance(a[1], int) and a[0].row_major and not grouped  # TMA is slow to make up zeros for missing rows
@@ -222,13 +210,6 @@ def _slices(problem: GemmProblem, config: HopperConfig) -> int:
     return ceil_div(steps, ceil_div(steps, config.split_k))
 
 
-def _tail(units: int, workers: int, steps: int) -> _Tail:
-    waves, patches = divmod(units, workers)
-    each, slice_steps, _ = map(int, cut_tail(patches, workers, steps))
-    helpers = min(patches * each, workers - patches)
-    return _Tail(divisor(patches), waves, helpers, patches * each, slice_steps, each * slice_steps)
-
-
 def _extent(operand: Matrix, side: int, width: int) -> tuple[int, int]:
     """The rows that the epilogue takes, `width` at a time, and the last at which a tile may start."""
     unit = max(width, 1 if operand.row_major else 8)  # TMA can start only on 16 bytes along a contiguous dimension
@@ -236,7 +217,7 @@ def _extent(operand: Matrix, side: int, width: int) -> tuple[int, int]:
 
 
 def _add_workspace(plan: Plan, config: HopperConfig, blocks: int) -> tuple[Pointer, Pointer]:
-    """Stream-K's partial sums, and a zeroed flag for each warp of each helping block."""
+    """Stream-K's partial sums, and a zeroed flag for each warp of each block."""
     warps = 4 * config.warpgroups * blocks
     flags = plan.allocate(4 * warps)
     add_clear(plan, flags, warps)

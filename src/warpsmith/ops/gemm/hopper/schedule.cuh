@@ -45,36 +45,12 @@ struct Work {
   int slab;  // the matrix of the output, which is `batch` unless a second kernel adds slices of K
   Side m, n;
   int first_step, steps;
-  int slice;  // for stream-K: a helper's own, or the first that an owner adds
+  int first_worker;  // for stream-K: the one that has the tile's first step
 };
 
 // Where both operands' tiles of a step lie.
 struct Corner {
   int batch, k;
-};
-
-// Stream-K (https://arxiv.org/abs/2301.03598) gives the workers that a last wave would leave idle a share of its steps.
-// Even shares would put each worker at another K, and with no operand in common in L2, all would wait for memory.
-// So each patch keeps an owner, and the owners walk K together. Helpers take its first steps, a slice at a time.
-struct Tail {
-  Divisor patches;
-  int round;    // in which it begins
-  int helpers;  // the first workers, which the GPU starts before the owners that will wait for them
-  int slices, slice_steps, helped_steps;  // of all the patches, of one slice, and of one patch
-
-  // Returns the patch.
-  __device__ __forceinline__ int cut(Work& work, int worker, int turn, int steps) const {
-    if (worker < helpers) {
-      work.slice = turn * helpers + worker;
-      work.first_step = patches.quotient(work.slice) * slice_steps;
-      work.steps = work.slice < slices ? slice_steps : 0;
-    } else {
-      work.slice = worker - helpers;
-      work.first_step = helped_steps;
-      work.steps = turn == 0 && work.slice < patches.value ? steps - helped_steps : 0;
-    }
-    return patches.remainder(work.slice);
-  }
 };
 
 // A kernel argument. Another type may take its place, whose `walk` keeps state: see ops/grouped/groups.cuh.
@@ -89,7 +65,7 @@ struct Schedule {
   int steps;
   Divisor slices;
   int slice_steps;
-  Tail tail;
+  int tail_steps, share;  // for stream-K: the steps of all the patches that are left, and of each worker
 
   __device__ __forceinline__ const Schedule& walk() const { return *this; }
   __device__ __forceinline__ Corner corner(const Work& work, int step) const { return {work.batch, step * TILE_K}; }
@@ -97,16 +73,26 @@ struct Schedule {
   // The worker's `round`-th piece of work.
   __device__ __forceinline__ Work find(int round) const {
     const int worker = __clusterIdx().x, workers = __clusterGridDimInClusters().x;
-    int unit = round * workers + worker;
-    Work work = {.steps = unit < units ? steps : 0, .slice = tail.slices};
-    if (JOIN == Join::stream && unit >= units) unit = units + tail.cut(work, worker, round - tail.round, steps);
-    place(work, unit);
+    const int unit = round * workers + worker;
+    Work work = {.steps = unit < units ? steps : 0, .first_worker = worker};
+    place(work, JOIN == Join::stream && unit >= units ? cut_tail(work, worker, round - units / workers) : unit);
     if (JOIN == Join::kernel || JOIN == Join::cluster) {
       work.first_step = slice_steps * (JOIN == Join::kernel ? slices.remainder(work.slab) : blockIdx.z);
       work.steps = at_least(at_most(work.steps - work.first_step, slice_steps), 0);
     }
     work.batch = JOIN == Join::kernel ? slices.quotient(work.slab) : work.slab;
     return work;
+  }
+
+  // Stream-K (https://arxiv.org/abs/2301.03598) deals out the last wave by steps, so a share spans at most two patches.
+  // The later comes first: another worker waits for its sums. Returns the patch.
+  __device__ __forceinline__ int cut_tail(Work& work, int worker, int piece) const {
+    const int begin = worker * share, end = at_most(begin + share, tail_steps);
+    const int patch = at_least((end - 1) / steps - piece, 0), origin = patch * steps;
+    work.first_step = at_least(begin - origin, 0);
+    work.steps = piece > (end - 1) / steps ? 0 : at_least(at_most(end - origin, steps) - work.first_step, 0);
+    work.first_worker = origin / share;
+    return units + patch;
   }
 
   __device__ __forceinline__ void place(Work& work, int patch) const {
