@@ -45,6 +45,24 @@ def test_tiles_follow_the_shape():
     assert config(8192, 3072, 768, activation="gelu").consumers == "pingpong"
 
 
+@pytest.mark.parametrize(
+    ("shape", "streams"),
+    [
+        ((6400, 1024, 10_000), True),
+        ((8192, 4096, 14336), False),  # the last of many waves is a small part of the time
+        ((6400, 1024, 200_000), False),  # the operands of an uneven last wave are many times L2
+    ],
+)
+def test_stream_k_is_chosen_only_for_a_clear_gain(shape, streams):
+    kernel = "hopper:tile_m=128,tile_n=256,cluster_m=2,cluster_n=1,split_k=1"
+    assert (route_of(*META.factors(*shape, "tn"), kernel=kernel).choice.config.join == "stream") == streams
+
+
+@pytest.mark.parametrize("shape", [(4096, 768, 262144), (12288, 4096, 128256), (16384, 1024, 262144)])
+def test_the_workspace_of_a_long_k_is_no_larger_than_l2(shape):
+    assert sum(plan_of(*META.factors(*shape)).scratch) <= H100.l2_bytes
+
+
 def test_a_batch_that_shares_b_is_one_tall_matrix():
     problem = route_of(META.randn(4, 5, 100, 64), META.randn(64, 32)).problem
     assert problem[:4] == (1, 2000, 32, 64)

@@ -15,7 +15,7 @@ from warpsmith.ops.fused.layout import Factors, FusedKernel, Projection, Tables,
 from warpsmith.ops.fused.portable import Unfused
 from warpsmith.ops.gemm.hopper.choice import Fixed, candidates, features_of, in_order, tabulate
 from warpsmith.ops.gemm.hopper.config import HopperConfig
-from warpsmith.ops.gemm.hopper.cost import Table, estimate
+from warpsmith.ops.gemm.hopper.cost import Table, price
 from warpsmith.ops.gemm.hopper.epilogue import ABSENT, NULL, Epilogue, fastest_epilogue, matrix_argument
 from warpsmith.ops.gemm.hopper.layout import add_hopper
 from warpsmith.ops.gemm.hopper.operand import Piece, Pieces
@@ -162,7 +162,7 @@ class Fused(Unfused):
             m=sum(np.ceil(size / table.tile_m) * table.tile_m for size in heights) if heights else features.m,
             n=sum(np.ceil(size / table.tile_n) * table.tile_n for size in widths) if widths else features.n,
         )
-        return in_order(problem, configs[np.argmin(estimate(features, table, device))], device, dict(self.fixed))
+        return in_order(problem, configs[np.argmin(price(features, table, device))], device, dict(self.fixed))
 
     def _launch(
         self, problem: GemmProblem, config: Any, a: Pieces, b: Pieces, epilogue: Epilogue, alpha: int | None = None

@@ -25,7 +25,7 @@ TILES = (
 
 
 class Rates(NamedTuple):
-    """In cycles, or for each cycle. `scripts/fit_cost_models.py` fits them to timings on random shapes."""
+    """In cycles, or for each cycle. From timings on an H100: see `scripts/fit_cost_models.py`."""
 
     launch: float = 10000
     products: float = 29  # pairs of a pixel and a filter, over one run of channels

@@ -8,7 +8,7 @@ import numpy as np
 
 from warpsmith.ops._layout.rounding import ceil_div
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS, HopperConfig
-from warpsmith.ops.gemm.hopper.cost import Features, Table, estimate
+from warpsmith.ops.gemm.hopper.cost import Features, Table, price
 from warpsmith.ops.gemm.hopper.epilogue import suits_direct, width_of
 from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.ops.gemm.shared.config import count_tiles, raster
@@ -90,7 +90,7 @@ def features_of(problem: GemmProblem) -> Features:
 def cheapest(features: Features, device: Device, fixed: Fixed, count: int) -> list[HopperConfig]:
     transposed = (features.a_pitch < 0, features.b_pitch < 0)
     configs, table = candidates(features.itemsize, transposed, features.heavy_epilogue, device, fixed)
-    return [configs[i] for i in np.argsort(estimate(features, table, device), kind="stable")[:count]]
+    return [configs[i] for i in np.argsort(price(features, table, device), kind="stable")[:count]]
 
 
 def tabulate(configs: Sequence[HopperConfig], itemsize: int) -> Table:

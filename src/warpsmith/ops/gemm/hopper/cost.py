@@ -89,6 +89,9 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 MOST_STREAM_SLICES = 4  # of one tile, whose last worker adds the others' sums one after another
+_STREAM_MARGIN = 1.02  # a smaller gain is within the model's error, and not worth a workspace and another launch
+_STREAM_OPERANDS = 3  # times L2: the most that the last wave may read, if each worker is at another K
+_LAST_RESORT = 1000
 _POWER_LIMITED = 100  # microseconds, about, after which the clock follows the power
 
 
@@ -96,6 +99,13 @@ def resident_clusters(blocks: Any, device: Device) -> Any:
     """How many run at once. A cluster must lie within a GPC, and those have an even but unequal number of SMs."""
     usable = np.where(blocks <= 2, device.sms, np.where(blocks % 4, device.sms * 4 // 5, device.sms * 10 // 11))
     return np.maximum(1, np.where(blocks == 3, device.sms * 8 // 9, usable) // blocks)
+
+
+def price(features: Features, table: Table, device: Device) -> Any:
+    """A call takes the lowest. Split-K's partial sums must fit in L2, which also bounds the memory that they take."""
+    partial_bytes = (table.slices > 1) * table.slices * (4.0 * features.batch * features.m * features.n)
+    factor = np.where(partial_bytes > device.l2_bytes, _LAST_RESORT, np.where(table.stream, _STREAM_MARGIN, 1))
+    return estimate(features, table, device) * factor
 
 
 def estimate(features: Features, table: Table, device: Device, rates: Rates = RATES) -> Any:
@@ -112,7 +122,10 @@ def estimate(features: Features, table: Table, device: Device, rates: Rates = RA
 
     # The main loops.
     steps = np.ceil(np.ceil(depth / table.step_bytes) / (table.slices * table.cluster_k))
-    tail = np.where(is_streamed, np.maximum(last_wave, 1 / MOST_STREAM_SLICES) * rates.stream_step, 1)
+    # A wave that is over half full is dealt out unevenly. Its workers then read the same operands at different times.
+    operands = 2 * np.sqrt(last_wave * device.sms * table.tile_m * table.tile_n) * depth
+    misses_l2 = (last_wave > 0.5) & (operands > _STREAM_OPERANDS * device.l2_bytes)
+    tail = np.where(is_streamed & ~misses_l2, np.maximum(last_wave, 1 / MOST_STREAM_SLICES) * rates.stream_step, 1)
     step = _step_time(features, table, busy_sms, (waves == 1) & ~is_streamed, device, rates)
     products = (waves - 1 + tail) * steps * step
     idle = 1 - units * blocks / ((waves - 1 + tail) * device.sms)

@@ -12,11 +12,13 @@ _LANES = 128  # of an SM
 
 
 class Rates(NamedTuple):
-    """In cycles, but for the ratios. `scripts/fit_cost_models.py` fits them to timings on random shapes."""
+    """In cycles, but for the ratios. From timings on an H100: see `scripts/fit_cost_models.py`."""
 
     launch: float = 10000
-    product: float = 0.89  # of a lane's multiply-add
-    fragments: float = 49.0  # and of its share of the loads from shared memory, over the square root of a tile's area
+    large_tile: float = 0.78  # the share of an SM's multiply-adds that a tile of 128 x 128 reaches
+    half_tile: float = 0.71  # and one of half its area, and so on
+    quarter_tile: float = 0.60
+    eighth_tile: float = 0.51
     lone_block: float = 1.25  # how much slower a block is with no other to hide its waits
     load: float = 1300  # from DRAM: the least that a step takes
     result: float = 0.4  # to store an element of a tile, and to read it back if it is a partial sum
@@ -107,11 +109,11 @@ def cycles(problem: GemmProblem, config: SimtConfig, device: Device, rates: Rate
     cut, tile, area = cut_of(problem, config, device), config.tile, config.tile_m * config.tile_n
     whole, sliced = count_blocks(problem, config, cut)
     wave = tile.blocks * device.sms
+    share = {16384: rates.large_tile, 8192: rates.half_tile, 4096: rates.quarter_tile, 2048: rates.eighth_tile}[area]
 
     def of_blocks(blocks: int, depth: int) -> float:
         """That share an SM."""
-        step = area * tile.depth / _LANES * (rates.product + rates.fragments / area**0.5)
-        step *= max(blocks, rates.lone_block)
+        step = area * tile.depth / (_LANES * share) * max(blocks, rates.lone_block)
         return ceil_div(depth, tile.depth) * max(step, rates.load) + blocks * area * rates.result
 
     launches = rates.launch + rates.sum_launch * (sliced > 0)
