@@ -13,7 +13,7 @@ import torch
 from warpsmith.lab import selection
 from warpsmith.lab.compilers import compile_call
 from warpsmith.lab.correctness.checker import Verdict, check, outputs_of, tensors_of, verify
-from warpsmith.lab.correctness.guards import GuardedMemory
+from warpsmith.lab.correctness.guards import FINITE_POISON, GuardedMemory
 from warpsmith.lab.worker import is_out_of_memory
 from warpsmith.runtime import files, registry, remarks
 from warpsmith.runtime.binary import CompileError
@@ -184,18 +184,21 @@ def _under_stress(spec: Spec[Any], call: Call, so_far: Verdict, kernel: Kernel[A
 
 
 def _on_a_busy_stream(spec: Spec[Any], call: Call, values: dict[str, torch.Tensor]) -> Verdict:
-    """The inputs arrive late, and the result is copied at once. Work on another stream misses one or the other."""
+    """The inputs arrive late, and the result is copied at once. Work on another stream misses one or the other.
+
+    The poison is finite, since a GEMM may multiply its output by a beta of 0.
+    """
     inputs, stream = tensors_of(call), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         # The allocator keeps memory for each stream, and asking the driver for more would wait for the GPU.
-        with GuardedMemory(), strict():
+        with GuardedMemory(FINITE_POISON), strict():
             snapshots = [x if x is None else x.clone() for x in outputs_of(call.run())]
         torch.cuda.synchronize()
         torch.cuda._sleep(_DELAY_CYCLES)
         for name, x in inputs.items():
             x.copy_(values[name])
-        with GuardedMemory(), strict():
+        with GuardedMemory(FINITE_POISON), strict():
             for snapshot, output in zip(snapshots, outputs_of(call.run()), strict=True):
                 if snapshot is not None:
                     snapshot.copy_(output)
