@@ -23,6 +23,8 @@ Stock = tuple[tuple[Any, str, Any], ...]
 
 UNEXPECTED = object()  # in a Stock, for what differs already
 
+DEPRECATION = "transformers.utils.deprecation"  # whose decorator only renames a keyword
+
 COMPILING = "it is being compiled, and the compiler fuses it with its neighbours"
 SUBCLASS = "it met a tensor subclass"
 
@@ -137,6 +139,11 @@ def _is_own(owner: Any, name: str) -> bool:
             return False
         function = function.__wrapped__
     return _home_of(function) == home
+
+
+def is_wrapped_by(home: str, function: Any) -> bool:
+    """Whether its outermost decorator is from this module or package."""
+    return f"{_home_of(function)}.".startswith(f"{home}.") and hasattr(function, "__wrapped__")
 
 
 def _home_of(function: Any) -> str:

@@ -52,10 +52,10 @@ def with_our_cache_copies(forward: Callable[..., Any], kind: type) -> Callable[.
     """For a cache of this kind. The mode slows every op under it, so it is on only during the cache's `update`."""
 
     def run(module: Any, *args: Any, **kwargs: Any) -> Any:
-        cache: Any = None if torch.compiler.is_compiling() else kwargs.get("past_key_values")
-        if type(cache) is not kind or not _pays(module, args, kwargs):
+        caches = [] if torch.compiler.is_compiling() else [x for x in kwargs.values() if type(x) is kind]
+        if not caches or not _pays(module, args, kwargs):
             return forward(module, *args, **kwargs)
-        with around(cache, "update", _Copies()):
+        with around(caches[0], "update", _Copies()):
             return forward(module, *args, **kwargs)
 
     return run

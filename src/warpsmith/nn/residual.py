@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from warpsmith.nn.behaviour import Kinds
-from warpsmith.nn.calls import COMPILING, as_at_first, declines, settle
+from warpsmith.nn.calls import COMPILING, DEPRECATION, as_at_first, declines, is_wrapped_by, settle
 from warpsmith.nn.gated import GatedMlp
 from warpsmith.nn.graphs.tracing import UntraceableError
 from warpsmith.nn.patches import Mixin, is_unwatched
@@ -30,7 +30,6 @@ from warpsmith.runtime.torch_state import is_jit_tracing, needs_gradient
 
 _MORE = "it does more than pass values among its children and add them"
 _LAYERS = "transformers.modeling_layers"
-_DEPRECATION = "transformers.utils.deprecation"
 _PLAIN = (type(None), bool, int, float, str)
 _UNSEEN = ("MATCH", "MAKE_FUNCTION", "STORE_GLOBAL", "DELETE_GLOBAL")  # how the names of such instructions begin
 
@@ -94,13 +93,9 @@ def program_of(layer: Any, forward: Any, norms: tuple[str, ...], args: Any, kwar
 
 def _without_checkpointing(forward: Any) -> Any:
     """Transformers 5.27 wraps the `forward` of each class of layer. Only the outermost acts, which is around ours."""
-    while _is_wrapped_by(_LAYERS, forward):
+    while is_wrapped_by(_LAYERS, forward):
         forward = forward.__wrapped__
     return forward
-
-
-def _is_wrapped_by(home: str, forward: Any) -> bool:
-    return getattr(forward, "__globals__", {}).get("__name__") == home and hasattr(forward, "__wrapped__")
 
 
 def _is_switch(x: Any) -> bool:
@@ -171,7 +166,7 @@ def _double_of(layer: Any, graph: Graph) -> Any:
 
 def _sealed(forward: Any, keywords: Any) -> Callable[..., Any]:
     """The same code, which can reach nothing but its arguments. An unknown decorator is refused for its closure."""
-    while _is_wrapped_by(_DEPRECATION, forward):  # it renames a keyword, and does nothing in a call without that
+    while is_wrapped_by(DEPRECATION, forward):  # it renames a keyword, and does nothing in a call without that
         if inspect.getclosurevars(forward).nonlocals.get("old_name") in (None, *keywords):
             raise UntraceableError(_MORE)
         forward = forward.__wrapped__
