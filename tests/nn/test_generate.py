@@ -6,6 +6,7 @@ import io
 import pickle
 import threading
 import weakref
+from os import getenv
 
 import pytest
 import torch
@@ -266,6 +267,22 @@ class Shifted(torch.nn.Module):
 
     def forward(self, x):
         return (2 * self.inner(x)).add_(self.shift)
+
+
+class ScaledByEnvironment(torch.nn.Module):
+    def forward(self, x):
+        return x * float(getenv("SCALE_OF_THE_STATES"))
+
+
+def test_code_that_reads_the_environment_runs_as_written(device, monkeypatch):
+    stock = tiny("llama", device.place, tie_word_embeddings=False).eval()
+    stock.model.norm = ScaledByEnvironment()
+    ours, stock = pair(stock, skip=OTHER_KINDS)
+    options = prompts(device.place) | {"max_new_tokens": 3}
+    for scale in ("1", "-1"):
+        monkeypatch.setenv("SCALE_OF_THE_STATES", scale)
+        assert torch.equal(ours.generate(**options), stock.generate(**options))
+    assert outcomes(ours, "generate") == {"it calls getenv": 2}
 
 
 def test_a_write_in_place_keeps_its_dtype(device):

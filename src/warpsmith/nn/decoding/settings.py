@@ -7,7 +7,8 @@ import torch
 
 from warpsmith.nn.graphs.tracing import UntraceableError
 from warpsmith.nn.patches import own_class
-from warpsmith.nn.reads import Reads, home_of, is_config, is_trusted, is_value
+from warpsmith.nn.purity import impurity
+from warpsmith.nn.reads import Reads, codes_of, home_of, is_config, is_trusted, is_value
 
 Module = torch.nn.Module
 
@@ -24,6 +25,9 @@ class Settings(Reads):
 
     def __init__(self, model: Module, functions: tuple[Any, ...]) -> None:
         super().__init__(tuple(x for x in functions if not _is_library(x)), model, lambda child: None)
+        self.names = {name for one in self.functions for code in codes_of(one.__code__) for name in code.co_names}
+        if reason := impurity(self):  # of the user's code alone
+            raise UntraceableError(reason)
         self.module = None  # so that the model can be freed
         self.seen.clear()
 
