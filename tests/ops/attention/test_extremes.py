@@ -77,6 +77,17 @@ def test_huge_scores_give_one_key_all_the_weight(target, queries, size):
     assert max(q_grad.abs().max(), k_grad.abs().max()) < 1e-4 * size
 
 
+@pytest.mark.parametrize(("queries", "d"), [(3, 80), (40, 136), (40, 64)])
+def test_both_passes_on_turing_round_large_scores_alike(queries, d):
+    """One might run on tensor cores, and the other on CUDA cores."""
+    torch.manual_seed(0)
+    q, k, v = qkv(Target("cpu", None, FP16), queries, 300, d, heads=1)
+    tensors, grad = (q * 300, k * 300, v), torch.randn_like(q)
+    with ws.emulate(gpu="sm_75"):
+        v_grad = with_gradients(ws.attention, tensors, grad)[3]
+    assert_near([v_grad], with_gradients(plain, [x.double() for x in tensors], grad)[3:], 0.01)
+
+
 def assert_scores_of_every_magnitude(target, dtype):
     """The queries' scores are exact, of either sign, and of every size from 1 to 2^40."""
     q, k, v = qkv(target._replace(dtype=dtype), 144, 300, 64, heads=1)

@@ -33,9 +33,19 @@ def _choose_mma(problem: Problem, device: Device) -> Preference:
     kernel: Any = registry.find_kernel(problem.op.name, "mma")
     if reason := kernel.refusal(problem, device):
         return "portable", f"mma does not take this call: {reason}"
-    if reason := problem.op.name.endswith("backward") and kernel.drawback(problem, device):
+    is_backward = problem.op.name.endswith("backward")
+    if reason := is_backward and kernel.drawback(problem, device):
         return "portable", reason
+    if device.arch < 80 and _other_pass_is_tritons(problem, device, is_backward):
+        return "portable", "the other pass runs on CUDA cores, and both must round the scores alike"
     return "mma", f"{device.name} has mma.sync"
+
+
+def _other_pass_is_tritons(problem: Problem, device: Device, is_backward: bool) -> bool:
+    if is_backward:
+        return problem.op.name == "attention_backward" and problem.q.shape[2] <= _FEW_QUERIES
+    backward: Any = registry.find_kernel(f"{problem.op.name}_backward", "mma")
+    return problem.trains and bool(backward.refusal(problem, device) or backward.drawback(problem, device))
 
 
 def _choose_backward(problem: Problem, device: Device) -> Preference:

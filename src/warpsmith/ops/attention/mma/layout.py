@@ -98,7 +98,7 @@ class Backward(_Mma):
         work = Workload(problem)
         if work.is_mostly_padding(power_of_two(work.d)):
             return "mma's padded float32 dQ would outweigh the gradients"
-        if problem.deterministic and device.arch >= 80 and work.sequences * work.heads * _MOST_COPIES < device.sms:
+        if device.arch >= 80 and problem.deterministic and work.sequences * work.heads * _MOST_COPIES < device.sms:
             return "it must be deterministic, and with so few heads mma would leave SMs idle"
         return None
 
