@@ -1,10 +1,15 @@
 """NumPy and DLPack arrays go in, and the same kind comes out."""
 
+import importlib.util
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 
 import warpsmith as ws
+from warpsmith.runtime.dispatch import strict
 
 RANDOM = np.random.default_rng(0)
 A, B = (RANDOM.integers(-4, 5, shape).astype(np.float32) for shape in [(24, 32), (32, 40)])  # sums are exact
@@ -70,10 +75,19 @@ def test_dlpack_arrays_are_not_copied(device):
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["cupy", "jax.numpy"])
 def test_cupy_and_jax(name, monkeypatch):
+    """In a process of its own: a thread of JAX's goes on synchronising, which would break a later test's capture."""
+    if importlib.util.find_spec(name.partition(".")[0]) is None:
+        pytest.skip(f"needs {name}")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    library = pytest.importorskip(name)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        child.submit(assert_takes_arrays_of, name).result()
+
+
+def assert_takes_arrays_of(name):
+    library = importlib.import_module(name)
     a, b = library.asarray(A), library.asarray(B)
-    result = ws.gemm(a, b)
+    with strict():
+        result = ws.gemm(a, b)
     assert type(result) is type(a)
     assert result.tolist() == (A @ B).tolist()
     assert ws.explain(ws.gemm, a, b).kernel is not None
