@@ -86,6 +86,22 @@ def precisions() -> str:
     return table("precision|µs, 4096 tokens:|µs, 16 tokens:|error:|bits per weight:", rows)
 
 
+def decoding() -> str:
+    record = json.loads((RESULTS / "decoding.json").read_text())
+    rows = (
+        [
+            one["weights"],
+            f"{one['token_ms']:.2f}",
+            f"{1e3 * one['bytes'] / one['token_ms'] / record['bandwidth']:.0%}",
+            f"{one['peak_bytes'] / 2**30:.1f}",
+            f"{one['prompt_ms']:.0f}",
+            f"{one['first_generate_s']:.0f}",
+        ]
+        for one in record["formats"]
+    )
+    return table("weights|ms a token:|of the memory's peak rate:|GiB:|ms for a prompt of 4096:|first call, s:", rows)
+
+
 def perplexities() -> str:
     rows = (
         [one["weights"], f"{one['perplexity']:.2f}", f"{one['divergence']:.3f}", f"{one['agreement']:.1%}"]
