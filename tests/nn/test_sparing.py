@@ -53,6 +53,24 @@ def test_an_input_that_a_hook_may_write_to_is_kept(device, results):
     assert_near(*(loss_and_gradients(model, batch(device.place, None, 4)) for model in twins))
 
 
+def query_gradient(model, place, write):
+    """After a write between the passes. The way back to this weight ends before the norm that feeds it."""
+    inputs, layer = batch(place, None, 4), model.model.layers[0]
+    x = model.model.embed_tokens(inputs["input_ids"])
+    found = model(inputs_embeds=x, labels=inputs["labels"]).loss
+    write(x, layer.input_layernorm.weight)
+    return torch.autograd.grad(found, layer.self_attn.q_proj.weight)[0]
+
+
+def test_a_norm_is_computed_again_with_the_weight_that_it_had(device, results):
+    assert_near(*(query_gradient(model, device.place, lambda _, w: w.data.mul_(2)) for model in models(device)))
+
+
+def test_a_norm_is_not_computed_again_from_an_input_that_was_written_to(device, results):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        query_gradient(models(device)[0], device.place, lambda x, _: x.detach().add_(1))
+
+
 @pytest.mark.parametrize("way", ["plain", "checkpoint", "reentrant", "offload"])
 def test_layers_that_keep_nothing_leave_the_loss_its_fourth_product(results, monkeypatch, way):
     kept, request = [], loss._fused_request

@@ -1,5 +1,6 @@
 """Modules that turn out to be a norm or an activation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -94,7 +95,7 @@ class Rowwise(Mixin):
         """The norm of the sum, and the sum."""
         weight = None if norm.weight is None else argument(norm.weight, self, (), {})
         result, total = solve(_sum_request, None, (x, residual, weight), (norm.dtype, norm.offset == 1), (norm.eps,))
-        sparing.offer(result, _normalise_again, norm, total, weight)
+        sparing.offer(result, functools.partial(_normalise_again, norm), total, weight)
         return result, total
 
     def normalise_and_fork(self, norm: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,11 +103,10 @@ class Rowwise(Mixin):
         takes(self._tally, None)
         weight = None if norm.weight is None else argument(norm.weight, self, (), {})
         result, forked = _fork(x, weight, norm)
-        sparing.offer(result, _normalise_again, norm, x, weight)
+        sparing.offer(result, functools.partial(_normalise_again, norm), x, weight)
         return result, forked
 
 
-@torch.no_grad()
 def _normalise_again(norm: Norm, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
     return solve(_request, None, (x, weight), (dtype, norm.offset == 1), (norm.eps,))
 

@@ -18,6 +18,10 @@ from warpsmith.nn.patches import is_unwatched
 from warpsmith.runtime.torch_state import has_saved_tensor_hooks, replace_saved_tensor, version
 
 _LEAST_RESULT = 2**24  # elements. A layer with fewer is about as quick as the host, which has no time to spare
+_OVERWRITTEN = (
+    "the input of a norm is needed for gradient computation, and has been modified by an inplace operation. "
+    'Write to a copy of it, or call accelerate with skip="norm"'
+)
 
 Remake = Callable[[torch.dtype], Tensor]
 
@@ -41,15 +45,24 @@ class Debt:
 current: contextvars.ContextVar[Debt | None] = contextvars.ContextVar("current", default=None)
 
 
-def offer(result: Tensor, remake: Callable[..., Tensor], *arguments: Any) -> None:
-    """`remake(*arguments, dtype)` gives the result again, from what its own backward pass keeps anyway."""
+def offer(result: Tensor, normalise: Callable[..., Tensor], x: Tensor, weight: Tensor | None) -> None:
+    """`normalise(x, weight, dtype)` gives the result again. Its own backward pass keeps x anyway."""
     debt = current.get()
     if debt is None or debt.size <= 0:
         return
     if has_saved_tensor_hooks() or not torch.is_grad_enabled():
         debt.is_frugal = True
     elif result.requires_grad and result.numel() >= debt.least:
-        debt.result, debt.remake = weakref.ref(result), functools.partial(remake, *arguments)
+        weight = None if weight is None else weight.detach().clone()  # an optimiser's writes may have no version
+        debt.result, debt.remake = weakref.ref(result), functools.partial(_again, normalise, x, version(x), weight)
+
+
+def _again(normalise: Callable[..., Tensor], x: Tensor, first_version: int, weight: Any, dtype: torch.dtype) -> Tensor:
+    """Autograd would notice a write only in the norm's own backward pass, which need not run."""
+    if version(x) != first_version:
+        raise RuntimeError(_OVERWRITTEN)
+    with torch.no_grad():
+        return normalise(x, weight, dtype)
 
 
 def spare(module: Any, x: Tensor, out: Tensor) -> None:
