@@ -143,6 +143,17 @@ def test_tables_that_need_a_gradient_get_it(fused):
     assert QKV in fused
 
 
+def test_tables_that_change_after_the_queries_are_projected_are_read_as_changed():
+    def attend(model):
+        layer, generator = model.model.layers[0].self_attn, torch.Generator().manual_seed(0)
+        x, cos, sin = (torch.randn(2, 5, width, generator=generator) for width in (64, layer.head_dim, layer.head_dim))
+        layer.v_proj = nn.Sequential(layer.v_proj)
+        layer.v_proj.register_forward_pre_hook(lambda *_: setattr(cos, "data", 2 * cos))
+        return layer(x, (cos, sin), None)[0]
+
+    assert_near(*map(attend, pair(tiny("llama"))))
+
+
 STRAIGHT = """
 def forward(self, x, tables):
     batch, length, _ = x.shape
@@ -174,7 +185,7 @@ def forward(self, x, tables):
 )
 def test_rope_moves_into_the_product_only_if_nothing_else_sees_its_input(old, new):
     exec(STRAIGHT.replace(old, new), scope := {})
-    assert rotating.layers_before(scope["forward"], ("rotate",)) == (None if old else ("q", "k"))
+    assert rotating.layers_before(scope["forward"], ("rotate",)) == (None if old else ("q", "k", "v"))
 
 
 class Projecting(nn.Module):

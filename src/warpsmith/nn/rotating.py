@@ -32,7 +32,7 @@ _misjudged: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules for which a 
 
 
 class Caller:
-    """One call of a module's `forward`. `layers` are those whose results go straight to RoPE, if any do."""
+    """One call of a module's `forward`. `layers` are those of `layers_before`."""
 
     def __init__(self, module: Any, layers: projections.Group | None, arguments: Sequence[Any]) -> None:
         self.module, self.layers = module, layers
@@ -42,7 +42,7 @@ class Caller:
 
     def project(self, module: Any, names: projections.Group, x: Tensor) -> dict[str, Tensor]:
         """As `projections.project`."""
-        if names[:ROTATED] != self.layers:
+        if not self.layers or names[: len(self.layers)] != self.layers:
             return projections.project(module, names, x)
         self.layers = None
         layers, scale = projections.joined(module, names, x)
@@ -168,7 +168,11 @@ _STRAIGHT_TO_ROPE = re.compile(
 
 @functools.lru_cache(maxsize=256)
 def layers_before(forward: Any, functions: tuple[str, ...]) -> projections.Group | None:
-    """The two layers whose results nothing can see but one of these global functions, as views of their heads."""
+    """The two layers whose results nothing can see but one of these global functions, as views of their heads.
+
+    Any layer that is called between them and the function comes third. It must join their product: then no code runs
+    that could change the tables.
+    """
     while is_wrapped_by(DEPRECATION, forward) or is_wrapped_by("kernels", forward):  # neither calls a layer
         forward = forward.__wrapped__
     code = getattr(forward, "__code__", None)
@@ -183,7 +187,7 @@ def layers_before(forward: Any, functions: tuple[str, ...]) -> projections.Group
         return None  # other code could call them first
     words = found[0].split()
     is_private = all((words.count(name), words.count(f"={name}")) == (1, 2) for name in found.group("q", "k"))
-    return layers if is_private else None
+    return tuple(filter(None, (*layers, found["v_layer"]))) if is_private else None
 
 
 def _words(function: Any) -> Iterator[str]:
