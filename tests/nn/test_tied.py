@@ -1,5 +1,8 @@
 """A tied embedding adds its gradient into the output layer's, and that gives PyTorch's sum."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from models import assert_near, assert_same_step, batch, loss_and_gradients, pair, tiny
@@ -68,6 +71,7 @@ def in_two_stages(model):
     stages = []
 
     def cut(module, args, rows):
+        rows.register_hook(lambda grad: 2 * grad)
         stages.extend([rows, rows.detach().requires_grad_()])
         return stages[1]
 
@@ -113,3 +117,35 @@ def test_under_autocast(sums):
     with torch.autocast("cpu", torch.bfloat16):
         assert_near(*(loss_and_gradients(model, batch()) for model in pair(tiny("llama"))), 0.06)
     assert sums
+
+
+def test_a_compiled_backbone_is_one_graph_and_is_compiled_once():
+    ours, theirs = pair(tiny("llama", use_cache=False))
+    graphs = []
+    torch.compiler.reset()
+    ours.model.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+    for _ in range(3):
+        assert_same_step(ours, theirs, batch("cpu", None, 4))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("owner", [functional, torch])
+def test_a_replaced_lookup_is_called_as_in_the_stock_model(monkeypatch, owner):
+    stock = owner.embedding
+    monkeypatch.setattr(owner, "embedding", lambda *args, **kwargs: 2 * stock(*args, **kwargs))
+    assert_same_step(*pair(tiny("llama")), batch())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_that_is_made_during_a_pass_reads_its_own_weight(duplicate):
+    ours, theirs = pair(tiny("llama"))
+    copies = []
+
+    def copy_once(*_):
+        hook.remove()
+        copies.append(duplicate(ours))
+
+    hook = ours.model.norm.register_forward_hook(copy_once)
+    ours(**batch())
+    ours.lm_head.weight.data.zero_()
+    assert_same_step(*copies, theirs, batch())

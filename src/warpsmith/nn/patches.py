@@ -179,17 +179,22 @@ def unwrapped(module: Any) -> Any:
 @contextlib.contextmanager
 def around(owner: Any, name: str, mode: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
     """Meanwhile this method of the object runs under `mode`, unless something else has replaced it there."""
-    method = getattr(owner, name)
+    modes = {id(owner): mode}  # a copy of the object that is made meanwhile has none
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with mode:
-            return method(*args, **kwargs)
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(type(self), name)
+        if torch.compiler.is_compiling():  # a part of the model may be compiled where its caller is not
+            return method(self, *args, **kwargs)
+        with modes.get(id(self), contextlib.nullcontext()):
+            return method(self, *args, **kwargs)
 
-    vars(owner).setdefault(name, run)
+    run.__name__ = name  # by which a bound method is pickled
+    vars(owner).setdefault(name, bound := types.MethodType(run, owner))
     try:
         yield
     finally:
-        if vars(owner).get(name) is run:
+        modes.clear()
+        if vars(owner).get(name) is bound:
             del vars(owner)[name]
 
 

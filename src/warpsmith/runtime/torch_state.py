@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a tensor's shape, strides and dtype
 
 STOCK_SDPA = torch._C._nn.scaled_dot_product_attention  # whatever has since replaced it in `functional`
+STOCK_EMBEDDING = torch._C._VariableFunctions.embedding  # likewise in `torch`
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 PLAIN_OR_FAKE_TYPES = (*PLAIN_TYPES, FakeTensor)
 
@@ -152,6 +153,11 @@ def is_view(tensor: torch.Tensor) -> bool:
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that this is a view of, if it is one."""
     return tensor._base
+
+
+def with_own_node(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory behind a new node of autograd's, as a tensor that is no view. Nothing else may keep the first."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
 
 
 def version(tensor: torch.Tensor) -> int:

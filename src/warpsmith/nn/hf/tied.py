@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn.calls import tensor_refusal
+from warpsmith.nn.calls import code_refusal, stock_of, tensor_refusal
 from warpsmith.nn.patches import around
-from warpsmith.runtime.torch_state import checkpoint_state, is_eager, needs_gradient
+from warpsmith.runtime.torch_state import STOCK_EMBEDDING, checkpoint_state, is_eager, needs_gradient, with_own_node
 
 _LEAST_WEIGHT = 2**25  # elements. With fewer, the passes take less time than the host spends on this
 _CLASSES_A_TOKEN = 4  # at least: adding a row by atomics takes several times as long as a pass over it
+_STOCK = (*stock_of(functional, "embedding"), (torch, "embedding", STOCK_EMBEDDING))
 
 
 class Tie(torch.overrides.TorchFunctionMode):
@@ -38,7 +39,7 @@ class Tie(torch.overrides.TorchFunctionMode):
             return contextlib.nullcontext()
         is_sharded = getattr(head, "_is_fsdp_managed_module", False)
         embedding = None if is_sharded or not (self.always or weight.numel() >= _LEAST_WEIGHT) else _embedding_of(model)
-        if getattr(embedding, "weight", None) is not weight:
+        if getattr(embedding, "weight", None) is not weight or code_refusal(_STOCK):
             return contextlib.nullcontext()
         self.weight = weight
         return around(embedding, "forward", self)
@@ -64,7 +65,7 @@ class Tie(torch.overrides.TorchFunctionMode):
         if not self.always and _CLASSES_A_TOKEN * input.numel() > len(weight):
             return None
         rows, self.alias = _Lookup.apply(weight, input, padding_idx)
-        return rows
+        return with_own_node(rows)  # or a pass that came only from the output layer would call their hooks with None
 
 
 def _embedding_of(model: Any) -> Any:
