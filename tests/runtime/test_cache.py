@@ -17,6 +17,7 @@ import warpsmith as ws
 from warpsmith.ops.fused.api import mlp
 from warpsmith.runtime import ahead, cache, registry
 from warpsmith.runtime.arguments import Pointer, split
+from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.cuda.program import CudaProgram
 from warpsmith.runtime.device import H100, KNOWN_GPUS, NOWHERE
 from warpsmith.runtime.plan import Plan
@@ -164,6 +165,32 @@ def test_kernels_that_are_compiled_side_by_side_are_those_compiled_in_turn(tmp_p
     monkeypatch.setattr("warpsmith.runtime.triton.compiler.compile_triton", lambda *_: pytest.fail("it compiled again"))
     assert len(expected) > 1
     assert [ahead.binary_of(one.program, split(one.arguments, []), H100).ptx for one in plan.launches] == expected
+
+
+@pytest.mark.compiles
+def test_a_compile_that_was_interrupted_in_the_background_is_done_again(monkeypatch):
+    def interrupted(*_):
+        attempts.append(threading.current_thread())
+        raise CompileError("ptxas failed")
+
+    spec, attempts = registry.find_spec("rms_norm"), []
+    route = spec.route(spec.make(spec.case((8, 64), "fp16"), NOWHERE), H100)
+    (launch,) = route.choice.plan(route.problem, H100).launches
+    job = (launch.program, split(launch.arguments, []), H100)
+    monkeypatch.setattr(triton_compiler, "_failures", {})
+    with monkeypatch.context() as patch:
+        patch.setattr(triton_compiler, "_assemble", interrupted)
+        ahead.in_background(ahead._compile, job, H100).join()
+    assert len(attempts) == 1
+    assert ahead.binary_of(*job).cubin
+
+
+def test_an_exit_waits_for_a_compile_that_a_daemon_started():
+    compilers = []
+    daemon = threading.Thread(target=lambda: compilers.append(ahead.in_background(int)), daemon=True)
+    daemon.start()
+    daemon.join()
+    assert [one.daemon for one in compilers] == [False]
 
 
 @pytest.fixture

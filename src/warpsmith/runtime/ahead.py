@@ -55,10 +55,14 @@ def in_background(function: Callable[..., Any], *arguments: Any) -> threading.Th
         with contextlib.suppress(Exception):
             function(*arguments)
 
-    thread = threading.Thread(target=run, name=_NAME)
+    thread = threading.Thread(target=run, name=_NAME, daemon=False)  # an exit would end a daemon inside LLVM
     with contextlib.suppress(RuntimeError):  # Python is shutting down, or the system has no more threads
         thread.start()
     return thread
+
+
+def is_in_background() -> bool:
+    return threading.current_thread().name == _NAME
 
 
 def wait_for(thread: threading.Thread) -> None:
@@ -68,7 +72,7 @@ def wait_for(thread: threading.Thread) -> None:
 
 def finish() -> None:
     """Waits for all the work in the background."""
-    if _holds_triton() or threading.current_thread().name == _NAME:
+    if _holds_triton() or is_in_background():
         return
     while threads := [one for one in threading.enumerate() if one.name == _NAME and one.is_alive()]:
         threads[0].join()

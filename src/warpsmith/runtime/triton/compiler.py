@@ -29,7 +29,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.runtime.jit import JITCallable
 
-from warpsmith.runtime import cache
+from warpsmith.runtime import ahead, cache
 from warpsmith.runtime.arguments import Const, Parameter, Signature
 from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.device import Device
@@ -78,7 +78,8 @@ def compile_triton(function: Any, signature: Signature, options: dict[str, Any],
         try:
             return Binary.from_bytes(cache.fetch(identity, build))
         except CompileError as error:
-            _failures[identity] = error.args
+            if not ahead.is_in_background():  # where a Ctrl-C that ends ptxas looks like a fault in the code
+                _failures[identity] = error.args
             raise
     raise CompileError(*_failures[identity])
 
