@@ -97,6 +97,27 @@ def test_a_global_that_changes_afterwards_is_followed(monkeypatch):
     assert_near(results(ours), results(theirs))
 
 
+class NormedMix(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(32, 96)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x)[:, None].split(32, -1)
+        return functional.scaled_dot_product_attention(functional.normalize(q, dim=-1), k, v)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(functional, "normalize"), (torch.Tensor, "split")])
+def test_a_wrapper_of_one_of_pytorchs_functions_runs_once(owner, name, monkeypatch):
+    ours, theirs = pair(NormedMix())
+    results(ours)
+    stock, calls = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda x, *rest, **named: calls.append(name) or stock(x + 1, *rest, **named))
+    assert_near(results(ours), results(theirs))
+    assert len(calls) == 2
+    assert outcomes(ours, "attention") == {None: 1, f"something else has replaced PyTorch's {name}": 1}
+
+
 def test_the_report_fits_a_screen_and_names_nothing_idle(h100):
     report = ws.accelerate(model := tiny("gpt2", dtype=BF16, n_layer=24))
     model(**batch())

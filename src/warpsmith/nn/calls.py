@@ -11,10 +11,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
 
 from warpsmith.runtime.dispatch import operand_refusal
 from warpsmith.runtime.op import FLOATS
-from warpsmith.runtime.torch_state import PLAIN_OR_FAKE_TYPES, call_while_tracing, checkpoint_state, has_function_mode
+from warpsmith.runtime.torch_state import (
+    PLAIN_OR_FAKE_TYPES,
+    call_while_tracing,
+    checkpoint_state,
+    has_function_mode,
+    run_while_tracing,
+)
 
 T = TypeVar("T")
 
@@ -27,6 +34,8 @@ DEPRECATION = "transformers.utils.deprecation"  # whose decorator only renames a
 
 COMPILING = "it is being compiled, and the compiler fuses it with its neighbours"
 SUBCLASS = "it met a tensor subclass"
+
+_looked_at: list[Any] = []  # PyTorch's functions and methods, and the name of one that was not its own
 
 
 class Tally:
@@ -126,6 +135,26 @@ def code_refusal(stock: Stock) -> str | None:
         if getattr(owner, name, None) is not expected:
             return f"something else has replaced its {name}"
     return None
+
+
+@run_while_tracing
+def mode_refusal() -> str | None:
+    """Why no `TorchFunctionMode` of ours may be entered.
+
+    A function that PyTorch writes in Python hands a mode whatever now has its name, so a wrapper would run twice.
+    """
+    if _looked_at[:2] != (functions := [vars(functional), vars(torch.Tensor)]):
+        methods = {name: x for name, x in functions[1].items() if hasattr(torch.Tensor.__base__, name)}
+        found = (name for name, x in (*functions[0].items(), *methods.items()) if _is_foreign(name, x))
+        _looked_at[:] = *map(dict, functions), next(found, None)
+    return _looked_at[2] and f"something else has replaced PyTorch's {_looked_at[2]}"
+
+
+def _is_foreign(name: str, x: Any) -> bool:
+    if name.startswith("_") or isinstance(x, type) or not callable(x):
+        return False
+    home = x.__globals__["__name__"] if inspect.isfunction(x) else getattr(x, "__module__", "torch")
+    return str(home).partition(".")[0] not in ("torch", "typing", "typing_extensions")
 
 
 def _is_own(owner: Any, name: str) -> bool:

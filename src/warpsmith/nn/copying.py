@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpsmith.nn.calls import tensor_refusal
+from warpsmith.nn.calls import mode_refusal, tensor_refusal
 from warpsmith.nn.patches import around
 from warpsmith.ops._layout.mapping import add_map
 from warpsmith.primitives.mapping import copy
@@ -63,7 +63,7 @@ def with_our_cache_copies(forward: Callable[..., Any], kind: type) -> Callable[.
 
 def _pays(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     size = next((x.numel() for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), 0)
-    return size >= _LEAST_INPUT or module._attends_always
+    return (size >= _LEAST_INPUT or module._attends_always) and not mode_refusal()
 
 
 class _Copies(torch.overrides.TorchFunctionMode):

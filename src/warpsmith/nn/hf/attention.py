@@ -20,7 +20,18 @@ from torch.nn import functional
 
 from warpsmith.nn import copying, fusion, projections, rotating
 from warpsmith.nn.attending import SDPA, Interception, attention_refusal
-from warpsmith.nn.calls import COMPILING, UNEXPECTED, Stock, Tally, code_refusal, declines, settle, stock_of, takes
+from warpsmith.nn.calls import (
+    COMPILING,
+    UNEXPECTED,
+    Stock,
+    Tally,
+    code_refusal,
+    declines,
+    mode_refusal,
+    settle,
+    stock_of,
+    takes,
+)
 from warpsmith.nn.hf import eager, flash, masks
 from warpsmith.nn.patches import (
     ClassPatch,
@@ -95,7 +106,7 @@ def _sharing(module: Any, forward: Any, attends: bool, call: rotating.Caller | N
 
 def _intercepting(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if declines(module._attention, code_refusal(SDPA)):
+        if declines(module._attention, code_refusal(SDPA) or mode_refusal()):
             return forward(module, *args, **kwargs)
         with Interception(module):
             return forward(module, *args, **kwargs)

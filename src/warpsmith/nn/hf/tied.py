@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.nn.calls import code_refusal, stock_of, tensor_refusal
+from warpsmith.nn.calls import code_refusal, mode_refusal, tensor_refusal
 from warpsmith.nn.patches import around
 from warpsmith.runtime.torch_state import STOCK_EMBEDDING, checkpoint_state, is_eager, needs_gradient, with_own_node
 
 _LEAST_WEIGHT = 2**25  # elements. With fewer, the passes take less time than the host spends on this
 _CLASSES_A_TOKEN = 4  # at least: adding a row by atomics takes several times as long as a pass over it
-_STOCK = (*stock_of(functional, "embedding"), (torch, "embedding", STOCK_EMBEDDING))
+_STOCK = ((torch, "embedding", STOCK_EMBEDDING),)
 
 
 class Tie(torch.overrides.TorchFunctionMode):
@@ -39,7 +39,7 @@ class Tie(torch.overrides.TorchFunctionMode):
             return contextlib.nullcontext()
         is_sharded = getattr(head, "_is_fsdp_managed_module", False)
         embedding = None if is_sharded or not (self.always or weight.numel() >= _LEAST_WEIGHT) else _embedding_of(model)
-        if getattr(embedding, "weight", None) is not weight or code_refusal(_STOCK):
+        if getattr(embedding, "weight", None) is not weight or code_refusal(_STOCK) or mode_refusal():
             return contextlib.nullcontext()
         self.weight = weight
         return around(embedding, "forward", self)
