@@ -108,7 +108,9 @@ def add_product(plan: Plan, job: Grouped, config: HopperConfig) -> None:
     if job.gated:  # half of each tile is gates, and half their values
         weights = Pieces([[Piece(b, slot), Piece(b, slot, first_row=-job.n)]], is_stacked=True)
         members = (*epilogue.members, NULL, NULL, ABSENT, ABSENT)  # it saves no factors, and has no biases
-        epilogue = Epilogue("Gate<Activation::silu, false, Absent>", members, _VECTOR, "gate.cuh", config.tile_n // 2)
+        epilogue = Epilogue(
+            "Gate<Activation::silu, Saves::nothing, Absent>", members, _VECTOR, "gate.cuh", config.tile_n // 2
+        )
     across = ceil_div(b.rows, config.tile_n * config.cluster_n)
     members = (_groups(job), across, ceil_div(config.band, config.cluster_m))
     schedule = GroupedSchedule(f"GroupsAlongM<{_offset_type(job)}>", _HEADER, members)
