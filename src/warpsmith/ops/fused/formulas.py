@@ -3,7 +3,7 @@
 The backward pass needs `gate`, `up` and their product `hidden = activation(gate) * up`, but only two are saved. If
 those are the factors, each pass writes `hidden`. If they are `gate` and the product, `up` is a quotient and neither
 pass writes a third matrix, which is what their epilogues are bound by. In bfloat16, whose range is float32's, the
-quotient is as exact as `up` was unless the product is zero. Then:
+quotient is as exact as `up` was unless the product is zero, as it is taken to be if the activation is subnormal. Then:
 
 - if the gate is zero, its own value needs no room: it holds `up`, and the product is -0 to say so;
 - otherwise the product is +0. Either `up` is zero or the activation's slope is, so the gate's gradient is zero too.
@@ -14,6 +14,7 @@ import triton.language as tl
 
 # Below these, values count as zero. gate.cuh has the same.
 TINY_PRODUCT, TINY_GATE, LEAST_NORMAL = tl.constexpr(2.0**-110), tl.constexpr(2.0**-55), tl.constexpr(2.0**-126)
+_ANY_FINITE = tl.constexpr(4.0)  # above a subnormal number's product with any finite one
 _MINUS_ZERO = tl.constexpr(-(2**31))  # its bits
 
 
@@ -34,8 +35,9 @@ def gated_backward(
 @triton.jit
 def gated_and_kept(gate: tl.tensor, up: tl.tensor, ACTIVATE: tl.constexpr) -> tl.tuple:
     """What is saved in the gate's place, and the product."""
-    product = ACTIVATE(gate)[0] * up
-    is_tiny = tl.abs(product) < TINY_PRODUCT
+    activated = ACTIVATE(gate)[0]
+    product = activated * up
+    is_tiny = tl.abs(product) < tl.where(tl.abs(activated) < LEAST_NORMAL, _ANY_FINITE, TINY_PRODUCT)
     is_shut = is_tiny & (tl.abs(gate) < TINY_GATE)
     bits = tl.where(is_shut, _MINUS_ZERO, tl.where(is_tiny, 0, product.to(tl.int32, bitcast=True)))
     return tl.where(is_shut, up, gate), bits.to(tl.float32, bitcast=True)

@@ -18,6 +18,7 @@ __device__ __forceinline__ float reciprocal(float x) {
 // What the forward pass keeps for the backward pass. See ops/fused/formulas.py for how `product` keeps `up`.
 enum class Saves { nothing, factors, product };
 constexpr float TINY_PRODUCT = 0x1p-110f, TINY_GATE = 0x1p-55f, LEAST_NORMAL = 0x1p-126f;
+constexpr float ANY_FINITE = 4.0f;  // above a subnormal number's product with any finite one
 
 // Of the first products. If there are two, their weights are stacked in each tile, and it is paired.
 template <Activation ACTIVATION, Saves SAVES, typename Bias>
@@ -50,8 +51,10 @@ struct Gate {
     float product[WIDTH], kept[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
-      product[i] = activate<ACTIVATION>(g[i]) * u[i];
-      const bool is_tiny = SAVES == Saves::product && fabsf(product[i]) < TINY_PRODUCT;
+      const float activated = activate<ACTIVATION>(g[i]);
+      product[i] = activated * u[i];
+      const float limit = fabsf(activated) < LEAST_NORMAL ? ANY_FINITE : TINY_PRODUCT;
+      const bool is_tiny = SAVES == Saves::product && fabsf(product[i]) < limit;
       const bool is_shut = is_tiny & fabsf(g[i]) < TINY_GATE;
       kept[i] = is_shut ? u[i] : g[i];
       product[i] = is_shut ? -0.0f : is_tiny ? 0.0f : product[i];
