@@ -30,7 +30,8 @@ def test_gpt2_gives_the_same_logits_and_greedy_text(launches):
     passes, layers = 2, 12
     assert launches["gemm_portable"] == passes * (4 * layers + 1)
     assert launches["finish_rows"] == passes * (2 * layers + 1)  # the norms
-    assert launches["attention_split"] == launches["map_elements"] == passes * layers
+    assert launches["attention_split"] == passes * layers
+    assert launches["map_elements"] == passes * layers + 2 * layers  # the activations, and filling the empty cache
     torch.testing.assert_close(found.logits, expected.logits, rtol=1e-5, atol=1e-3)
     assert tokenizer.decode(found.sequences[0]) == tokenizer.decode(expected.sequences[0])
 
