@@ -153,7 +153,7 @@ def mode_refusal() -> str | None:
 def _is_foreign(name: str, x: Any) -> bool:
     if name.startswith("_") or isinstance(x, type) or not callable(x):
         return False
-    home = x.__globals__["__name__"] if inspect.isfunction(x) else getattr(x, "__module__", "torch")
+    home = _home_of(x) or getattr(x, "__module__", "torch")
     return str(home).partition(".")[0] not in ("torch", "typing", "typing_extensions")
 
 
