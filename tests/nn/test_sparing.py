@@ -9,6 +9,7 @@ from models import assert_near, batch, loss_and_gradients, pair, tiny
 
 from warpsmith.nn import sparing
 from warpsmith.nn.hf import loss
+from warpsmith.ops.loss.api import cost_of_any_size
 from warpsmith.runtime.plan_cache import forget_plans
 
 
@@ -41,6 +42,30 @@ def test_only_as_many_are_freed_as_it_takes(device, results):
     output = ours(**batch(device.place, None, 2))
     assert output.loss.requires_grad
     assert [one() is None for one in results] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(("tokens", "hidden", "is_freed"), [(8192, 896, True), (8192, 1024, True), (512, 2048, False)])
+def test_a_narrow_model_frees_them_too(tokens, hidden, is_freed):
+    x, debt = torch.empty(tokens, hidden, device="meta", requires_grad=True), sparing.Debt(2**31, always=False)
+    token = sparing.current.set(debt)
+    sparing.offer(x, torch.rms_norm, x, None)
+    sparing.current.reset(token)
+    assert (debt.result() is x) == is_freed
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "dtype", "gib"),
+    [
+        (8192, 2048, torch.bfloat16, 0),
+        (16384, 2048, torch.bfloat16, 2),
+        (16384, 8192, torch.bfloat16, 4),
+        (1024, 2048, torch.float16, 1.25),
+        (8192, 2048, torch.float16, 2),
+        (1024, 8192, torch.float16, 4),
+    ],
+)
+def test_the_cost_is_that_of_the_float32_gradient_and_a_chunk(tokens, hidden, dtype, gib):
+    assert cost_of_any_size(tokens, torch.empty(2**17, hidden, device="meta"), dtype) == gib * 2**30
 
 
 def test_an_input_that_a_hook_may_write_to_is_kept(device, results):

@@ -17,7 +17,7 @@ from torch import Tensor
 from warpsmith.nn.patches import is_unwatched
 from warpsmith.runtime.torch_state import has_saved_tensor_hooks, replace_saved_tensor, version
 
-_LEAST_RESULT = 2**24  # elements. A layer with fewer is about as quick as the host, which has no time to spare
+_LEAST_RESULT = 2**22  # elements. Fewer free too little memory to be worth the host's time
 _OVERWRITTEN = (
     "the input of a norm is needed for gradient computation, and has been modified by an inplace operation. "
     'Write to a copy of it, or call accelerate with skip="norm"'

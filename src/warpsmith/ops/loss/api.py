@@ -160,9 +160,12 @@ def what_to_keep(request: Request, any_size: bool = False) -> str | None:
 
 
 def cost_of_any_size(tokens: int, weight: torch.Tensor, dtype: torch.dtype) -> int:
-    """About how many more bytes `any_size` holds than four products would, or 0 if the logits fit the budget."""
+    """About how many more bytes `any_size` holds than four products would, or 0 if it keeps logits in the budget."""
     logits_bytes = tokens * operators.dlogits_pitch(weight.shape[0]) * dtype.itemsize
-    return 0 if logits_bytes <= operators.BUDGET else max(operators.BUDGET, 4 * weight.numel())
+    if dtype != torch.float16 and logits_bytes <= operators.BUDGET:
+        return 0
+    sums_bytes = 4 * weight.numel()
+    return max(sums_bytes, min(sums_bytes + logits_bytes, operators.BUDGET))
 
 
 def _arrays_first(x: Any, weight: Any, target: Any, bias: Any, *options: Any) -> Request:
