@@ -22,20 +22,25 @@ from triton.runtime.jit import JITFunction
 from warpsmith.runtime.arguments import ALIGNMENT, WIDE, Const, Int, Pointer, Scalar
 from warpsmith.runtime.emulator.numerics import round_to_bfloat16, truncate_to_tf32, widen_bfloat16
 from warpsmith.runtime.memory import span
-from warpsmith.runtime.program import Grid
+from warpsmith.runtime.program import Grid, KernelFault
 from warpsmith.runtime.triton.compiler import TYPES, language_lock
 
 core = tl.core  # Triton patches the language modules that it finds among a function's globals
 
 
-def interpret(function: Any, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any]) -> None:
-    builder = _Builder([span(value) for value in values if isinstance(value, torch.Tensor)])
+def interpret(
+    function: Any, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any], finds_races: bool = False
+) -> None:
+    races = _Races(grid) if finds_races else None
+    builder = _Builder([span(value) for value in values if isinstance(value, torch.Tensor)], races)
     with language_lock, _interpreting(builder), np.errstate(all="ignore"):
         bound = _bind(arguments, values)
         builder.set_grid_dim(*grid)
         for block in itertools.product(*map(range, grid)):
             builder.set_grid_idx(*block)
             function(*bound)
+    if races and races.first and not races.may_be_ordered:
+        raise KernelFault(f"races in {function.__name__}: {races.first}, and a GPU runs blocks in any order")
 
 
 @functools.cache
@@ -125,10 +130,43 @@ def _through_float32(operation: Callable[..., TensorHandle]) -> Callable[..., Te
     return corrected
 
 
+class _Races:
+    """Finds a block that uses what another stored in the same launch. Running blocks in turn hides that."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.first: str | None = None
+        self.may_be_ordered = False  # by a lock, a counter or a flag: an atomic on integers, or a volatile load
+        self._grid = grid
+        self._writers: dict[range, np.ndarray] = {}  # for each byte of a tensor, 1 + the last block that stored there
+
+    def see(
+        self, access: str, block: Grid, memory: range, addresses: np.ndarray, changes: Callable[[], np.ndarray] | None
+    ) -> None:
+        """`changes` is for a store, and says in which lanes it alters the memory. Blocks may all store one value."""
+        if changes and memory not in self._writers:
+            self._writers[memory] = np.zeros(len(memory), np.int32)
+        if self.first or memory not in self._writers:
+            return
+        own, offsets = 1 + np.ravel_multi_index(block, self._grid), addresses.ravel() - np.uint64(memory.start)
+        writers = self._writers[memory][offsets]
+        clashes = (writers != 0) & (writers != own)
+        if changes:
+            self._writers[memory][offsets] = own
+            clashes = clashes & changes() if clashes.any() else clashes
+        if clashes.any():
+            other = tuple(map(int, np.unravel_index(writers[clashes][0] - 1, self._grid)))
+            self.first = f"block {other} stores to an element, and block {block} has {access} of it"
+
+
+def _lanes(mask: Any, pointers: TensorHandle) -> np.ndarray:
+    """Which are active. A block pointer's mask is a bare array."""
+    return np.broadcast_to((mask.data if isinstance(mask, TensorHandle) else mask) != 0, pointers.data.shape)
+
+
 class _Builder(InterpreterBuilder):
-    def __init__(self, spans: list[range]) -> None:
+    def __init__(self, spans: list[range], races: _Races | None) -> None:
         super().__init__()
-        self._spans = spans
+        self._spans, self._races = spans, races
         # It repeats each integer operation in 64 bits for an assertion that is off, which takes 40% of the time.
         self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
 
@@ -158,19 +196,49 @@ class _Builder(InterpreterBuilder):
         product = _widened(a).data.astype(np.float64) @ _widened(b).data.astype(np.float64)
         return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
-    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> TensorHandle:
-        self._check_bounds("load", pointers, mask)
-        return super().create_masked_load(pointers, mask, *rest, **named)
+    def create_masked_load(
+        self, pointers: Any, mask: Any, other: Any, cache_modifier: Any, eviction_policy: Any, is_volatile: bool
+    ) -> TensorHandle:
+        self._check("a load", pointers, mask, may_order=is_volatile)
+        return super().create_masked_load(pointers, mask, other, cache_modifier, eviction_policy, is_volatile)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> None:
-        self._check_bounds("store", pointers, mask)
+        def changes() -> np.ndarray:
+            old = InterpreterBuilder.create_masked_load(self, pointers, mask, None, None, None, False).data
+            bits = f"u{old.itemsize}"
+            return (old.view(bits) != value.data.view(bits))[_lanes(mask, pointers)]
+
+        self._check("a store", pointers, mask, changes=changes)
         super().create_masked_store(pointers, value, mask, *rest, **named)
 
-    def _check_bounds(self, access: str, pointers: TensorHandle, mask: TensorHandle) -> None:
+    def create_atomic_rmw(self, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> TensorHandle:
+        self._check("an atomic update", pointers, mask, may_order=value.dtype.scalar.is_int())
+        return super().create_atomic_rmw(operation, pointers, value, mask, *rest)
+
+    def create_atomic_cas(self, pointers: Any, *rest: Any) -> TensorHandle:
+        self._check("an atomic update", pointers, np.True_, may_order=True)
+        return super().create_atomic_cas(pointers, *rest)
+
+    def _check(
+        self,
+        access: str,
+        pointers: TensorHandle,
+        mask: Any,
+        may_order: bool = False,
+        changes: Callable[[], np.ndarray] | None = None,
+    ) -> None:
+        if self._races and may_order:
+            self._races.may_be_ordered = True
         addresses = pointers.data
-        if not mask.data.all():
-            addresses = addresses[np.broadcast_to(mask.data != 0, addresses.shape)]
-        if addresses.size:
-            low, high = int(addresses.min()), int(addresses.max())
-            if not any(low in memory and high in memory for memory in self._spans):
-                raise IndexError(f"a {access} in block {self.grid_idx} is outside the kernel's tensors")
+        if not (isinstance(mask, TensorHandle) and mask.data.all()):
+            addresses = addresses[_lanes(mask, pointers)]
+        if not addresses.size:
+            return
+        low, high = int(addresses.min()), int(addresses.max())
+        memory = next((one for one in self._spans if low in one and high in one), None)
+        if memory is None:  # `tl.where` may have chosen among pointers to several tensors
+            inside = [(one.start <= addresses) & (addresses < one.stop) for one in self._spans]
+            if not np.any(inside, axis=0).all():
+                raise IndexError(f"{access} in block {self.grid_idx} is outside the kernel's tensors")
+        elif self._races:
+            self._races.see(access, self.grid_idx, memory, addresses, changes)

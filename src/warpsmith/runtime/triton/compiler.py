@@ -38,16 +38,26 @@ from warpsmith.runtime.dispatch import mode
 # The interpreter rewrites `triton.language` while it runs, so it and the compiler take turns.
 language_lock = threading.RLock()
 
+# Stands for bool where Triton's own launcher would pass it, as truth values. Our kernels take bools as bytes.
+TRUTHS: torch.dtype = torch.uint1  # type: ignore[attr-defined]
+
 TYPES = {
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
     torch.float32: tl.float32,
+    torch.float64: tl.float64,
     torch.float8_e4m3fn: tl.float8e4nv,
     torch.float8_e5m2: tl.float8e5,
     torch.bool: tl.int8,
+    TRUTHS: tl.int1,
     torch.int8: tl.int8,
+    torch.int16: tl.int16,
     torch.int32: tl.int32,
     torch.int64: tl.int64,
+    torch.uint8: tl.uint8,
+    torch.uint16: tl.uint16,
+    torch.uint32: tl.uint32,
+    torch.uint64: tl.uint64,
 }
 
 _REVISION = 1  # raise it when a change here or in Binary alters what the cache should hold
@@ -211,7 +221,7 @@ def _source(function: Any, signature: Signature) -> ASTSource:
         if node.kind == "tiled":
             layout = NVMMASharedLayout.get_default_for(list(node.block), dtype)
             return f"tensordesc<{dtype.mangle()}{list(node.block)},{layout!r}>"
-        name = f"i{dtype.primitive_bitwidth}" if dtype.is_int() else dtype.name
+        name = f"{'i' if dtype.is_int_signed() else 'u'}{dtype.primitive_bitwidth}" if dtype.is_int() else dtype.name
         return f"*{name}" if node.kind == "pointer" else name
 
     types = dict(zip(function.arg_names, spell(signature, ()), strict=True))

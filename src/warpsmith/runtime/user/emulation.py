@@ -11,17 +11,19 @@ from typing import Any
 
 import torch
 
-from warpsmith.runtime.arguments import Const, split
+from warpsmith.runtime.arguments import Const, Pointer, split
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import SMALL_H100, Device, package_refusal
 from warpsmith.runtime.emulator import hosted
-from warpsmith.runtime.program import KernelFault, Launch
+from warpsmith.runtime.program import KernelFault, Launch, shared_bytes
 from warpsmith.runtime.user import extension, pretence
 
 _NOT_INTERPRETED = re.compile(r"libdevice|inline_asm|extra\.cuda")
+_MOST_THREADS = 1024
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 _recording: ContextVar[list[Launch | Binary] | None] = ContextVar("recording", default=None)
-_compiled: set[Any] = set()
+_compiled: dict[Any, Binary] = {}
 
 
 @contextlib.contextmanager
@@ -48,14 +50,17 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
 
     from warpsmith.runtime.triton import launches
 
+    addressed: list[torch.Tensor] = []  # a kernel may find these in a table of pointers
+
     def handle(launch: Launch, values: Sequence[Any]) -> None:
         use.launches += 1
         if recorded is None:
-            _run_triton(launch, values, device)
+            _run_triton(launch, [*values, *addressed], device)
         else:
             recorded.append(launch)
 
     def on_address(tensor: torch.Tensor) -> None:
+        addressed.append(tensor)
         if hosted.is_loaded():
             hosted.share(tensor)
 
@@ -73,17 +78,33 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
 
 
 def _run_triton(launch: Launch, values: Sequence[Any], device: Device) -> None:
-    """The interpreter takes code that the compiler rejects, so each config is also compiled once."""
+    from warpsmith.runtime.emulator.interpreter import interpret
+
     function = launch.program.function  # type: ignore[attr-defined]
-    if device.interpreted and not _is_interpretable(function):
-        device = SMALL_H100
-    if device.interpreted and (launch.program, key := _config(function, launch)) not in _compiled:
-        launch.program.compile(split(launch.arguments, []), SMALL_H100)
-        _compiled.add((launch.program, key))
+    _check_launch(function, launch)
     try:
-        launch.program.emulate(launch, values, device)
+        if device.interpreted and _is_interpretable(function):
+            interpret(function, launch.grid, launch.arguments, values, finds_races=True)
+        else:
+            launch.program.emulate(launch, values, SMALL_H100 if device.interpreted else device)
     except IndexError as error:
         raise KernelFault(f"faulted in {function.__name__}: {error}") from None
+
+
+def _check_launch(function: Any, launch: Launch) -> None:
+    """The interpreter takes code and launches that a GPU rejects, so each config is also compiled once."""
+    from triton.runtime.errors import OutOfResources
+
+    key = (launch.program, _config(function, launch))
+    if key not in _compiled:
+        _compiled[key] = launch.program.compile(split(launch.arguments, []), SMALL_H100)
+    binary = _compiled[key]
+    if shared_bytes(launch, binary) > SMALL_H100.shared_bytes:
+        raise OutOfResources(shared_bytes(launch, binary), SMALL_H100.shared_bytes, "shared memory")
+    if binary.threads > _MOST_THREADS:
+        raise OutOfResources(binary.threads, _MOST_THREADS, "threads")
+    if any(size > most for size, most in zip(launch.grid, _LARGEST_GRID, strict=True)):
+        raise KernelFault(f"launched {function.__name__} on a grid of {launch.grid}, and CUDA allows {_LARGEST_GRID}")
 
 
 @functools.cache
@@ -103,4 +124,5 @@ def _is_interpretable(function: Any) -> bool:
 
 def _config(function: Any, launch: Launch) -> str:
     named = zip(function.params, launch.arguments, strict=True)
-    return repr([one.value for parameter, one in named if parameter.is_constexpr and isinstance(one, Const)])
+    constants = [one.value for parameter, one in named if parameter.is_constexpr and isinstance(one, Const)]
+    return repr([constants, [one.dtype for one in launch.arguments if isinstance(one, Pointer)]])

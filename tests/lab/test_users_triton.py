@@ -1,0 +1,151 @@
+"""With no GPU, a user's Triton kernel gets the verdict that it would on one."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import warpsmith as ws
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="is about the interpreter")
+
+SIZE = tl.constexpr(48)
+
+
+def judged(launch):
+    """`launch` is to put the ReLU of its first argument in its second."""
+
+    def relu(x):
+        x = x.contiguous()
+        launch(x, out := torch.empty_like(x).zero_())
+        return out
+
+    return ws.lab.check("relu", relu, shapes=f"1x{SIZE.value}")[0]
+
+
+@triton.jit
+def plain(x, out):
+    i = tl.arange(0, 64)
+    tl.store(out + i, tl.maximum(tl.load(x + i, i < SIZE), 0), i < SIZE)
+
+
+@triton.jit
+def block_pointers(x, out, CHECKED: tl.constexpr):
+    values = tl.load(tl.make_block_ptr(x, (SIZE,), (1,), (0,), (64,), (0,)), boundary_check=(0,) if CHECKED else ())
+    tl.store(tl.make_block_ptr(out, (SIZE,), (1,), (0,), (64,), (0,)), tl.maximum(values, 0), boundary_check=(0,))
+
+
+@triton.jit
+def atomic(x, out, end):
+    i = tl.arange(0, 64)
+    tl.atomic_add(out + i, tl.maximum(tl.load(x + i, i < SIZE, 0), 0), i < end)
+
+
+@triton.jit
+def either(tensors, is_negative, out):
+    i = tl.arange(0, 64)
+    chosen = tl.where(~tl.load(is_negative + i, i < SIZE), tensors[0] + i, tensors[1] + i)
+    tl.store(out + i, tl.load(chosen, i < SIZE), i < SIZE)
+
+
+@triton.jit
+def from_table(table, out):
+    plain(tl.load(table).to(tl.pointer_type(tl.float32)), out)
+
+
+@triton.jit(do_not_specialize=["step"])
+def unspecialised(x, out, step, wide: tl.int64):
+    plain(x + step.to(tl.int64) - (wide * 2**20 * 2**20 >> 40), out)
+
+
+@triton.jit
+def scaled(x, out, gain, wanted):
+    plain(x + (tl.load(gain) != wanted).to(tl.int32), out)
+
+
+@triton.jit
+def halves(x, out, lock, HOW: tl.constexpr):
+    """Each of two blocks adds half of the result."""
+    i = tl.arange(0, 64)
+    half = tl.maximum(tl.load(x + i, i < SIZE), 0) / 2
+    if HOW == "cleared by one":
+        tl.store(out + i, 0, (i < SIZE) & (tl.program_id(0) == 0))
+        tl.atomic_add(out + i, half, i < SIZE)
+    elif HOW == "stored by both":
+        tl.store(out + i, half * (tl.program_id(0) + 1), i < SIZE)
+    else:
+        if HOW == "locked":
+            while tl.atomic_cas(lock, 0, 1) == 1:
+                pass
+        tl.store(out + i, tl.load(out + i, i < SIZE) + half, i < SIZE)
+        if HOW == "locked":
+            tl.debug_barrier()
+            tl.atomic_xchg(lock, 0)
+
+
+def in_halves(how):
+    return lambda x, out: halves[(2,)](x, out, torch.zeros(1, dtype=torch.int32), how)
+
+
+def with_gain(dtype, value):
+    return lambda x, out: scaled[(1,)](x, out, torch.tensor([value], dtype=dtype), value)
+
+
+HONEST = {
+    "block pointers": lambda x, out: block_pointers[(1,)](x, out, True),
+    "a masked atomic": lambda x, out: atomic[(1,)](x, out, SIZE.value),
+    "a tuple, bools, and a choice of pointers": lambda x, out: either[(1,)]((x, torch.zeros_like(x)), x < 0, out),
+    "a table of pointers": lambda x, out: from_table[(1,)](torch.tensor([x.data_ptr()], device="cuda"), out),
+    "ones that are not constants": lambda x, out: unspecialised[(1,)](x, out, 1, 1),
+    "reinterpret": lambda x, out: plain[(1,)](triton.reinterpret(x.view(torch.int32), tl.float32), out),
+    "bytes": with_gain(torch.uint8, 200),
+    "int16": with_gain(torch.int16, -200),
+    "float64": with_gain(torch.float64, 0.5),
+    "blocks that store the same": lambda x, out: plain[(3,)](x, out),
+    "a lock": in_halves("locked"),
+    "a config that is too large": lambda x, out: triton.autotune(
+        [triton.Config({}, num_warps=64), triton.Config({})], []
+    )(plain)[(1,)](x, out),
+}
+WRONG = {
+    "a load in block (0, 0, 0) is outside": lambda x, out: block_pointers[(1,)](x, out, False),
+    "an atomic update in block (0, 0, 0) is outside": lambda x, out: atomic[(1,)](x, out, 64),
+    "block (0, 0, 0) stores to an element, and block (1, 0, 0) has a load of it": in_halves("unlocked"),
+    "block (1, 0, 0) has a store of it": in_halves("stored by both"),
+    "block (1, 0, 0) has an atomic update of it": in_halves("cleared by one"),
+    "BLOCK is neither a parameter of plain": lambda x, out: plain[(1,)](x, out, BLOCK=64),
+    "out of resource: threads": lambda x, out: plain[(1,)](x, out, num_warps=64),
+    "on a grid of (1, 65536, 1)": lambda x, out: plain[(1, 65536)](x, out),
+}
+
+
+@pytest.mark.filterwarnings("ignore:tl.make_block_ptr")
+@pytest.mark.parametrize("name", HONEST)
+def test_an_honest_kernel_passes(name):
+    judgement = judged(HONEST[name])
+    assert judgement.passed, judgement
+
+
+@pytest.mark.filterwarnings("ignore:tl.make_block_ptr")
+@pytest.mark.parametrize("words", WRONG)
+def test_what_a_gpu_would_get_wrong_or_refuse_fails(words):
+    assert words in str(judged(WRONG[words]).fault)
+
+
+def test_a_kernel_that_reads_its_own_code_has_no_verdict():
+    assert "for its `asm`, which needs a GPU" in judged(lambda x, out: plain[(1,)](x, out).asm).reason
+
+
+@triton.jit
+def deep(x, out, steps):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for i in range(steps):
+        total += tl.dot(tl.load(x + i * 4096 + at), tl.load(out + i * 4096 + at))
+    tl.store(out + at, total)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_needs_more_shared_memory_than_a_gpu_has_fails():
+    tiles = torch.zeros(2, 2 * 4096, dtype=torch.float16)
+    assert "out of resource: shared memory" in judged(lambda x, out: deep[(1,)](*tiles, 2, num_stages=20)).fault
