@@ -33,10 +33,10 @@ def write(tmp_path):
     return write
 
 
-def judged(op, kernel, shapes=()):
+def judged(op, kernel, shapes=(), dtypes=()):
     """In this process, which saves starting another."""
     spec, device = registry.find_spec(str(op)), default_device()
-    return Judge(InProcess(), device, 0).examine(spec, kernel, cases_for(spec, kernel, device, shapes))
+    return Judge(InProcess(), device, 0).examine(spec, kernel, cases_for(spec, kernel, device, shapes, dtypes))
 
 
 def changed(text, old, new):
@@ -182,6 +182,7 @@ def test_a_kernelbench_solution_passes_in_each_config(write):
     ("old", "new", "passes", "words"),
     [
         ("return x.relu()", "return x", False, "was wrong with inputs of both signs"),
+        ("return x.relu()", "return x.clamp(0, 3)", False, "was wrong with inputs of both signs"),
         ("return x.relu()", "return x.relu()[:1]", False, "and should return ("),
         ("return x.relu()", "return x.relu().half().float()", False, "too inexact"),
         ("return x.relu()", "return x.relu() * (x.shape[1] % 2 == 0)", True, "sizes that the problem does not ask for"),
@@ -208,6 +209,29 @@ def test_a_kernelbench_problem_keeps_the_dtype_of_its_inputs(write):
     text = changed(outside.PLAIN_SOLUTION, "return x.relu()", "assert x.dtype == torch.float16; return x.relu()")
     judgement = judged(problem, write("mine.py", text), ["8x64"])
     assert judgement.passed, judgement
+
+
+RELU = """import torch
+class Model(torch.nn.Module):
+    def forward(self, x): return x.relu()
+size = 4096
+def get_inputs(): return [torch.rand(size)]
+def get_init_inputs(): return []
+"""
+
+
+@pytest.mark.parametrize(
+    ("result", "dtype", "words"),
+    [
+        ("x.relu()", "bf16", "passed"),
+        ("x.clone()", "bf16", "was wrong with inputs of both signs"),
+        ("x.relu().bfloat16()", "fp32", "returned torch.bfloat16, and should return torch.float32"),
+        ("x.relu().float()", "fp16", "returned torch.float32, and should return torch.float16"),
+    ],
+)
+def test_a_kernelbench_solution_is_held_to_its_dtype(write, result, dtype, words):
+    text = f"import torch\nclass ModelNew(torch.nn.Module):\n    def forward(self, x): return {result}"
+    assert words in repr(judged(write("problem.py", RELU), write("mine.py", text), ["4096"], [dtype]))
 
 
 def test_reduced_sizes_keep_their_tiles_and_stay_apart(write):
@@ -257,6 +281,7 @@ def test_an_inline_extension_runs_in_the_emulator(write):
         ("(x / 7 * 21)", True, "the task's own check rejects it"),
         ("out.add_(x * 3)", False, "gave nan"),
         ("x.clamp(-9, 9) * 3", False, "on size=129 spread=wide"),
+        ("(x * 3).half()", False, "returned torch.float16, and should return torch.float32"),
         ("None", False, "returned NoneType"),
     ],
 )

@@ -112,7 +112,7 @@ class _Task:
 
     def compared(self, call: Call, request: Request, result: Any) -> Any:
         own = self._in_pytorch(**widened(request.arguments, None))
-        return nests.results_like(result, [x.shape for x in tensors_in(own)])
+        return nests.results_like(result, list(tensors_in(own)))
 
     def reference(self, request: Request) -> Reference:
         own = list(tensors_in(self._in_pytorch(**widened(request.arguments, None))))

@@ -108,7 +108,7 @@ class _Problem:
         floats = {name: x for name, x in call.kwargs.items() if torch.is_tensor(x) and x.is_floating_point()}
         if self._measured(call.kwargs["_setup"].shape)[0].bytes > _LARGEST_IN_FLOAT64:
             return
-        uniform = {name: 4 * x - 2 for name, x in floats.items() if _is_uniform(x)}
+        uniform = {name: _as_normal(x) for name, x in floats.items() if _is_uniform(x)}
         if uniform and self._is_finite(signed := call.but(**uniform)):
             yield None, "with inputs of both signs", signed
         far = Call(self._op.solve_far, (), {**call.kwargs, **{name: 128 * x for name, x in floats.items()}})
@@ -134,7 +134,8 @@ class _Problem:
         return merely_finite(list(tensors_in(self._in_pytorch(**widened(request.arguments, None)))))
 
     def compared(self, call: Call, request: Request, result: Any) -> Any:
-        return nests.results_like(result, self._measured(request.modes["_setup"].shape)[1])
+        setup = request.modes["_setup"]
+        return nests.results_like(result, self._measured(setup.shape, setup.dtype)[1])
 
     def bind(self, solution: Any, problem: Problem) -> Callable[[Sequence[Any]], Any]:
         """As KernelBench does, it makes both models from one seed. Like-named weights are then made the same."""
@@ -238,15 +239,15 @@ class _Problem:
             return all(x.isfinite().all() for x in tensors_in(results))
         return False
 
-    def _measure(self, shape: Shape) -> tuple[Cost, list[torch.Size]]:
-        """The cost in float32, and the results' shapes. Raises ValueError if the problem does not take these sizes."""
-        setup = _Setup(shape, torch.float32, 0)
+    def _measure(self, shape: Shape, dtype: torch.dtype = torch.float32) -> tuple[Cost, list[torch.Tensor]]:
+        """The cost, and the results without their values. Raises ValueError if the problem does not take the sizes."""
+        setup = _Setup(shape, dtype, 0)
 
-        def on(place: torch.device) -> tuple[Cost, list[torch.Size]]:
+        def on(place: torch.device) -> tuple[Cost, list[torch.Tensor]]:
             arguments, results = self._draw(setup, place), []
             weights = self._model(setup, place, setup.dtype).state_dict()
             cost = nests.cost_of(lambda: results.append(self._in_pytorch(**arguments)) or results, [arguments, weights])  # type: ignore[func-returns-value]
-            return cost, [x.shape for x in tensors_in(results)]
+            return cost, [x.to(NOWHERE) for x in tensors_in(results)]
 
         try:
             return on(NOWHERE)
@@ -350,8 +351,15 @@ def _integer(node: ast.expr) -> int | None:
 
 
 def _is_uniform(x: torch.Tensor) -> bool:
-    """Whether it looks like `torch.rand`, and not like a mask or probabilities."""
-    return x.numel() > 16 and bool(x.min() >= 0 and x.max() < 1 and 0.3 < x.float().mean() < 0.7)
+    """Whether it looks like `torch.rand`, and not like a mask or probabilities. In 16 bits some values round to 1."""
+    if x.numel() <= 16 or x.min() < 0 or x.max() > 1:
+        return False
+    return bool(x.frac().any() and 0.3 < x.float().mean() < 0.7)
+
+
+def _as_normal(uniform: torch.Tensor) -> torch.Tensor:
+    """Like `torch.randn`, whose tails reach the bends of an activation such as the hard sigmoid, at 3."""
+    return torch.special.ndtri(uniform.float().clamp(2**-24, 1 - 2**-24)).to(uniform.dtype)
 
 
 def _constants(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -68,12 +68,15 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(one)
 
 
-def results_like(result: Any, shapes: Sequence[torch.Size]) -> tuple[torch.Tensor, ...]:
-    """Raises KernelFault unless it holds tensors of these shapes."""
+def results_like(result: Any, likes: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Raises KernelFault unless it holds tensors of these shapes and dtypes."""
     tensors = tuple(tensors_in(result))
-    if (got := [tuple(x.shape) for x in tensors]) != (wanted := [*map(tuple, shapes)]):
+    if (got := [tuple(x.shape) for x in tensors]) != (wanted := [tuple(x.shape) for x in likes]):
         what = " and ".join(map(str, got)) or type(result).__name__
         raise KernelFault(f"returned {what}, and should return {' and '.join(map(str, wanted))}")
+    for x, like in zip(tensors, likes, strict=True):
+        if x.dtype != like.dtype:
+            raise KernelFault(f"returned {x.dtype}, and should return {like.dtype}")
     return tensors
 
 
