@@ -83,6 +83,29 @@ def halves(x, out, lock, HOW: tl.constexpr):
             tl.atomic_xchg(lock, 0)
 
 
+@triton.jit
+def in_python(x, out, HOW: tl.constexpr):
+    """It adds to `out` first, so a launch that is begun again must be undone."""
+    i = tl.arange(0, 64)
+    values = tl.load(x + i, i < SIZE, 0)
+    tl.store(out + i, tl.load(out + i, i < SIZE) + tl.maximum(values, 0), i < SIZE)
+    if HOW == "and":
+        tl.store(out + i, 0, (i < SIZE) and (values < 0))
+    if HOW == "wrong and":
+        tl.store(out + i, 1, ((values < 0) and (i < 0)) or (i == 3))
+    if HOW == "max":
+        tl.store(out + i, max(values, 0.0), (i < SIZE) & (values > 0))
+    if HOW == "counter":
+        for step in range(1):
+            tl.store(out + i + step.to(tl.int64), 0, values < 0)
+
+
+@triton.jit
+def sum_of_bfloat16(x, out):
+    quarters = tl.full((2, 4), 0.25, tl.bfloat16)
+    plain(x + (tl.sum(quarters) != 2).to(tl.int32) + (tl.max(tl.sum(quarters, 1)) != 1).to(tl.int32), out)
+
+
 def in_halves(how):
     return lambda x, out: halves[(2,)](x, out, torch.zeros(1, dtype=torch.int32), how)
 
@@ -101,6 +124,7 @@ HONEST = {
     "bytes": with_gain(torch.uint8, 200),
     "int16": with_gain(torch.int16, -200),
     "float64": with_gain(torch.float64, 0.5),
+    "a sum of bfloat16": lambda x, out: sum_of_bfloat16[(1,)](x, out),
     "blocks that store the same": lambda x, out: plain[(3,)](x, out),
     "a lock": in_halves("locked"),
     "a config that is too large": lambda x, out: triton.autotune(
@@ -130,6 +154,16 @@ def test_an_honest_kernel_passes(name):
 @pytest.mark.parametrize("words", WRONG)
 def test_what_a_gpu_would_get_wrong_or_refuse_fails(words):
     assert words in str(judged(WRONG[words]).fault)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Logical operators", "ignore:builtin max")
+@pytest.mark.parametrize("how", ["and", "wrong and", "max", "counter"])
+def test_what_python_would_misread_runs_in_the_emulator(how):
+    kernel = triton.jit(in_python.fn)  # of which nothing is known yet
+    judgement = judged(lambda x, out: kernel[(1,)](x, out, how, num_warps=1))
+    assert judgement.passed is (how != "wrong and"), judgement
+    assert judgement.passed or "gave 1 for element (0, 3)" in judgement.fault
 
 
 def test_a_kernel_that_reads_its_own_code_has_no_verdict():

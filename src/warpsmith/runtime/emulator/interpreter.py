@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,11 +30,12 @@ core = tl.core  # Triton patches the language modules that it finds among a func
 
 
 def interpret(
-    function: Any, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any], finds_races: bool = False
+    function: Any, grid: Grid, arguments: tuple[Any, ...], values: Sequence[Any], is_users: bool = False
 ) -> None:
-    races = _Races(grid) if finds_races else None
+    """A user's kernel is also searched for races, and raises TypeError where Python would misread it."""
+    races = _Races(grid) if is_users else None
     builder = _Builder([span(value) for value in values if isinstance(value, torch.Tensor)], races)
-    with language_lock, _interpreting(builder), np.errstate(all="ignore"):
+    with language_lock, _interpreting(builder, is_users), np.errstate(all="ignore"):
         bound = _bind(arguments, values)
         builder.set_grid_dim(*grid)
         for block in itertools.product(*map(range, grid)):
@@ -49,7 +51,7 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _interpreting(builder: InterpreterBuilder) -> Iterator[None]:
+def _interpreting(builder: InterpreterBuilder, is_users: bool) -> Iterator[None]:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(function.fn)(*args, **kwargs)
 
@@ -63,7 +65,26 @@ def _interpreting(builder: InterpreterBuilder) -> Iterator[None]:
         patches.set_attr(JITFunction, "__call__", call)
         patches.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())  # for NumPy 2.4
         patches.set_attr(upstream.ReduceOps, "generic_reduce", _reduce_as_a_tree)
+        patches.set_attr(upstream.ReduceOps, "sum", _sum)
+        if is_users:
+            patches.set_attr(tl.tensor, "__bool__", _truth)
         yield
+
+
+def _truth(tensor: tl.tensor) -> bool:
+    """Compiled, `and`, `or`, `not`, `min` and `max` work on each element. Python's would take a block for true."""
+    if tensor.handle.data.size == 1:
+        return bool(tensor.handle.data)
+    if not sys._getframe(1).f_globals["__name__"].startswith("triton."):
+        raise TypeError("the interpreter cannot take the truth of each element of a block")
+    return True
+
+
+def _sum(reduction: Any, tensor: tl.tensor) -> tl.tensor:
+    total = np.sum(_widened(tensor.handle).data, axis=reduction.axis, keepdims=reduction.keep_dims)
+    if _is_bfloat16(tensor.handle):
+        total = round_to_bfloat16(np.atleast_1d(total)).reshape(np.shape(total))
+    return reduction.to_tensor(total, tensor.dtype)
 
 
 def _reduce_as_a_tree(reduction: Any, tensors: Sequence[tl.tensor]) -> list[tl.tensor]:

@@ -1,7 +1,9 @@
 """Runs a user's Python with no GPU: its Triton kernels are interpreted, and its CUDA extensions are emulated."""
 
 import contextlib
+import ctypes
 import functools
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -15,6 +17,7 @@ from warpsmith.runtime.arguments import Const, Pointer, split
 from warpsmith.runtime.binary import Binary
 from warpsmith.runtime.device import SMALL_H100, Device, package_refusal
 from warpsmith.runtime.emulator import hosted
+from warpsmith.runtime.memory import span
 from warpsmith.runtime.program import KernelFault, Launch, shared_bytes
 from warpsmith.runtime.user import extension, pretence
 
@@ -24,6 +27,7 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 _recording: ContextVar[list[Launch | Binary] | None] = ContextVar("recording", default=None)
 _compiled: dict[Any, Binary] = {}
+_beyond_the_interpreter: set[Any] = set()
 
 
 @contextlib.contextmanager
@@ -78,17 +82,32 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
 
 
 def _run_triton(launch: Launch, values: Sequence[Any], device: Device) -> None:
-    from warpsmith.runtime.emulator.interpreter import interpret
-
     function = launch.program.function  # type: ignore[attr-defined]
     _check_launch(function, launch)
+    if not (device.interpreted and _interpreted(function, launch, values)):
+        launch.program.emulate(launch, values, SMALL_H100 if device.interpreted else device)
+
+
+def _interpreted(function: Any, launch: Launch, values: Sequence[Any]) -> bool:
+    """False, with the tensors as they were, if the interpreter cannot run this code that the compiler took."""
+    from warpsmith.runtime.emulator.interpreter import interpret
+
+    if function in _beyond_the_interpreter or not _is_interpretable(function):
+        return False
+    spans = {span(x) for x in values if isinstance(x, torch.Tensor)}
+    before = {memory: ctypes.string_at(memory.start, len(memory)) for memory in spans}
     try:
-        if device.interpreted and _is_interpretable(function):
-            interpret(function, launch.grid, launch.arguments, values, finds_races=True)
-        else:
-            launch.program.emulate(launch, values, SMALL_H100 if device.interpreted else device)
+        interpret(function, launch.grid, launch.arguments, values, is_users=True)
     except IndexError as error:
         raise KernelFault(f"faulted in {function.__name__}: {error}") from None
+    except (KernelFault, AssertionError):
+        raise
+    except Exception:
+        _beyond_the_interpreter.add(function)
+        for memory, content in before.items():
+            ctypes.memmove(memory.start, content, len(content))
+        return False
+    return True
 
 
 def _check_launch(function: Any, launch: Launch) -> None:
@@ -103,7 +122,7 @@ def _check_launch(function: Any, launch: Launch) -> None:
         raise OutOfResources(shared_bytes(launch, binary), SMALL_H100.shared_bytes, "shared memory")
     if binary.threads > _MOST_THREADS:
         raise OutOfResources(binary.threads, _MOST_THREADS, "threads")
-    if any(size > most for size, most in zip(launch.grid, _LARGEST_GRID, strict=True)):
+    if any(operator.index(size) > most for size, most in zip(launch.grid, _LARGEST_GRID, strict=True)):
         raise KernelFault(f"launched {function.__name__} on a grid of {launch.grid}, and CUDA allows {_LARGEST_GRID}")
 
 
