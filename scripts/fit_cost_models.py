@@ -4,8 +4,9 @@ python scripts/fit_cost_models.py measure FOLDER [MODEL ...]   times configs on 
 python scripts/fit_cost_models.py fit FOLDER [MODEL ...]       prints the rates, and how well they choose; needs no GPU
 
 The models are gemm, simt and conv, and the timings of each are FOLDER/MODEL-configs.csv.gz. No shape comes from a
-benchmark suite. The rates of gemm were fitted to the file in results/h100. Those of simt and conv were not: they come
-from timings that are not kept, some of which were of the suites' shapes.
+benchmark suite. The rates of gemm and conv were fitted to the files in results/h100. Those of simt come from timings
+that are not kept, some of which were of the suites' shapes. They choose about as well on its file as a fit to it does,
+and that file has no large products, for which such a fit chooses worse.
 """
 
 import csv

@@ -27,16 +27,16 @@ TILES = (
 class Rates(NamedTuple):
     """In cycles, or for each cycle. From timings on an H100: see `scripts/fit_cost_models.py`."""
 
-    launch: float = 10000
-    products: float = 29  # pairs of a pixel and a filter, over one run of channels
-    input_bytes: float = 36
-    weight_bytes: float = 110  # the SMs ask for the same weights at once, which L2 merges
-    missing_filter: float = 6  # TMA fills a row beyond the weight more slowly than it loads one
-    least_step: float = 300
-    load: float = 3600  # the latency that the stages share among them
-    power: float = 0.05  # the share of the loads' time that shows even when they are hidden, since they draw power
-    tile: float = 800
-    result_bytes: float = 14  # of a consumer
+    launch: float = 15000
+    products: float = 35.7  # pairs of a pixel and a filter, over one run of channels
+    input_bytes: float = 59.8
+    weight_bytes: float = 73.8  # the SMs ask for the same weights at once, which L2 merges
+    missing_filter: float = 7.1  # TMA fills a row beyond the weight more slowly than it loads one
+    least_step: float = 231
+    load: float = 2050  # the latency that the stages share among them
+    power: float = 0.317  # the share of the loads' time that shows even when they are hidden, since they draw power
+    tile: float = 319
+    result_bytes: float = 7.54  # of a consumer
 
 
 RATES = Rates()
