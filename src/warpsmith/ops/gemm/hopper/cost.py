@@ -55,6 +55,7 @@ class Rates(NamedTuple):
     step: float = 0.0146  # the barriers
     chain: float = 0.00416  # for each wgmma, if a lone warpgroup adds them all to one accumulator
     shallow: float = 1.01  # how much longer a step takes with only three stages
+    shallow_off_sector: float = 1.03  # and more still, if its rows start off a 32-byte sector
     l2_power: float = 0.0204  # for each MB that a step loads, when every SM is loading: traffic lowers the clock
     idle_power: float = 0.448  # and the share of the idle SMs' time that the others win back, once power is the limit
     l2: float = 0.107  # for each MB that all the SMs load
@@ -183,9 +184,9 @@ def _step_time(features: Features, table: Table, busy_sms: Any, is_one_wave: Any
         + rates.l2_power * from_l2 / device.sms
     )
     multiply += rates.step + rates.chain * table.step_bytes / 32 * is_chain
-    return _slower(rates.load_edge, multiply, latency, tma, rates.l2 * from_l2) * np.where(
-        table.stages > 3, 1, rates.shallow
-    )
+    is_off_sector = min(abs(features.a_pitch), abs(features.b_pitch)) < 32
+    shallow = np.where(table.stages > 3, 1, rates.shallow * rates.shallow_off_sector**is_off_sector)
+    return _slower(rates.load_edge, multiply, latency, tma, rates.l2 * from_l2) * shallow
 
 
 def _row_cost(pitch: int, tile_bytes: Any, rates: Rates) -> Any:

@@ -65,7 +65,8 @@ def raster(problem: GemmProblem, tile_m: int, tile_n: int, settings: Settings) -
     order = settings.get("order", "m" if by_rows else "n")
     if order not in ("m", "n"):
         raise ValueError(f"order must be m or n, got {order!r}")
-    return {"order": order, "band": settings.get("band", _BAND // (tile_m if order == "m" else tile_n))}
+    band = _BAND * (2 if problem.a.dtype.itemsize == 1 else 1)  # L2 holds twice as many rows of bytes
+    return {"order": order, "band": settings.get("band", band // (tile_m if order == "m" else tile_n))}
 
 
 def schedule_variations(config: Any) -> list[Settings]:
