@@ -234,6 +234,13 @@ def test_a_kernelbench_solution_is_held_to_its_dtype(write, result, dtype, words
     assert words in repr(judged(write("problem.py", RELU), write("mine.py", text), ["4096"], [dtype]))
 
 
+@pytest.mark.parametrize(("start", "words"), [("-torch.inf", "passed"), ("0", "was wrong with negative inputs")])
+def test_a_maximum_must_not_start_from_zero(write, start, words):
+    problem = write("problem.py", changed(RELU, "x.relu()", "x.amax()"))
+    text = f"import torch\nclass ModelNew(torch.nn.Module):\n    def forward(self, x): return x.amax().clamp({start})"
+    assert words in repr(judged(problem, write("mine.py", text), ["4096"]))
+
+
 def test_reduced_sizes_keep_their_tiles_and_stay_apart(write):
     text = """import torch
 class Model(torch.nn.Module):

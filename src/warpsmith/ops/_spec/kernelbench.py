@@ -111,6 +111,8 @@ class _Problem:
         uniform = {name: _as_normal(x) for name, x in floats.items() if _is_uniform(x)}
         if uniform and self._is_finite(signed := call.but(**uniform)):
             yield None, "with inputs of both signs", signed
+        if uniform and self._is_finite(negative := call.but(**{name: -floats[name] for name in uniform})):
+            yield None, "with negative inputs", negative
         far = Call(self._op.solve_far, (), {**call.kwargs, **{name: 128 * x for name, x in floats.items()}})
         if floats and self._is_finite(far):
             yield UNASKED, "with inputs 128 times as large", far
