@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, Target, assert_right
+from support import BF16, FP16, FP32, Target, assert_near, assert_right
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -123,6 +123,18 @@ def test_no_labels_and_a_label_out_of_range(each_kernel, keeps):
 def test_no_tokens(device, keeps):
     _, loss, _, (x_grad, weight_grad, _) = step(None, keeps, *head(device, 0, 21, 8), reduction="sum")
     assert (loss.item(), x_grad.shape, weight_grad.any().item()) == (0, (0, 8), False)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_one_token_with_no_batch(device, dtype, reduction):
+    x, weight, target = head(device, 1, 21, 8, dtype)
+    leaves = x[0].requires_grad_(), weight.requires_grad_()
+    loss = ws.linear_cross_entropy(*leaves, target[0].clamp(min=0), reduction=reduction)
+    wanted = torch.nn.functional.cross_entropy(weight.double() @ leaves[0].double(), target[0].clamp(min=0))
+    found, expected = ([one, *torch.autograd.grad(one, leaves)] for one in (loss, wanted))
+    for result, value in zip(found, expected, strict=True):
+        assert_near(result.detach(), value.detach(), dtype)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -136,7 +136,8 @@ class _Steps(Plan):
     def flat(self, name: str) -> Operand:
         """One value for each token, or for all. `values` makes them dense."""
         operand = self.problem.operand(name)
-        return Operand.of(operand.slot, operand.dtype, [self.tokens] * bool(operand.shape))._replace(aligned=False)
+        is_by_token = operand.shape == self.problem.target.shape
+        return Operand.of(operand.slot, operand.dtype, [self.tokens] * is_by_token)._replace(aligned=False)
 
     def add_plan(self) -> Plan:
         """After the last buffer."""
@@ -150,7 +151,7 @@ class _Steps(Plan):
         for name, operand in self.problem.tensors + self.problem.results:
             if name in ("x", "target", "grad", "saved", "out") and operand:
                 value = values[operand.slot] if name == "x" else values[operand.slot].contiguous()
-                is_by_token = name not in ("grad", "out") or value.dim()
+                is_by_token = name not in ("grad", "out") or value.dim() == rank
                 values[operand.slot] = value.reshape(self.tokens, *value.shape[rank:]) if is_by_token else value
         for one in self.buffers:
             rows, cols = one.shape
