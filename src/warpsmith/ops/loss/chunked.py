@@ -136,7 +136,7 @@ class _Steps(Plan):
     def flat(self, name: str) -> Operand:
         """One value for each token, or for all. `values` makes them dense."""
         operand = self.problem.operand(name)
-        is_by_token = operand.shape == self.problem.target.shape
+        is_by_token = bool(operand.shape) or not self.problem.target.shape  # a lone token has no dimensions
         return Operand.of(operand.slot, operand.dtype, [self.tokens] * is_by_token)._replace(aligned=False)
 
     def add_plan(self) -> Plan:
@@ -151,7 +151,7 @@ class _Steps(Plan):
         for name, operand in self.problem.tensors + self.problem.results:
             if name in ("x", "target", "grad", "saved", "out") and operand:
                 value = values[operand.slot] if name == "x" else values[operand.slot].contiguous()
-                is_by_token = name not in ("grad", "out") or value.dim() == rank
+                is_by_token = name not in ("grad", "out") or value.dim() or not rank
                 values[operand.slot] = value.reshape(self.tokens, *value.shape[rank:]) if is_by_token else value
         for one in self.buffers:
             rows, cols = one.shape
