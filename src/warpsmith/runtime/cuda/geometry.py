@@ -11,8 +11,8 @@ from warpsmith.runtime.cuda.expressions import INTEGER_TYPES, Expression, Lookup
 from warpsmith.runtime.device import Device
 from warpsmith.runtime.program import Grid
 
-_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-_MOST_THREADS = 1024
+MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+MOST_THREADS = 1024
 
 
 class Geometry(NamedTuple):
@@ -23,10 +23,10 @@ class Geometry(NamedTuple):
     zeroed: int = 0  # how many of those begin as zeros
 
     def refusal(self, device: Device) -> str | None:
-        if not all(0 < blocks <= most for blocks, most in zip(self.grid, _MOST_BLOCKS, strict=True)):
-            return f"its grid would be {self.grid}, and CUDA allows from 1 to {_MOST_BLOCKS}"
-        if min(self.block) < 1 or self.block[0] * self.block[1] * self.block[2] > _MOST_THREADS:
-            return f"its block would be {self.block}, and CUDA allows from 1 to {_MOST_THREADS} threads"
+        if not all(0 < blocks <= most for blocks, most in zip(self.grid, MOST_BLOCKS, strict=True)):
+            return f"its grid would be {self.grid}, and CUDA allows from 1 to {MOST_BLOCKS}"
+        if min(self.block) < 1 or self.block[0] * self.block[1] * self.block[2] > MOST_THREADS:
+            return f"its block would be {self.block}, and CUDA allows from 1 to {MOST_THREADS} threads"
         if not 0 <= self.shared <= device.shared_bytes:
             return f"it asks for {self.shared} bytes of shared memory, and {device.name} has {device.shared_bytes}"
         if not 0 <= self.zeroed <= self.workspace:

@@ -15,6 +15,7 @@ import torch
 
 from warpsmith.runtime.arguments import Const, Pointer, split
 from warpsmith.runtime.binary import Binary
+from warpsmith.runtime.cuda.geometry import MOST_BLOCKS, MOST_THREADS
 from warpsmith.runtime.device import SMALL_H100, Device, package_refusal
 from warpsmith.runtime.emulator import hosted
 from warpsmith.runtime.memory import span
@@ -22,8 +23,6 @@ from warpsmith.runtime.program import KernelFault, Launch, shared_bytes
 from warpsmith.runtime.user import extension, pretence
 
 _NOT_INTERPRETED = re.compile(r"libdevice|inline_asm|extra\.cuda")
-_MOST_THREADS = 1024
-_LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 _recording: ContextVar[list[Launch | Binary] | None] = ContextVar("recording", default=None)
 _compiled: dict[Any, Binary] = {}
@@ -120,10 +119,10 @@ def _check_launch(function: Any, launch: Launch) -> None:
     binary = _compiled[key]
     if shared_bytes(launch, binary) > SMALL_H100.shared_bytes:
         raise OutOfResources(shared_bytes(launch, binary), SMALL_H100.shared_bytes, "shared memory")
-    if binary.threads > _MOST_THREADS:
-        raise OutOfResources(binary.threads, _MOST_THREADS, "threads")
-    if any(operator.index(size) > most for size, most in zip(launch.grid, _LARGEST_GRID, strict=True)):
-        raise KernelFault(f"launched {function.__name__} on a grid of {launch.grid}, and CUDA allows {_LARGEST_GRID}")
+    if binary.threads > MOST_THREADS:
+        raise OutOfResources(binary.threads, MOST_THREADS, "threads")
+    if any(operator.index(size) > most for size, most in zip(launch.grid, MOST_BLOCKS, strict=True)):
+        raise KernelFault(f"launched {function.__name__} on a grid of {launch.grid}, and CUDA allows {MOST_BLOCKS}")
 
 
 @functools.cache
