@@ -32,7 +32,7 @@ from warpsmith.ops.conv.hopper import choice as conv
 from warpsmith.ops.conv.problem import largest_convolution
 from warpsmith.ops.conv.spec import ConvCase
 from warpsmith.ops.gemm.cases import GemmCase
-from warpsmith.ops.gemm.hopper import choice, cost
+from warpsmith.ops.gemm.hopper import choice, cost, search
 from warpsmith.ops.gemm.simt import choice as simt
 from warpsmith.runtime import registry
 from warpsmith.runtime.cuda.program import CudaProgram
@@ -147,7 +147,7 @@ def gemm_configs(problem: Any, device: Device) -> list[Any]:
 def gemm_estimator(problem: Any, configs: list[Any]) -> Estimator:
     features = choice.features_of(problem)
     return functools.partial(
-        cost.estimate, features, choice.tabulate(configs, features.itemsize), H100, power=cost.COOL
+        cost.estimate, features, search.tabulate(configs, features.itemsize), H100, power=cost.COOL
     )
 
 
@@ -167,7 +167,7 @@ def power_configs(problem: Any, device: Device) -> list[Any]:
 
 def power_estimator(problem: Any, configs: list[Any]) -> Estimator:
     features = choice.features_of(problem)
-    return functools.partial(cost.estimate, features, choice.tabulate(configs, features.itemsize), H100, cost.RATES)
+    return functools.partial(cost.estimate, features, search.tabulate(configs, features.itemsize), H100, cost.RATES)
 
 
 def by_cycles(cycles: Callable[..., float], problem: Any, configs: list[Any]) -> Estimator:

@@ -33,6 +33,12 @@ def test_the_kernel_and_its_reason(shape, dtype, arch, kernel, because):
     assert because in choice.reason
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(0, 256, 256), (256, 0, 256)])
+def test_an_empty_product_is_priced_without_a_warning(shape):
+    assert not route_of(*META.factors(*shape, "nt"), kernel="hopper").choice.config.refusal(2, H100)
+
+
 def test_tiles_follow_the_shape():
     def config(*shape, **options):
         return route_of(*META.factors(*shape, "nt"), **options).choice.config
@@ -91,7 +97,8 @@ def test_sequence_lengths_share_a_handful_of_compiles(arch, width):
         ("tile_m=128,tile_n=256,tile_k=64,stages=5", "shared memory"),
         ("tile_m=256,tile_n=256", "registers"),
         ("tile_m=16,tile_n=16", "must be 128 or 256"),
-        ("tile_m=64,tile_n=220,consumers=single", "multiple of 16"),
+        ("tile_m=64,tile_n=220,consumers=single", "multiple of 8"),
+        ("tile_m=64,tile_n=216,consumers=single", "multiple of 16"),
         ("cluster_m=4,cluster_n=4", "at most 8 blocks"),
         ("join=atomics", "kernel, cluster or stream"),
         ("join=stream,split_k=2", "split_k must be 1"),

@@ -25,7 +25,7 @@ def compile_call(a, b, gpu=H100, saves=False, every_config=False, **options):
 @pytest.mark.slow
 def test_the_widest_hopper_tiles(consumers, mma_m, sides, step_bytes, join):
     """Of those that an ordinary call may choose."""
-    configs, _ = candidates(2, (False, False), 0, H100, ())
+    configs = candidates(2, (False, False), 0, H100, ()).configs
     kind = (consumers, mma_m, step_bytes // 2, join)
     side = max(one.mma_n for one in configs if (one.consumers, one.mma_m, one.tile_k, one.join) == kind)
     assert side >= min(sides[0] - 16, sides[1])  # stream-K's registers may cost 16 columns

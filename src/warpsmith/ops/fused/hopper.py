@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from warpsmith.ops._layout.rounding import ceil_div
@@ -25,12 +24,13 @@ from warpsmith.ops.fused.layout import (
 )
 from warpsmith.ops.fused.operators import NORM_COLUMNS
 from warpsmith.ops.fused.portable import Unfused
-from warpsmith.ops.gemm.hopper.choice import Fixed, candidates, features_of, in_order, tabulate
+from warpsmith.ops.gemm.hopper.choice import Fixed, candidates, features_of, in_order
 from warpsmith.ops.gemm.hopper.config import HopperConfig
-from warpsmith.ops.gemm.hopper.cost import Table, price
+from warpsmith.ops.gemm.hopper.cost import Features
 from warpsmith.ops.gemm.hopper.epilogue import ABSENT, NULL, Epilogue, fastest_epilogue, matrix_argument
 from warpsmith.ops.gemm.hopper.layout import add_hopper
 from warpsmith.ops.gemm.hopper.operand import Piece, Pieces
+from warpsmith.ops.gemm.hopper.search import WHOLE, Candidates, Parts
 from warpsmith.ops.gemm.hopper.source import C_TYPES
 from warpsmith.ops.gemm.problem import GemmProblem, describe
 from warpsmith.ops.gemm.shared.embedded import matrix_of
@@ -119,12 +119,12 @@ class Fused(Unfused):
             self.add_projections(x, [one._replace(tables=None) for one in projections], alpha)
             return self.add_rotations(projections)
 
-        first, widths = projections[0], [one.weight.shape[0] for one in projections]
+        first, widths = projections[0], tuple(one.weight.shape[0] for one in projections)
         is_tall = is_transposed(first.out)
         rank = max((update.x.shape[1] for update in updates), default=0)
         problem = _product(Term(x, first.weight), first.out)
         whole = _widened(problem, sum(widths), is_tall)._replace(k=problem.k + rank)
-        config = self._choose(whole, needs, *((widths, ()) if is_tall else ((), widths)))
+        config = self._choose(whole, needs, Parts(heights=widths) if is_tall else Parts(widths=widths))
 
         *firsts, width = _starts(widths, config.tile_m if is_tall else config.tile_n)
         inputs = [[_piece(x)] * (len(projections) if updates else 1)]
@@ -155,7 +155,7 @@ class Fused(Unfused):
         """In the epilogue."""
         if needs.head % (2 * _VECTOR) or not all(one.is_dense for one in tables):
             return False
-        return any(map(needs.allow, candidates(2, (False, False), needs.is_heavy, self.plan.device, self.fixed)[0]))
+        return bool(_allowed(needs, (False, False), self.plan.device, self.fixed).configs)
 
     def add_gate(
         self, x: Rows, weights: Factors, biases: Factors, activation: str, hidden: Operand, saved: Factors
@@ -185,17 +185,9 @@ class Fused(Unfused):
         a, b = (Pieces([[_piece(one)]]) for one in term)
         self._launch(problem, config, a, b, _scaled(Epilogue(kind, members, _VECTOR, "gate.cuh"), grad.factors))
 
-    def _choose(
-        self, problem: GemmProblem, needs: Needs, heights: Sequence[int] = (), widths: Sequence[int] = ()
-    ) -> HopperConfig:
-        """The cheapest. Where M or N is made up of these sizes, each of them takes whole tiles."""
+    def _choose(self, problem: GemmProblem, needs: Needs, parts: Parts = WHOLE) -> HopperConfig:
         device, features = self.plan.device, features_of(problem)._replace(heavy_epilogue=needs.is_heavy)
-        configs, table = _allowed(needs, (features.a_pitch < 0, features.b_pitch < 0), device, self.fixed)
-        features = features._replace(
-            m=sum(np.ceil(size / table.tile_m) * table.tile_m for size in heights) if heights else features.m,
-            n=sum(np.ceil(size / table.tile_n) * table.tile_n for size in widths) if widths else features.n,
-        )
-        return in_order(problem, configs[np.argmin(price(features, table, device))], device, dict(self.fixed))
+        return in_order(problem, _cheapest(features, needs, parts, device, self.fixed), device, dict(self.fixed))
 
     def _launch(
         self, problem: GemmProblem, config: Any, a: Pieces, b: Pieces, epilogue: Epilogue, alpha: int | None = None
@@ -233,12 +225,14 @@ def _is_readable(x: Operand) -> bool:
     return matrix_of(x if len(x.shape) == 2 else x.unsqueeze(0)).tma_reads(along_k=True)
 
 
+@functools.lru_cache(maxsize=4096)
+def _cheapest(features: Features, needs: Needs, parts: Parts, device: Device, fixed: Fixed) -> HopperConfig:
+    return _allowed(needs, features.transposed, device, fixed).cheapest(features, parts)
+
+
 @functools.lru_cache(maxsize=256)
-def _allowed(
-    needs: Needs, transposed: tuple[bool, bool], device: Device, fixed: Fixed
-) -> tuple[list[HopperConfig], Table]:
-    configs = list(filter(needs.allow, candidates(2, transposed, needs.is_heavy, device, fixed)[0]))
-    return configs, tabulate(configs, 2)
+def _allowed(needs: Needs, transposed: tuple[bool, bool], device: Device, fixed: Fixed) -> Candidates:
+    return candidates(2, transposed, needs.is_heavy, device, fixed).where(needs.allow)
 
 
 def _product(term: Term, out: Operand) -> GemmProblem:

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Iterator
 
 from warpsmith.ops._layout.rounding import ceil_div, power_of_two
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS, HopperConfig
-from warpsmith.ops.gemm.hopper.cost import Features, Table, price
+from warpsmith.ops.gemm.hopper.cost import Features
 from warpsmith.ops.gemm.hopper.epilogue import suits_direct, width_of
+from warpsmith.ops.gemm.hopper.search import Candidates, tabulate
 from warpsmith.ops.gemm.problem import GemmProblem, Matrix
 from warpsmith.ops.gemm.shared.config import count_tiles, raster
 from warpsmith.runtime.device import Device
@@ -81,11 +80,10 @@ def features_of(problem: GemmProblem) -> Features:
         return -math.gcd(matrix.col * itemsize, 128)
 
     is_heavy = bool(problem.c or problem.activation) or (problem.bias is not None and not suits_direct(problem))
-    m, n = (ceil_div(size, 8) * 8 for size in (problem.m, problem.n))
     return Features(
         problem.batch or 1,
-        m,
-        n,
+        ceil_div(problem.m or 1, 8) * 8,
+        ceil_div(problem.n or 1, 8) * 8,
         ceil_div(problem.k * itemsize, 128) * 128,
         itemsize,
         problem.out.dtype.itemsize,
@@ -98,50 +96,42 @@ def features_of(problem: GemmProblem) -> Features:
 
 @functools.lru_cache(maxsize=4096)
 def cheapest(features: Features, device: Device, fixed: Fixed) -> HopperConfig:
-    configs, prices = _priced(features, device, fixed)
-    return configs[prices.argmin()]
+    return candidates(features.itemsize, features.transposed, features.heavy_epilogue, device, fixed).cheapest(features)
 
 
 def ranked(features: Features, device: Device, count: int) -> list[HopperConfig]:
     """The cheapest first."""
-    configs, prices = _priced(features, device, ())
-    return [configs[i] for i in np.argsort(prices, kind="stable")[:count]]
-
-
-def _priced(features: Features, device: Device, fixed: Fixed) -> tuple[list[HopperConfig], np.ndarray]:
-    transposed = (features.a_pitch < 0, features.b_pitch < 0)
-    configs, table = candidates(features.itemsize, transposed, features.heavy_epilogue, device, fixed)
-    return configs, price(features, table, device)
-
-
-def tabulate(configs: Sequence[HopperConfig], itemsize: int) -> Table:
-    rows = [
-        Table(
-            tile_m=one.tile_m,
-            tile_n=one.tile_n,
-            mma_n=one.mma_n,
-            step_bytes=one.tile_k * itemsize,
-            stages=one.stages,
-            warpgroups=one.warpgroups,
-            pingpong=one.consumers == "pingpong",
-            cluster_m=one.cluster_m,
-            cluster_n=one.cluster_n,
-            cluster_k=one.cluster_k,
-            slices=one.split_k // one.cluster_k,
-            stream=one.join == "stream",
-            inbox_bytes=one.inbox_bytes,
-            kept=min(1, 2 * one.free_registers / one.accumulators),
-        )
-        for one in configs
+    return candidates(features.itemsize, features.transposed, features.heavy_epilogue, device, ()).ranked(features)[
+        :count
     ]
-    return Table(*map(np.array, zip(*rows, strict=True)))
 
 
 @functools.lru_cache(maxsize=256)
 def candidates(
     itemsize: int, transposed: tuple[bool, bool], heavy_epilogue: int, device: Device, fixed: Fixed
-) -> tuple[list[HopperConfig], Table]:
+) -> Candidates:
     """Every valid config, with the `fixed` settings forced on it. `transposed` says if A and B run across K."""
+
+    def is_readable(config: HopperConfig) -> bool:
+        return not (transposed[not config.swapped] and config.mma_n % 16)
+
+    def is_efficient(config: HopperConfig) -> bool:
+        """A transposed operand comes in boxes as wide as the largest power of two in its side. Narrow ones are slow."""
+        is_narrow = transposed[not config.swapped] and config.mma_n % 32
+        spills = config.accumulators + _STREAM_REGISTERS * (config.join == "stream") > _ACCUMULATORS[heavy_epilogue]
+        return config.stages > 2 and not is_narrow and not spills
+
+    fitting = _fitting(itemsize, device, fixed)
+    for allows in (is_efficient, is_readable):
+        if any(map(allows, fitting.configs)):
+            return fitting.where(allows)
+    reason = "an operand that is not contiguous along K needs a side that is a multiple of 16"
+    raise ValueError(f"kernel 'hopper' cannot use {dict(fixed)}: {reason}")
+
+
+@functools.lru_cache(maxsize=256)
+def _fitting(itemsize: int, device: Device, fixed: Fixed) -> Candidates:
+    """The configs that fit the device, whatever the problem."""
     settings = dict(fixed)
     if settings.get("consumers", "single") not in ARRANGEMENTS:
         raise ValueError(f"kernel 'hopper' cannot use {settings}: consumers must be one of {', '.join(ARRANGEMENTS)}")
@@ -151,23 +141,11 @@ def candidates(
         stages = max(2, min(_MOST_STAGES, config.most_stages(itemsize, device)))
         return config if "stages" in settings else config._replace(stages=stages)
 
-    def refusal(config: HopperConfig) -> str | None:
-        if transposed[not config.swapped] and config.mma_n % 16:
-            return "an operand that is not contiguous along K needs a side that is a multiple of 16"
-        return config.refusal(itemsize, device)
-
-    def is_efficient(config: HopperConfig) -> bool:
-        """A transposed operand comes in boxes as wide as the largest power of two in its side. Narrow ones are slow."""
-        is_narrow = transposed[not config.swapped] and config.mma_n % 32
-        spills = config.accumulators + _STREAM_REGISTERS * (config.join == "stream") > _ACCUMULATORS[heavy_epilogue]
-        return config.stages > 2 and not is_narrow and not spills
-
     spreads = (deepened(one) for tile in tiles for one in _spreads(tile, settings))
-    valid = [one for one in spreads if not refusal(one)]
-    if not valid:  # the first is the largest tile, and the likeliest to have been meant
-        raise ValueError(f"kernel 'hopper' cannot use {settings}: {refusal(deepened(tiles[0]))}")
-    configs = list(filter(is_efficient, valid)) or valid
-    return configs, tabulate(configs, itemsize)
+    configs = [one for one in spreads if not one.refusal(itemsize, device)]
+    if not configs:  # the first is the largest tile, and the likeliest to have been meant
+        raise ValueError(f"kernel 'hopper' cannot use {settings}: {deepened(tiles[0]).refusal(itemsize, device)}")
+    return Candidates(configs, tabulate(configs, itemsize), device)
 
 
 def _tiles(itemsize: int, settings: Settings) -> Iterator[HopperConfig]:

@@ -25,6 +25,11 @@ class Features(NamedTuple):
     heavy_epilogue: int  # 0 if it only stores, 1 if it computes too, and 2 if it takes the elements one by one
     by_rows: bool  # whether tiles that take several waves go in bands of rows
 
+    @property
+    def transposed(self) -> tuple[bool, bool]:
+        """Whether A and B run across K."""
+        return self.a_pitch < 0, self.b_pitch < 0
+
 
 class Table(NamedTuple):
     """Configs, as an array for each of their properties."""
@@ -43,6 +48,9 @@ class Table(NamedTuple):
     stream: Any
     inbox_bytes: Any
     kept: Any  # the share of a 16-bit tile that can wait in registers
+
+    def take(self, rows: Any) -> "Table":
+        return Table(*[column[rows] for column in self])
 
 
 class Rates(NamedTuple):
@@ -163,8 +171,60 @@ def estimate(features: Features, table: Table, device: Device, rates: Rates = RA
     joining += (table.cluster_k > 1) * waves * (rates.join + rates.send * table.inbox_bytes / 1e6)
     joining += (table.cluster_k > 1) * (waves - 1) * rates.launch / 2  # such blocks are not persistent
     joining += is_streamed * (rates.stream + rates.stream_sum * tile * 4 * (1 + 1 / tail))
-    start = rates.launch + (rates.cluster_launch + rates.cluster_block * blocks) * (blocks > 1)
-    return start + _slower(rates.memory_edge, busy, memory) + store + joining
+    return _start(blocks, rates) + _slower(rates.memory_edge, busy, memory) + store + joining
+
+
+class Floor:
+    """Less than `price`, and far quicker to find. It leaves out the loads from L2 and all epilogues but the last.
+
+    What does not depend on the problem is worked out once, in floats, which NumPy divides several at a time.
+    """
+
+    def __init__(self, table: Table, device: Device) -> None:
+        blocks = table.cluster_m * table.cluster_n * table.cluster_k
+        self.patch_m, self.patch_n = 1.0 * table.tile_m * table.cluster_m, 1.0 * table.tile_n * table.cluster_n
+        self.slices, self.workers = 1.0 * table.slices, 1.0 * resident_clusters(blocks, device)
+        self.step_bytes = 1.0 * table.step_bytes * table.slices * table.cluster_k  # of all the slices together
+        self.streams = np.flatnonzero(table.stream)
+        multiply, latency, self.heat = _in_the_sm(table, RATES, POWER)
+        self.step = _slower(RATES.load_edge, multiply, latency)
+        self.store = RATES.store * table.tile_m * table.tile_n / 1e6
+        self.sums = (table.slices > 1) * RATES.sum * table.slices * 4 / 1e6
+        self.fixed = (
+            _start(blocks, RATES) + (table.slices > 1) * RATES.sum_launch + RATES.send * table.inbox_bytes / 1e6
+        )
+        self.byte = 1e6 * RATES.memory / (device.bandwidth or H100.bandwidth)
+
+    def __call__(self, features: Features) -> Any:
+        batch, m, n, depth, _, out_itemsize, *_ = features
+        filled = batch * np.ceil(m / self.patch_m) * np.ceil(n / self.patch_n) * self.slices / self.workers
+        waves = np.ceil(filled)
+        streamed = filled[self.streams]
+        products = np.ceil(depth / self.step_bytes) * (self.step + _at_the_limit(features) * self.heat)
+        fixed = self.fixed + out_itemsize * self.store + batch * m * n * self.sums
+        fixed[self.streams] += RATES.stream * (streamed < waves[self.streams])
+        waves[self.streams] = streamed
+        memory = batch * ((m + n) * depth + m * n * out_itemsize * RATES.write) * self.byte
+        return fixed + np.maximum(waves * products, memory)
+
+
+def _start(blocks: Any, rates: Rates) -> Any:
+    return rates.launch + (rates.cluster_launch + rates.cluster_block * blocks) * (blocks > 1)
+
+
+def _in_the_sm(table: Table, rates: Rates, power: Power) -> tuple[Any, Any, Any]:
+    """Of a step: the time to multiply, its share of a load's latency, and what the power limit adds for its work."""
+    tile = table.tile_m * table.tile_n
+    cycles = tile * table.step_bytes / 4096
+    shared = (tile * (1 / 64 + 1 / table.mma_n) + table.tile_m + table.tile_n) * (table.step_bytes / 1e6)
+    multiply = _slower(rates.multiply_edge, rates.cycle * cycles, rates.shared * shared)
+    return multiply, rates.latency / (table.stages - 1), power.cycle * cycles + power.shared * shared
+
+
+def _at_the_limit(features: Features) -> Any:
+    """From 0 to 1: how far the power limit sets the clock."""
+    work = features.batch * features.m * features.n * (features.depth / _POWER_LIMITED)
+    return work / (1 + work)
 
 
 def _step_time(
@@ -195,16 +255,11 @@ def _step_time(
         device.sms * (busy_sms / device.sms) ** rates.crowding * np.where(is_across & (waves > 1), rates.across, 1)
     )
 
-    cycles = tile_m * tile_n * table.step_bytes / 4096
-    shared = (tile_m * tile_n * (1 / 64 + 1 / table.mma_n) + tile_m + tile_n) * step_megabytes
-    multiply = _slower(rates.multiply_edge, rates.cycle * cycles, rates.shared * shared)
-    latency = rates.latency / (table.stages - 1)
+    multiply, latency, heat = _in_the_sm(table, rates, power)
     is_off_sector = 0 < features.a_pitch < 32 or 0 < features.b_pitch < 32
     shallow = np.where(table.stages > 3, 1, rates.shallow * rates.shallow_off_sector**is_off_sector)
     step = _slower(rates.load_edge, multiply, latency, landing, tma, rates.l2 * from_l2) * shallow
-
-    work = features.batch * features.m * features.n * (features.depth / _POWER_LIMITED)
-    return step + work / (1 + work) * (power.cycle * cycles + power.shared * shared + power.l2 * from_l2 / device.sms)
+    return step + _at_the_limit(features) * (heat + power.l2 * from_l2 / device.sms)
 
 
 def _row_cost(pitch: int, tile_bytes: Any, rates: Rates) -> Any:
