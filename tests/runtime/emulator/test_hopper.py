@@ -233,3 +233,10 @@ def test_sums_in_int32_keep_every_bit(shape):
         factors = [ws.Quantized(one, torch.ones(()), "tensor") for one in (a, b)]
         sums = ws.gemm(factors[0], factors[1].T, out_dtype=torch.int32, kernel="hopper")
     assert torch.equal(sums, a.int() @ b.int().T)
+
+
+@pytest.mark.compiles
+def test_a_pipelined_dot_is_not_blamed_for_the_fence_that_triton_leaves_out():
+    a, b = torch.randn(128, 256).bfloat16(), torch.randn(256, 128).bfloat16()
+    with emulating(SMALL_H100):
+        assert_right(ws.gemm, a, b, kernel="portable:tile_m=64,tile_n=64,tile_k=64,stages=3,warps=4")

@@ -29,6 +29,7 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.emulator import toolchain, traffic
 from warpsmith.runtime.memory import span
 from warpsmith.runtime.program import KernelFault, Launch, Program, check_fit
+from warpsmith.runtime.triton.program import TritonProgram
 
 _FAULTED, _LACKING = 1, 2
 _SPACING = 2**40  # between the addresses that a kernel is given, so that an overrun cannot land in another tensor
@@ -95,8 +96,15 @@ class _Module:
         self.binary = program.compile(signature, device)
         self.lock = threading.Lock()
         self.handle = c_void_p()
-        _check(_machine().emulator_load(self.binary.ptx.encode(), ctypes.byref(self.handle)))
+        _check(_machine().emulator_load(_fenced(program, self.binary.ptx).encode(), ctypes.byref(self.handle)))
         weakref.finalize(self, _machine().emulator_unload, self.handle).atexit = False
+
+
+def _fenced(program: Program, ptx: str) -> str:
+    """Triton 3.6 puts no proxy fence between cp.async and wgmma. GPUs tolerate that, and no author could add one."""
+    if not isinstance(program, TritonProgram) or program.function.is_gluon():
+        return ptx
+    return ptx.replace("wgmma.fence", "fence.proxy.async;\nwgmma.fence")
 
 
 _load = functools.lru_cache(maxsize=256)(_Module)
