@@ -67,7 +67,7 @@ def _memcheck(*paths: str) -> Part:
 
     cuda-bindings probes for functions that the driver may lack, and each miss would count as an error.
     """
-    tool = [*_SANITIZER, *_STRICT, "--tool", "memcheck", "--report-api-errors", "no"]
+    tool = [*_SANITIZER, *_STRICT, "--tool", "memcheck", "--report-api-errors", "no", "--show-backtrace", "device"]
     tests = [*_PYTEST, "-m", "gpu and not heavy", *paths]
     return Part(["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *tool, *tests], shards=_SHARDS)
 

@@ -86,8 +86,13 @@ def _memory_returned(request, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_capture_without_caching(monkeypatch):
     """As under memcheck. Each allocation then waits for the GPU, and the capture that fails spoils later tests."""
+
+    class Skipping(torch.cuda.CUDAGraph):
+        def __new__(cls, *args, **kwargs):
+            pytest.skip("a CUDA graph needs the caching allocator")
+
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: pytest.skip("a CUDA graph needs the caching allocator"))
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Skipping)
 
 
 @pytest.fixture

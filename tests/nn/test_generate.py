@@ -358,7 +358,6 @@ def test_a_kernel_that_fails_steps_aside(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.heavy
 def test_a_graph_serves_every_prompt_and_is_freed(monkeypatch):
     captures, begin = [], torch.cuda.CUDAGraph.capture_begin
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda *a, **k: captures.append(1) or begin(*a, **k))
