@@ -123,6 +123,24 @@ def test_a_tile_waits_in_registers_for_the_next_main_loop(anywhere, settings, de
     target.check(a, b, bias=bias, alpha=0.5)
 
 
+@pytest.mark.races
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "tile_m=88,tile_n=128,consumers=cooperative,cluster_m=2,cluster_n=2",
+        "tile_m=64,tile_n=72,consumers=single",
+        "tile_m=192,tile_n=80,consumers=triple",  # one block finishes two warpgroups' rows
+    ],
+)
+def test_two_slices_of_a_cluster_leave_by_tma(anywhere, settings):
+    """Where the last tiles overlap their neighbours, either block of a cluster may have added an element's slices."""
+    target = anywhere.using(f"{settings},split_k=2,join=cluster")
+    (a, b), bias = target.factors(250, 200, 328, "nt"), target.randn(200)
+    (launch,) = plan_of(a, b, TEN_SMS, kernel=target.kernel, bias=bias).launches
+    assert "Direct<" in launch.program.text
+    target.check(a, b, bias=bias, alpha=0.5, activation="relu")
+
+
 @pytest.mark.parametrize("side", [72, 88, 104])
 @pytest.mark.parametrize("is_swapped", [False, True])
 def test_a_narrow_last_subtile(anywhere, side, is_swapped):

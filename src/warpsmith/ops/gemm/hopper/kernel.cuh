@@ -214,7 +214,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     if (JOIN == Join::cluster && !join_cluster(sums, group, shared.inbox(), shared.joins[group])) return;
     if (JOIN == Join::stream && !arguments.workspace.join(sums, work, schedule.steps)) continue;
     store_tile(sums, arguments.alpha, arguments.epilogue, box, work.m.start + first_row, work.n.start, outlet);
-    if (JOIN == Join::cluster) return;
+    if (JOIN == Join::cluster) break;
   }
   outlet.drain(0);
   tma_store_wait<0>();  // shared memory must outlive any stores that read it
