@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import struct
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -101,8 +102,10 @@ class _Module:
 
 
 def _fenced(program: Program, ptx: str) -> str:
-    """Triton 3.6 puts no proxy fence between cp.async and wgmma. GPUs tolerate that, and no author could add one."""
+    """Triton 3.6 puts no proxy fence between cp.async and wgmma, and a kernel's author has no way to add one."""
     if not isinstance(program, TritonProgram) or program.function.is_gluon():
+        return ptx
+    if not sys.modules["triton"].__version__.startswith("3.6."):
         return ptx
     return ptx.replace("wgmma.fence", "fence.proxy.async;\nwgmma.fence")
 

@@ -13,7 +13,7 @@ from warpsmith.ops.gemm.hopper.config import HopperConfig
 from warpsmith.ops.gemm.hopper.cost import Features, Floor, Table, price
 from warpsmith.runtime.device import Device
 
-_LIKELY = 64  # so few take no longer to price than one, and mostly rule out all the others
+_LIKELY = 64  # pricing this many takes about as long as pricing one, and mostly rules out all the others
 
 
 class Parts(NamedTuple):
