@@ -124,21 +124,18 @@ def test_a_tile_waits_in_registers_for_the_next_main_loop(anywhere, settings, de
 
 
 @pytest.mark.races
+@pytest.mark.parametrize("depth", [64, 128, 584], ids=["too short to split", "two slices", "all the slices"])
 @pytest.mark.parametrize(
     "settings",
     [
-        "tile_m=88,tile_n=128,consumers=cooperative,cluster_m=2,cluster_n=2",
-        "tile_m=64,tile_n=72,consumers=single",
-        "tile_m=192,tile_n=80,consumers=triple",  # one block finishes two warpgroups' rows
+        "tile_m=88,tile_n=128,consumers=cooperative,split_k=2,stages=7",  # which fit only with one buffer for both
+        "tile_m=128,tile_n=16,consumers=cooperative,split_k=2",  # an inbox that is smaller than a buffer
+        "tile_m=192,tile_n=96,consumers=triple,split_k=3",
     ],
 )
-def test_two_slices_of_a_cluster_leave_by_tma(anywhere, settings):
-    """Where the last tiles overlap their neighbours, either block of a cluster may have added an element's slices."""
-    target = anywhere.using(f"{settings},split_k=2,join=cluster")
-    (a, b), bias = target.factors(250, 200, 328, "nt"), target.randn(200)
-    (launch,) = plan_of(a, b, TEN_SMS, kernel=target.kernel, bias=bias).launches
-    assert "Direct<" in launch.program.text
-    target.check(a, b, bias=bias, alpha=0.5, activation="relu")
+def test_warpgroups_share_their_staging_where_a_cluster_splits_k(anywhere, settings, depth):
+    target = anywhere.using(f"{settings},tile_k=64,join=cluster,cluster_m=1,cluster_n=1")
+    target.check(*target.factors(200, 136, depth, "nt"), c=target.randn(200, 136), beta=0.5)
 
 
 @pytest.mark.parametrize("side", [72, 88, 104])

@@ -30,7 +30,6 @@ from warpsmith.runtime.device import Device
 from warpsmith.runtime.emulator import toolchain, traffic
 from warpsmith.runtime.memory import span
 from warpsmith.runtime.program import KernelFault, Launch, Program, check_fit
-from warpsmith.runtime.triton.program import TritonProgram
 
 _FAULTED, _LACKING = 1, 2
 _SPACING = 2**40  # between the addresses that a kernel is given, so that an overrun cannot land in another tensor
@@ -103,9 +102,8 @@ class _Module:
 
 def _fenced(program: Program, ptx: str) -> str:
     """Triton 3.6 puts no proxy fence between cp.async and wgmma, and a kernel's author has no way to add one."""
-    if not isinstance(program, TritonProgram) or program.function.is_gluon():
-        return ptx
-    if not sys.modules["triton"].__version__.startswith("3.6."):
+    function = getattr(program, "function", None)  # which only a Triton or Gluon program has
+    if function is None or function.is_gluon() or not sys.modules["triton"].__version__.startswith("3.6."):
         return ptx
     return ptx.replace("wgmma.fence", "fence.proxy.async;\nwgmma.fence")
 

@@ -85,13 +85,21 @@ class HopperConfig(NamedTuple):
         """Where a block receives the sums of the others, if a cluster splits K: see join.cuh."""
         return ceil_div(self.warpgroups, self.cluster_k) * (self.cluster_k - 1) * self.rows * self.mma_n * 4
 
+    @property
+    def stagers(self) -> int:
+        """The warpgroups that need buffers of their own to stage subtiles: see STAGING_SHARERS in kernel.cuh.
+
+        If K turns out too short to split, the inbox's room must serve for the others.
+        """
+        return ceil_div(self.warpgroups, 2) if self.inbox_bytes >= SUBTILE_BYTES else self.warpgroups
+
     def spare_bytes(self, itemsize: int, device: Device) -> int:
         """The shared memory that is left for staging subtiles."""
         return device.shared_bytes - BARRIER_BYTES - self.inbox_bytes - self.stages * self.stage_bytes(itemsize)
 
     def most_stages(self, itemsize: int, device: Device) -> int:
-        """Those that leave each warpgroup room to stage a subtile."""
-        spare = self.spare_bytes(itemsize, device) - self.warpgroups * SUBTILE_BYTES
+        """Those that leave room to stage subtiles."""
+        spare = self.spare_bytes(itemsize, device) - self.stagers * SUBTILE_BYTES
         return self.stages + spare // self.stage_bytes(itemsize)
 
     def refusal(self, itemsize: int, device: Device) -> str | None:

@@ -154,7 +154,6 @@ def estimate(features: Features, table: Table, device: Device, rates: Rates = RA
     tile = table.tile_m * table.tile_n / 1e6
     store = rates.store * tile * np.where(table.slices > 1, 4, out_itemsize * rates.heavy_store**heavy_epilogue)
     store *= np.where(table.pingpong | (table.warpgroups == 1), rates.lone_store, 1)
-    # A cluster's two slices also leave by TMA, but the rates of its join were fitted to staged stores.
     is_direct = (table.slices * table.cluster_k == 1) & ~table.stream & (table.mma_n >= DIRECT_SIDE)
     store *= np.where(is_direct, 1, rates.staged_store)
     stores = (waves - 1) * store

@@ -4,7 +4,7 @@
 // `Linear` stages floats. So it hides behind the other consumer's main loop even when K is short.
 //
 // It stores whole subtiles, and those at the end of a tile or of the matrix may overlap their neighbours. The host
-// uses it only where both hold the same bits, which is where K has one slice, or two: a + b is b + a.
+// uses it only where both hold the same bits, which is where K is not split.
 #pragma once
 
 #include "store.cuh"

@@ -75,8 +75,8 @@ def suits_direct(problem: GemmProblem) -> bool:
 
 
 def fastest_epilogue(problem: GemmProblem, config: HopperConfig, slot: int) -> Epilogue:
-    overlaps_agree = config.split_k == config.cluster_k <= 2 and config.join != "stream"  # see direct.cuh
-    if not (overlaps_agree and config.mma_n >= DIRECT_SIDE and suits_direct(problem)):
+    is_whole = config.split_k == 1 and config.join != "stream"
+    if not (is_whole and config.mma_n >= DIRECT_SIDE and suits_direct(problem)):
         return linear_epilogue(problem, slot)
     out, bias = problem.out, problem.bias
     shape, strides = (out.rows, out.cols), (out.row or out.cols, 1)

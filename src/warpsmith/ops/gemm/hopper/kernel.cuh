@@ -23,6 +23,9 @@ using Scaling = SCALING;
 
 constexpr bool PINGPONG = CONSUMERS == Consumers::pingpong;
 constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : CONSUMERS == Consumers::triple ? 3 : 2;
+// Where a cluster splits K, no block finishes the rows of two neighbouring warpgroups. So they share their staging
+// buffers, which often leaves room for another stage.
+constexpr int STAGING_SHARERS = JOIN == Join::cluster ? 2 : 1;
 constexpr int MMA_K = 32 / sizeof(Element);
 
 struct Arguments {
@@ -42,7 +45,7 @@ struct Stage {
 };
 
 struct Shared {
-  Subtile<Epilogue::Staged> staging[GROUPS][BUFFERS];
+  Subtile<Epilogue::Staged> staging[ceil_div(GROUPS, STAGING_SHARERS)][BUFFERS];
   Stage stages[STAGES];
   Barrier full[STAGES];   // completes when a stage's bytes have landed
   Barrier empty[STAGES];  // completes when every block that shares loads with this one has read its own stage
@@ -161,7 +164,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     Barrier& empty = shared.empty[(cursor.slot ? cursor.slot : STAGES) - 1];
     if (lane < plane) empty.arrive_in_block(JOIN == Join::cluster ? blockIdx.z * plane + lane : lane);
   };
-  Outlet<Epilogue::Staged> outlet{{shared.staging[group], group}};
+  Outlet<Epilogue::Staged> outlet{{shared.staging[group / STAGING_SHARERS], group}};
   Accumulators sums = {};
 
   wait_for_previous_kernel();
@@ -214,7 +217,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     if (JOIN == Join::cluster && !join_cluster(sums, group, shared.inbox(), shared.joins[group])) return;
     if (JOIN == Join::stream && !arguments.workspace.join(sums, work, schedule.steps)) continue;
     store_tile(sums, arguments.alpha, arguments.epilogue, box, work.m.start + first_row, work.n.start, outlet);
-    if (JOIN == Join::cluster) break;
+    if (JOIN == Join::cluster) return;
   }
   outlet.drain(0);
   tma_store_wait<0>();  // shared memory must outlive any stores that read it

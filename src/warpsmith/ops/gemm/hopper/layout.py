@@ -158,7 +158,7 @@ def add_hopper(
         pieces.argument(rows, config.tile_k, batched, problem.tf32)
         for pieces, rows in zip((m_pieces, n_pieces), loaded[::-1] if swap else loaded, strict=True)
     ]
-    block = _block_of(config, problem.a.dtype.itemsize, plan.device)
+    block = _block_of(config if slices > 1 else config._replace(split_k=1), problem.a.dtype.itemsize, plan.device)
     can_wait = epilogue.can_wait and units > workers and not is_promoted
     constants = Constants(
         m_dtype=m_operand[0].dtype,
@@ -224,10 +224,10 @@ class _Block(NamedTuple):
 
 @functools.cache
 def _block_of(config: HopperConfig, itemsize: int, device: Device) -> _Block:
-    groups, spare = config.warpgroups, config.spare_bytes(itemsize, device)
+    groups, stagers, spare = config.warpgroups, config.stagers, config.spare_bytes(itemsize, device)
     threads = 192 if groups == 1 else 128 * (groups + 1)  # only whole warpgroups give up registers
-    buffers = min(2, spare // SUBTILE_BYTES // groups)
-    return _Block(threads, config.rows // 64, buffers, device.shared_bytes - spare + groups * buffers * SUBTILE_BYTES)
+    buffers = min(2, spare // SUBTILE_BYTES // stagers)
+    return _Block(threads, config.rows // 64, buffers, device.shared_bytes - spare + stagers * buffers * SUBTILE_BYTES)
 
 
 @functools.cache
