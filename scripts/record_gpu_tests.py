@@ -66,6 +66,7 @@ def _memcheck(*paths: str) -> Part:
     """With PyTorch's caching allocator, an overrun would land in memory that the sanitizer thinks is ours.
 
     cuda-bindings probes for functions that the driver may lack, and each miss would count as an error.
+    With the host's backtraces, tensors outlive their tests until the GPU's memory runs out.
     """
     tool = [*_SANITIZER, *_STRICT, "--tool", "memcheck", "--report-api-errors", "no", "--show-backtrace", "device"]
     tests = [*_PYTEST, "-m", "gpu and not heavy", *paths]
@@ -95,7 +96,7 @@ def _posed_mma(target: str) -> Part:
     return Part(["env", f"WARPSMITH_TARGET={target}", *_PYTEST, "-n", "4", "--dist", "worksteal", *tests])
 
 
-# Under memcheck a process's GPU memory grows with each test. The shards of 500 tests of the GEMM take over 60 GiB.
+# Each part takes a minute or two, so a change to one op need not wait for the others.
 _MEMCHECKED = {
     "attention": ["tests/ops/attention"],
     "precision": ["tests/ops/precision"],
