@@ -101,9 +101,8 @@ def cheapest(features: Features, device: Device, fixed: Fixed) -> HopperConfig:
 
 def ranked(features: Features, device: Device, count: int) -> list[HopperConfig]:
     """The cheapest first."""
-    return candidates(features.itemsize, features.transposed, features.heavy_epilogue, device, ()).ranked(features)[
-        :count
-    ]
+    among = candidates(features.itemsize, features.transposed, features.heavy_epilogue, device, ())
+    return among.ranked(features)[:count]
 
 
 @functools.lru_cache(maxsize=256)
