@@ -5,10 +5,12 @@ import random
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, VIEWS, Target, assert_product, needs, plan_of
+from support import BF16, FP16, FP32, VIEWS, Target, assert_product, assert_right, needs, plan_of
 
+import warpsmith as ws
 from warpsmith.ops.gemm.hopper.choice import TILES
 from warpsmith.ops.gemm.hopper.config import ARRANGEMENTS
+from warpsmith.ops.quantized.spec import quantized_by_pytorch
 from warpsmith.runtime.device import SMALL_H100
 from warpsmith.runtime.dispatch import emulating
 
@@ -172,3 +174,27 @@ def test_the_widest_tiles_over_several_waves(hopper, consumers, mma_m, sides, st
     m, n, k = 20 * tile_m + 8, 20 * tile_n + 8 + (variant == "unaligned"), 7 * tile_k + 8
     a, b = hopper.factors(m, n, k, "tn" if variant == "transposed" else "nt", FP32 if variant == "tf32" else BF16)
     hopper.check(a, b, bias=hopper.randn(n) if variant != "plain" else None, precision="tf32")
+
+
+@pytest.mark.races
+@pytest.mark.parametrize(
+    ("name", "of_input", "of_weight", "settings"),
+    [
+        ("e4m3", "group", "group", "tile_m=128,tile_n=64,stages=2,split_k=1"),
+        ("int8", "row", "group", "tile_m=64,tile_n=64,stages=12,split_k=2"),
+        ("e4m3", "group", "block", "tile_m=16,tile_n=128,stages=3,split_k=1"),
+        ("int8", "block", "group", "tile_m=32,tile_n=64,stages=4,split_k=3"),
+        ("e4m3", "group", "tensor", "tile_m=64,tile_n=128,stages=3,split_k=1"),
+        ("e4m3", "group", "block", "tile_m=128,tile_n=256,stages=3,split_k=2"),
+        ("int8", "block", "group", "tile_m=256,tile_n=128,stages=2,split_k=1"),
+    ],
+)
+def test_scales_that_change_along_k(anywhere, name, of_input, of_weight, settings):
+    """Small tiles take them from the ring, and large ones do not. No two are alike, and every edge is ragged."""
+    factors = [
+        quantized_by_pytorch(anywhere.randn(rows, 1296), name, granularity)
+        for rows, granularity in ((267, of_input), (392, of_weight))
+    ]
+    for one in factors:
+        one.scale.uniform_(0.002, 0.02)
+    assert_right(ws.linear, *factors, kernel=anywhere.using(settings).kernel)

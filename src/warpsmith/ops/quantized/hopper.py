@@ -69,8 +69,11 @@ class Hopper(Kernel[Problem, VariantConfig]):
             gemm = quantized.gemm
             a_type, a_members = _scales(quantized.a_scale, gemm.m, EXTRA)
             b_type, b_members = _scales(quantized.b_scale, gemm.n, EXTRA + 1)
-            scaling = Scaling(quantized.is_exact, (a_type, b_type), (a_members, b_members))
-            add_linear(plan, gemm, _in_clusters(gemm, config, arrangement, device), a, b, scaling)
+            full = _in_clusters(gemm, config, arrangement, device)
+            is_small = full.tile_m + full.tile_n < 256
+            is_staged = (is_small and quantized.is_stepped) or _has_column_groups(quantized, full.swapped)
+            scaling = Scaling(quantized.is_exact, is_staged, (a_type, b_type), (a_members, b_members))
+            add_linear(plan, gemm, full, a, b, scaling)
         return in_slots_of(problem, plan, *SCALES)
 
 
@@ -111,10 +114,15 @@ def _arrangement(quantized: QuantizedGemm, config: VariantConfig) -> Arrangement
     return Arrangement.of(config, swapped, quantized.gemm.a.dtype.itemsize, 1)
 
 
-def _widest(quantized: QuantizedGemm, swapped: bool) -> int:
-    """What fits in the registers beside widened weights, or beside two steps' scales for each column."""
+def _has_column_groups(quantized: QuantizedGemm, swapped: bool) -> bool:
+    """Whether each column of wgmma's result has its own scale in each step."""
     scale, rows = (quantized.a_scale, quantized.gemm.m) if swapped else (quantized.b_scale, quantized.gemm.n)
-    if is_stepped(scale) and not is_shared(scale, rows):
+    return is_stepped(scale) and not is_shared(scale, rows)
+
+
+def _widest(quantized: QuantizedGemm, swapped: bool) -> int:
+    """What leaves registers to spare beside widened weights, or beside a scale for each column."""
+    if _has_column_groups(quantized, swapped):
         return 64
     return 128 if quantized.is_weight_only else 256
 

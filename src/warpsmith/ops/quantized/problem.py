@@ -33,9 +33,14 @@ class QuantizedGemm(NamedTuple):
         return self.gemm.a.dtype.itemsize > 1
 
     @property
+    def is_stepped(self) -> bool:
+        """Whether either operand's scales change along K."""
+        return is_stepped(self.a_scale) or is_stepped(self.b_scale)
+
+    @property
     def is_exact(self) -> bool:
         """Whether all of K can be summed in integers."""
-        return self.gemm.a.dtype == torch.int8 and not (is_stepped(self.a_scale) or is_stepped(self.b_scale))
+        return self.gemm.a.dtype == torch.int8 and not self.is_stepped
 
     def scales(self) -> tuple[Any, Any]:
         return make_scales(self.a_scale, self.gemm.m, EXTRA), make_scales(self.b_scale, self.gemm.n, EXTRA + 1)

@@ -26,6 +26,7 @@ constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : CONSUMERS == Consume
 // Where a cluster splits K, no block finishes the rows of two neighbouring warpgroups. So they share their staging
 // buffers, which often leaves room for another stage.
 constexpr int STAGING_SHARERS = JOIN == Join::cluster ? 2 : 1;
+constexpr bool BUSY_PRODUCER = GROUPED || STAGED_SCALES;  // which needs more registers
 constexpr int MMA_K = 32 / sizeof(Element);
 
 struct Arguments {
@@ -51,6 +52,7 @@ struct Shared {
   Barrier empty[STAGES];  // completes when every block that shares loads with this one has read its own stage
   Barrier turns[2];       // for pingpong: barrier i completes when consumer i may begin its next tile
   Barrier joins[GROUPS];  // when a cluster splits K: completes when the other blocks' sums are in the inbox
+  alignas(8) float scales[STAGES][STAGED_SCALES ? MMA_M + MMA_N : 1];
 
   __device__ __forceinline__ float4* inbox() { return reinterpret_cast<float4*>(this + 1); }
 };
@@ -122,6 +124,22 @@ __device__ __forceinline__ void produce(const Arguments& arguments, auto& schedu
 #pragma unroll 1
   for (int i = 0; i < STAGES && blocks_sharing_loads() > 1; ++i, cursor.next())
     shared.empty[cursor.slot].wait(cursor.lap - 1);
+}
+
+// A second producer, which is a whole warp: see scales.cuh.
+__device__ __forceinline__ void produce_scales(const auto& scaling, auto& schedule, Work work, Shared& shared) {
+  if constexpr (STAGED_SCALES) {
+    Cursor cursor;
+    wait_for_previous_kernel();
+    for (int round = 1; work.steps; work = schedule.find(round++)) {
+#pragma unroll 1
+      for (int step = work.first_step; step < work.first_step + work.steps; ++step, cursor.next()) {
+        shared.empty[cursor.slot].wait(cursor.lap - 1);
+        scaling.stage(shared.scales[cursor.slot], work, step, shared.full[cursor.slot]);
+      }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
 }
 
 // The main loop. While each step is in flight it calls `meanwhile`, with the number that are still to be issued.
@@ -244,11 +262,13 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
     const Work first = schedule.find(0);
     pinned(first.m.start), pinned(first.n.start);
     meet();
-    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : GROUPED ? 40 : 24>();
+    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : BUSY_PRODUCER ? 40 : 24>();
     if (is_elected(4 * GROUPS)) produce(arguments, schedule, first, shared);
+    if (STAGED_SCALES && threadIdx.x / WARP == 4 * GROUPS + 1)
+      produce_scales(arguments.scaling, schedule, first, shared);
   } else {
     if (is_elected(1))
-      for (Barrier& full : shared.full) full.init(1);
+      for (Barrier& full : shared.full) full.init(STAGED_SCALES ? 1 + WARP : 1);
     if (is_elected(2))
       for (Barrier& empty : shared.empty) empty.init(plane * 4 * (PINGPONG ? 1 : GROUPS));
     if (PINGPONG && is_elected(3))
@@ -257,7 +277,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
       for (Barrier& join : shared.joins) join.init(1);
     if (is_cluster) cluster_arrive_relaxed();
     meet();
-    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : GROUPED ? 232 : 240>();
+    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : BUSY_PRODUCER ? 232 : 240>();
     consume(arguments, shared, group);
   }
 }

@@ -70,9 +70,10 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
 
 
 class Scaling(NamedTuple):
-    """The scales of 8-bit operands, as promoted.cuh takes them."""
+    """The scales of 8-bit operands, as scales.cuh takes them."""
 
     is_exact: bool  # whether all of K is summed in integers
+    is_staged: bool  # whether they travel through the ring
     types: tuple[str, str]  # for A and for B
     members: tuple[Any, Any]
 
@@ -158,7 +159,9 @@ def add_hopper(
         pieces.argument(rows, config.tile_k, batched, problem.tf32)
         for pieces, rows in zip((m_pieces, n_pieces), loaded[::-1] if swap else loaded, strict=True)
     ]
-    block = _block_of(config if slices > 1 else config._replace(split_k=1), problem.a.dtype.itemsize, plan.device)
+    stages_scales = scales is not None and scales.is_staged
+    sliced = config if slices > 1 else config._replace(split_k=1)
+    block = _block_of(sliced, problem.a.dtype.itemsize, stages_scales, plan.device)
     can_wait = epilogue.can_wait and units > workers and not is_promoted
     constants = Constants(
         m_dtype=m_operand[0].dtype,
@@ -187,6 +190,7 @@ def add_hopper(
         swap=swap,
         m_along_k=m_operand[0].row_major,
         n_along_k=n_operand[0].row_major,
+        staged_scales=stages_scales,
         batched=batched,
         grouped=grouped is not None,
     )
@@ -223,8 +227,10 @@ class _Block(NamedTuple):
 
 
 @functools.cache
-def _block_of(config: HopperConfig, itemsize: int, device: Device) -> _Block:
+def _block_of(config: HopperConfig, itemsize: int, stages_scales: bool, device: Device) -> _Block:
     groups, stagers, spare = config.warpgroups, config.stagers, config.spare_bytes(itemsize, device)
+    if stages_scales:
+        spare -= ceil_div(4 * config.stages * (config.tile_m + config.tile_n), 1024) * 1024
     threads = 192 if groups == 1 else 128 * (groups + 1)  # only whole warpgroups give up registers
     buffers = min(2, spare // SUBTILE_BYTES // stagers)
     return _Block(threads, config.rows // 64, buffers, device.shared_bytes - spare + stagers * buffers * SUBTILE_BYTES)

@@ -51,6 +51,7 @@ class Constants(NamedTuple):
     swap: bool
     m_along_k: bool
     n_along_k: bool
+    staged_scales: bool  # see scales.cuh
     batched: bool
     grouped: bool
 
