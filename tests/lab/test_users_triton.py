@@ -85,6 +85,22 @@ def halves(x, out, lock, HOW: tl.constexpr):
 
 
 @triton.jit
+def shifted(x, STEP: tl.constexpr):
+    """Each block moves its elements down by `STEP`. In the order of their numbers, none loses a value."""
+    i = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(x + i, tl.maximum(tl.load(x + i + STEP), 0))
+
+
+def in_place_from(step):
+    def launch(x, out):
+        padded = torch.cat([x.new_ones(1, step), x], 1)
+        shifted[(SIZE.value // 16,)](padded, step)
+        out.copy_(padded[:, : SIZE.value])
+
+    return launch
+
+
+@triton.jit
 def in_python(x, out, HOW: tl.constexpr):
     """It adds to `out` first, so a launch that is begun again must be undone."""
     i = tl.arange(0, 64)
@@ -148,6 +164,7 @@ HONEST = {
     "blocks that store the same": lambda x, out: plain[(3,)](x, out),
     "negative counters": lambda x, out: negative_counters[(1,)](x, out, 1),
     "beyond a view, in its storage": lambda x, out: plain[(1,)](x[:, :8], out[:, :8]),
+    "blocks that each update their own elements": in_place_from(0),
     "a lock": in_halves("locked"),
     "a config that is too large": lambda x, out: triton.autotune(
         [triton.Config({}, num_warps=64), triton.Config({})], []
@@ -160,6 +177,7 @@ WRONG = {
     "block (0, 0, 0) stores to an element, and block (1, 0, 0) has a load of it": in_halves("unlocked"),
     "block (1, 0, 0) has a store of it": in_halves("stored by both"),
     "block (1, 0, 0) has an atomic update of it": in_halves("cleared by one"),
+    "block (0, 0, 0) reads an element, and block (1, 0, 0) has a store of it": in_place_from(1),
     "a tensor that is on the CPU": lambda x, out: plain[(1,)](x.cpu(), out),
     "BLOCK is neither a parameter of plain": lambda x, out: plain[(1,)](x, out, BLOCK=64),
     "out of resource: threads": lambda x, out: plain[(1,)](x, out, num_warps=64),
@@ -178,6 +196,13 @@ def test_an_honest_kernel_passes(name):
 @pytest.mark.parametrize("words", WRONG)
 def test_what_a_gpu_would_get_wrong_or_refuse_fails(words):
     assert words in str(judged(WRONG[words]).fault)
+
+
+def test_a_fault_names_its_line():
+    line = plain.fn.__code__.co_firstlineno + 3
+    assert judged(lambda x, out: plain[(1,)](x, out[:, 1:])).fault.endswith(f"at test_users_triton.py:{line}")
+    line = shifted.fn.__code__.co_firstlineno + 4
+    assert f"at test_users_triton.py:{line}," in judged(in_place_from(1)).fault
 
 
 @pytest.mark.slow

@@ -9,8 +9,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -182,31 +185,54 @@ def _through_float32(operation: Callable[..., TensorHandle]) -> Callable[..., Te
 
 
 class _Races:
-    """Finds a block that uses what another stored in the same launch. Running blocks in turn hides that."""
+    """Finds two blocks of a launch, one of which stores what the other uses. Running blocks in turn hides that."""
 
     def __init__(self, grid: Grid) -> None:
         self.first: str | None = None
         self.may_be_ordered = False  # by a lock, a counter or a flag: an atomic on integers, or a volatile load
         self._grid = grid
-        self._writers: dict[range, np.ndarray] = {}  # for each byte of a tensor, 1 + the last block that stored there
+        # For each byte of a tensor, 1 + the number of a block, or else 0.
+        self._writers: dict[range, np.ndarray] = {}  # the last that stored there
+        self._users: dict[range, np.ndarray] = {}  # the first that loaded it, or updated it atomically
 
     def see(
         self, access: str, block: Grid, memory: range, addresses: np.ndarray, changes: Callable[[], np.ndarray] | None
     ) -> None:
         """`changes` is for a store, and says in which lanes it alters the memory. Blocks may all store one value."""
-        if changes and memory not in self._writers:
-            self._writers[memory] = np.zeros(len(memory), np.int32)
-        if self.first or memory not in self._writers:
+        if self.first or math.prod(self._grid) == 1:
             return
-        own, offsets = 1 + np.ravel_multi_index(block, self._grid), addresses.ravel() - np.uint64(memory.start)
-        writers = self._writers[memory][offsets]
-        clashes = (writers != 0) & (writers != own)
-        if changes:
-            self._writers[memory][offsets] = own
-            clashes = clashes & changes() if clashes.any() else clashes
-        if clashes.any():
-            other = tuple(map(int, np.unravel_index(writers[clashes][0] - 1, self._grid)))
-            self.first = f"block {other} stores to an element, and block {block} has {access} of it"
+        own = 1 + int(np.ravel_multi_index(block, self._grid))
+        offsets = addresses.ravel().view(np.int64) - memory.start
+        if other := self._other(self._writers.get(memory), offsets, own, changes):
+            self.first = f"block {other} stores to an element, and block {block} has {access} of it{_line()}"
+        elif changes and (other := self._other(self._users.get(memory), offsets, own, changes)):
+            self.first = f"block {other} reads an element, and block {block} has a store of it{_line()}"
+
+        marks = self._writers if changes else self._users
+        if memory not in marks:
+            marks[memory] = np.zeros(len(memory), np.int32)
+        marks[memory][offsets if changes else offsets[marks[memory][offsets] == 0]] = own
+
+    def _other(
+        self, marks: np.ndarray | None, offsets: np.ndarray, own: int, changes: Callable[[], np.ndarray] | None
+    ) -> tuple[int, ...] | None:
+        """A block that is not `own` and has marked one of these bytes."""
+        if marks is None:
+            return None
+        blocks = marks[offsets]
+        clashes = (blocks != 0) & (blocks != own)
+        if changes and clashes.any():
+            clashes &= changes()
+        return tuple(map(int, np.unravel_index(blocks[clashes][0] - 1, self._grid))) if clashes.any() else None
+
+
+def _line() -> str:
+    """The line of the kernel that is running, as words that end a message."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module != __name__ and not module.startswith("triton."):
+            return f", at {Path(frame.f_code.co_filename).name}:{line}"
+    return ""
 
 
 def _lanes(mask: Any, pointers: TensorHandle) -> np.ndarray:
@@ -290,6 +316,6 @@ class _Builder(InterpreterBuilder):
         if memory is None:  # `tl.where` may have chosen among pointers to several tensors
             inside = [(one.start <= addresses) & (addresses < one.stop) for one in self._spans]
             if not np.any(inside, axis=0).all():
-                raise IndexError(f"{access} in block {self.grid_idx} is outside the kernel's tensors")
+                raise IndexError(f"{access} in block {self.grid_idx} is outside the kernel's tensors{_line()}")
         elif self._races:
             self._races.see(access, self.grid_idx, memory, addresses, changes)
