@@ -24,6 +24,18 @@ __global__ void product(int M, int N, int K, float* A, float* B, float* C) {
 }
 int main() { return std::vector<int>().size(); }
 """
+EXTENSION = """#include <torch/extension.h>
+#include <c10/cuda/CUDAGuard.h>
+void in_another_file(torch::Tensor x);
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("other", [](torch::Tensor x) { in_another_file(x); }, "}", py::arg("x"));
+}
+__global__ void clamp(const float* x, float* out) { out[blockIdx.x] = fmaxf(x[blockIdx.x], 0); }
+void relu(torch::Tensor x, torch::Tensor out) {
+  const c10::cuda::CUDAGuard guard(x.device());
+  clamp<<<x.numel(), 1>>>(x.data_ptr<float>(), out.data_ptr<float>());
+}
+"""
 LAUNCH = (
     "if (m % 8 || n % 8) return cudaErrorNotSupported; product<8><<<dim3(n / 8, m / 8), dim3(8, 8)>>>(m, n, k, a, b, c)"
 )
@@ -97,6 +109,8 @@ host = """#include <torch/extension.h>
 void start(const float* x, float* out, int size, cudaStream_t stream);
 torch::Tensor relu(torch::Tensor x, int more) {
   TORCH_CHECK(x.is_cuda() && x.size(1) % 4 == 0, "the width must be a multiple of 4");
+  C10_CUDA_CHECK(cudaSetDevice(x.get_device()));
+  C10_CUDA_CHECK(cudaSetDevice(x.device().index()));
   auto out = torch::empty(x.sizes(), torch::device(torch::kCUDA));
   start(x.data_ptr<float>(), out.data_ptr<float>(), x.numel() + more, c10::cuda::getCurrentCUDAStream());
   return out;

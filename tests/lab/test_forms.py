@@ -93,6 +93,15 @@ def test_one_kernel_of_many_is_launched_as_its_name_says(write):
 
 
 @needs_nvcc
+@emulated_only
+@pytest.mark.slow
+def test_a_kernel_is_launched_from_the_source_of_an_extension(write):
+    judgement = judged("relu", write("relu.cu", outside.EXTENSION) + "::clamp<<<15, 1>>>(x, out)", ["3x5", "2x7"])
+    assert judgement.findings[0].passed, judgement
+    assert "at relu.cu:7: thread (0, 0, 0) of block (14, 0, 0) reads out of bounds" in judgement.fault
+
+
+@needs_nvcc
 def test_a_size_that_may_be_a_side_comes_with_the_call_for_that(write):
     path = write("add.cu", 'extern "C" void solve(const float* A, const float* B, float* C, int N) {}')
     spec, device = registry.find_spec("add"), default_device()

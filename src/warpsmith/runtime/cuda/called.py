@@ -23,7 +23,7 @@ from warpsmith.runtime.kernel import DeclaredKernel, Settings
 from warpsmith.runtime.plan import Plan
 from warpsmith.runtime.program import Runner
 from warpsmith.runtime.remarks import remark
-from warpsmith.runtime.user import signature
+from warpsmith.runtime.user import extension, signature
 
 _STAND_INS = Path(__file__).with_name("stand_ins")
 _ENTRY = re.compile(
@@ -117,10 +117,12 @@ class CalledKernel(DeclaredKernel):
             helpers="" if re.search(r"\bceil_div\b", self._code) else f"[[maybe_unused]] {_CEIL_DIV}",
             call=f"::{call}" if self._function in arguments and call.startswith(self._function) else call,
         )
-        flags = [*source.nvcc_flags(self._text), f"-I{_STAND_INS}", "--extended-lambda", "--expt-relaxed-constexpr"]
+        text, torch_flags = extension.without_python(self._text)
+        flags = [*source.nvcc_flags(text), f"-I{_STAND_INS}", "--extended-lambda", "--expt-relaxed-constexpr"]
+        flags += torch_flags
         # Many files include cuBLAS's header and call nothing in it, and pip's nvcc comes without.
         flags.append("-lcublas" if re.search(r"\bcublas[A-Z]\w*\s*\(", self._code) else f"-I{programs.INCLUDE}")
-        plan = _CalledPlan(before, self._text + caller + host.glue("warpsmith_call"), self.path, flags, arguments, {})
+        plan = _CalledPlan(before, text + caller + host.glue("warpsmith_call"), self.path, flags, arguments, {})
         plan.names = ", ".join(signature.offered(form))
         plan.launched = [name for name in self._kernels if re.search(rf"\b{name}\b", call)]
         if not self._call:

@@ -18,7 +18,7 @@ import torch
 
 from warpsmith.runtime import files
 from warpsmith.runtime.binary import Binary, CompileError
-from warpsmith.runtime.cuda import headers, nvcc
+from warpsmith.runtime.cuda import headers, nvcc, source
 from warpsmith.runtime.device import SMALL_H100
 from warpsmith.runtime.emulator import hosted
 from warpsmith.runtime.torch_state import TorchDispatchMode
@@ -33,6 +33,8 @@ _REWRITES = {
     r"\.cuda\(\)": ".cpu()",
     r"\bkCUDA\b(?:\s*,\s*\w+\.get_device\(\))?": "kCPU",
     r"\bDeviceType::CUDA\b": "DeviceType::CPU",
+    # The CPU's index is -1, and the emulator's device is 0.
+    r"\.get_device\(\)|\.device_index\(\)|[dD]ev(?:ice)?(?:\(\))?\.index\(\)": r"\g<0> * 0",
 }
 # As PyTorch builds extensions, so that what would not compile for a GPU does not here.
 _FLAGS = (
@@ -44,6 +46,8 @@ _FLAGS = (
 )
 _EVERYTHING = re.compile(r"#\s*include\s*<torch/extension\.h>")
 _BEYOND_TENSORS = re.compile(r"torch::(nn|autograd|cuda|fft|linalg|special)|py::|pybind11|PYBIND11")
+_TORCH_HEADER = re.compile(r"#\s*include\s*[<\"](?:torch|ATen|c10)/")
+_BINDINGS = re.compile(r"^(?:PYBIND11_MODULE|TORCH_LIBRARY\w*)\s*\([^()]*\)\s*\{", re.MULTILINE)
 _KEPT_FLAG = re.compile(r"-[DUI].|--?(use_fast_math|(expt-)?extended-lambda)$")
 
 
@@ -93,36 +97,69 @@ def load(path: Path, name: str, sources: str | Sequence[str], *_: Any, **options
     return _build(path, cpp, cuda, options | {"extra_include_paths": places})
 
 
-def _located(source: str, path: Path) -> str:
+def without_python(text: str) -> tuple[str, list[str]]:
+    """A file that may be an extension's source, and its flags, for a caller that wants only its kernels.
+
+    Its bindings are left out, since they may name functions of other files. Every line keeps its number.
+    """
+    code = source.without_comments(text)
+    if not _TORCH_HEADER.search(code):
+        return text, []
+    for found in _BINDINGS.finditer(code):
+        start, end = found.start(), _end_of_block(code, found.end())
+        text = text[:start] + re.sub(".", " ", text[start:end]) + text[end:]
+    if not _BEYOND_TENSORS.search(source.without_comments(text)):
+        text = _EVERYTHING.sub("#include <torch/types.h>", text)
+    return _rewritten(text), _torch_flags()
+
+
+def _end_of_block(code: str, inside: int) -> int:
+    depth = 1
+    for found in re.finditer(r'"(?:[^"\\\n]|\\.)*"|[{}]', code[inside:]):
+        depth += {"{": 1, "}": -1}.get(found[0], 0)
+        if not depth:
+            return inside + found.end()
+    return len(code)
+
+
+def _rewritten(text: str) -> str:
+    for pattern, replacement in _REWRITES.items():
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _torch_flags() -> list[str]:
+    places = [
+        *(Path(__file__).with_name("include"), _TORCH / "include", _TORCH / "include/torch/csrc/api/include"),
+        sysconfig.get_path("include", scheme="posix_prefix"),
+    ]
+    return [*(f"-I{one}" for one in places), f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+
+
+def _located(piece: str, path: Path) -> str:
     """Such that messages name the line of the Python file, if the source stands in that as one piece."""
     text = files.read_text(path) if path.is_file() else ""
-    lines = source.split("\n")
+    lines = piece.split("\n")
     for i, line in enumerate(lines):
         if len(line.strip()) > 16 and text.count(line) == 1:
             first = text.count("\n", 0, text.index(line)) + 1 - i
-            return headers.located(source, path).replace("#line 1", f"#line {max(first, 1)}", 1)
-    return source
+            return headers.located(piece, path).replace("#line 1", f"#line {max(first, 1)}", 1)
+    return piece
 
 
 def _build(path: Path, cpp: str, cuda: str, options: dict[str, Any]) -> "_Extension":
     if not options.get("is_python_module", True):
         raise NotImplementedError("it registers its extension as operators, which needs a GPU")
-    for pattern, replacement in _REWRITES.items():
-        cpp, cuda = re.sub(pattern, replacement, cpp), re.sub(pattern, replacement, cuda)
+    cpp, cuda = _rewritten(cpp), _rewritten(cuda)
     given = [flag for key in ("extra_cflags", "extra_cuda_cflags") for flag in options.get(key) or ()]
     name = f"extension_{hashlib.sha256(repr((cpp, cuda, given)).encode()).hexdigest()[:16]}"
-    places = [
-        *(Path(one).absolute() for one in options.get("extra_include_paths") or ()),
-        *(Path(__file__).with_name("include"), _TORCH / "include", _TORCH / "include/torch/csrc/api/include"),
-        sysconfig.get_path("include", scheme="posix_prefix"),
-    ]
     flags = [
         *_FLAGS,
         *filter(_KEPT_FLAG.match, given),
         f"-DTORCH_EXTENSION_NAME={name}",
-        *(f"-I{one}" for one in places),
+        *(f"-I{Path(one).absolute()}" for one in options.get("extra_include_paths") or ()),
+        *_torch_flags(),
     ]
-    flags += [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     try:
         built = _compile(path, cpp, cuda, flags)
     except CompileError as error:
@@ -156,8 +193,8 @@ def _import(name: str, content: bytes) -> ModuleType:
 
 
 class _Extension:
-    def __init__(self, module: ModuleType, binaries: list[Binary], source: str) -> None:
-        self._module, self._binaries, self._source = module, binaries, source
+    def __init__(self, module: ModuleType, binaries: list[Binary], text: str) -> None:
+        self._module, self._binaries, self._source = module, binaries, text
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(object.__getattribute__(self, "_module"), name)
