@@ -135,12 +135,48 @@ def test_leetgpus_product_has_n_as_its_inner_size(write):
         ),
         ("relu", "def solution(u, v, n: int, m: int): v.copy_(u.view(n, m).relu())", "solution(x, out, rows, cols)"),
         ("relu", "def solve(u_ptr: int, v_ptr: int, N: int): v_ptr.view(N)[:] = u_ptr.view(N).relu()", "out, count)"),
+        ("relu", "def solve(u, v, N: int): v[:N] = u[:N].relu() * (len(u) == N)", "solve(x, out, count)"),
+        ("softmax", "def solve(u, v): v.copy_(u.softmax(1))", "solve(x, out)"),
     ],
 )
 def test_a_host_function_in_python(write, op, text, call):
     judgement = judged(op, write("mine.py", text), ["8", "16x24x8" if op == "gemm" else "16x24"])
     assert judgement.passed, judgement
     assert judgement.remarks[0].endswith(call)
+
+
+def test_a_softmax_with_one_size_is_given_one_row(write):
+    text = "def solve(u, v, N: int): v[:N] = u[:N].softmax(0)"
+    judgement = judged("softmax", write("mine.py", text), ["3x5", "1x40"])
+    assert [one.passed for one in judgement.findings] == [None, True]
+    assert "the number of rows" in judgement.findings[0].note
+    unsafe = changed(text, "u[:N].softmax(0)", "u.exp() / u.exp().sum()")
+    assert "exp overflows" in judged("softmax", write("unsafe.py", unsafe), ["1x40"]).fault
+
+
+@pytest.mark.parametrize(("keys", "passes"), [("N", True), ("M", False)])
+def test_an_attention_with_three_sizes_is_given_one_head(write, keys, passes):
+    text = f"""def solve(Q, K, V, output, M: int, N: int, d: int):
+    output[:M] = (Q.double() @ K[:{keys}].double().T / d**0.5).softmax(1) @ V[:{keys}].double()"""
+    judgement = judged("attention", write("mine.py", text), ["1x2x9x64", "1x1x9x64"])
+    assert judgement.findings[0].passed is None
+    assert judgement.passed is passes, judgement
+
+
+def test_sizes_in_another_order_are_suspected(write):
+    text = "def solve(A, B, C, M: int, K: int, N: int): C.copy_(A.view(M, N) @ B.view(N, K))"
+    judgement = judged("gemm", write("mine.py", text), ["8", "8x16x24"])
+    assert "may mean another order" in judgement.remarks[-1]
+    assert "another order" not in str(judged("gemm", write("mine.py", text), ["8x16x24"]).remarks)
+
+
+@emulated_only
+def test_a_python_function_that_overruns_may_have_taken_a_side(write):
+    text = """import triton, triton.language as tl
+@triton.jit
+def add(a, b, c): tl.store(c + tl.program_id(0), tl.load(a + tl.program_id(0)) + tl.load(b + tl.program_id(0)))
+def solve(a, b, c, N: int): add[(N * N,)](a, b, c)"""
+    assert "If that is the side of a square matrix" in judged("add", write("mine.py", text), ["4"]).remarks[-1]
 
 
 IN_PLACE = """import torch
@@ -225,6 +261,16 @@ def test_a_kernelbench_verdict_tells_wrong_from_unasked(write, old, new, passes,
     )
     assert judgement.passed is passes
     assert words in repr(judgement)
+
+
+@emulated_only
+def test_a_solution_that_asserts_its_sizes_is_told_how_to_keep_them(write):
+    text = changed(outside.PLAIN_SOLUTION, "return x.relu()", "assert x.shape[1] == 4096; return x.relu()")
+    problem, path = write("problem.py", outside.PROBLEM), write("mine.py", text)
+    judgement = judged(problem, path)
+    assert "assert x.shape[1] == 4096" in judgement.reason
+    assert "give --shape BATCH_SIZExWIDTH" in judgement.remarks[0]
+    assert judged(problem, path, ["4x4096"]).passed
 
 
 @emulated_only

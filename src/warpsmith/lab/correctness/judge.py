@@ -21,7 +21,7 @@ from warpsmith.runtime.cuda.called import CalledKernel
 from warpsmith.runtime.cuda.kernel import CudaKernel
 from warpsmith.runtime.device import NOWHERE, Device, default_device
 from warpsmith.runtime.spec import Spec
-from warpsmith.runtime.user.python_kernel import CallableKernel, PythonKernel
+from warpsmith.runtime.user.python_kernel import CallableKernel, HostFunction, PythonKernel
 
 Function = Callable[..., Any]
 
@@ -34,6 +34,7 @@ _ONLY_SOME_SIZES = (
     "passed other shapes first. If it is meant only for some, such as whole tiles, begin its call with "
     "`if (...) return cudaErrorNotSupported;`"
 )
+_ONLY_EQUAL_SIZES = "passed only where all sizes are equal, so it may mean another order of them than its call has"
 _OWN_SIZES = "the problem's own sizes"
 _DEVICES = "the devices of its tensors, beyond those that it sends to the CPU by name, which needs a GPU"
 
@@ -263,24 +264,30 @@ class Judge:
                 judgement.findings.append(Finding(f"compute-sanitizer's {tool}", report is None, None, report))
                 if report and not judgement.replay:
                     judgement.replay = shlex.join(["warpsmith", "check", spec.name, "--kernel", kernel, "--sanitize"])
-        self._sum_up(spec, kernel, judgement, ran or [case])
+        self._sum_up(spec, kernel, judgement, ran, case)
         return judgement
 
-    def _sum_up(self, spec: Spec[Any], kernel: str, judgement: Judgement, ran: Sequence[Any]) -> None:
+    def _sum_up(self, spec: Spec[Any], kernel: str, judgement: Judgement, ran: Sequence[Any], last: Any) -> None:
+        """`ran` has the cases that it passed, and `last` is the last that was tried."""
+        found = registry.kernel_of(spec.name, kernel)
+        is_reduced = all(_is_extra(spec, case) for case in ran or [last])
         if judgement.passed is None:
+            if is_reduced and "it refused them" in str(judgement.reason):
+                judgement.remarks.append(_keeping_sizes(spec, judgement))
             return
-        is_called = isinstance(registry.kernel_of(spec.name, kernel), CalledKernel)
-        is_reduced = all(_is_extra(spec, case) for case in ran)
         judgement.how = ("emulated" if self.device.emulated else "run") + (" at reduced sizes" if is_reduced else "")
         if "it does not compile" in (judgement.fault or ""):
             judgement.how = "compiled"
         elif is_reduced and not judgement.passed:
             judgement.remarks.append("may still be right at the problem's own sizes, if it is written for those alone")
-        elif is_called and not judgement.passed and any(one.passed for one in judgement.findings):
-            judgement.remarks.append(_ONLY_SOME_SIZES)
+        elif ran and not judgement.passed:
+            if isinstance(found, CalledKernel | HostFunction) and all(map(_is_square, ran)) and not _is_square(last):
+                judgement.remarks.append(_ONLY_EQUAL_SIZES)
+            if isinstance(found, CalledKernel):
+                judgement.remarks.append(_ONLY_SOME_SIZES)
         if self.device.emulated:
             judgement.untried.append("the order of work on streams, which needs a GPU")
-        if self.device.emulated and isinstance(registry.kernel_of(spec.name, kernel), PythonKernel):
+        if self.device.emulated and isinstance(found, PythonKernel):
             judgement.untried.append(_DEVICES)
 
     def _only_compile(self, spec: Spec[Any], judgement: Judgement) -> Judgement:
@@ -374,6 +381,18 @@ class Judge:
         ]
         options += ["--time-limit", f"{self.time_limit:g}"] * (self.time_limit != TIME_LIMIT)
         return shlex.join(["warpsmith", "check", spec.name, *options])
+
+
+def _keeping_sizes(spec: Spec[Any], judgement: Judgement) -> str:
+    own = "x".join(map(str, spec.default_shapes[0]))
+    return (
+        f"was given {judgement.findings[0].label}. To keep the problem's own value for a size that it needs, "
+        f"give --shape {spec.sizes}, and reduce only the others of {own}"
+    )
+
+
+def _is_square(case: Any) -> bool:
+    return len(set(selection.sizes_of(case))) == 1
 
 
 def _is_extra(spec: Spec[Any], case: Any) -> bool:

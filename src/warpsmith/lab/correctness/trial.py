@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import linecache
 import math
 import traceback
 from collections.abc import Iterator
@@ -126,9 +127,10 @@ def _outcome_of(error: Exception, kernel: Kernel[Any, Any], may_assert: bool) ->
     path = kernel.path if isinstance(kernel, CallableKernel) else Path(files.split_call(kernel.name)[0])
     words = files.describe(error, path).removesuffix(": ")
     if may_assert and isinstance(kernel, PythonKernel) and isinstance(error, AssertionError):
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "triton"):
-            return f"it refused them, by {words}"
+            statement = "" if str(error) else linecache.getline(frame.f_code.co_filename, line).strip()
+            return f"it refused them, by {words}" + (f", in `{statement}`" if statement else "")
     return Verdict(math.inf, f"raised {words}")
 
 

@@ -133,8 +133,7 @@ class CalledKernel(DeclaredKernel):
     def _other_call(self, call: str, bound: Mapping[str, str], form: Form) -> str:
         """LeetGPU declares its additions of vectors and of square matrices alike, so only the user can tell which."""
         lead = "To call it otherwise"
-        size = next((name for name, ours in bound.items() if ours == "count" != name.lower()), None)
-        if size and "rows" in form.integers:
+        if size := signature.possible_side(bound, form):
             lead = f"If {size} is the side of a square matrix, and not the count of elements"
             call = "if (rows != cols) return cudaErrorNotSupported; " + re.sub(r"\bcount\b", "rows", call)
         return f"{lead}: --kernel {shlex.quote(f'{self._file}::{call}')}"

@@ -211,7 +211,7 @@ class _FileFunction(_InFile, _Function):
         return found
 
 
-class _HostFunction(_InFile):
+class HostFunction(_InFile):
     """`solve` or `solution`, which is given dense arrays and their sizes, and fills its output."""
 
     def __init__(self, op: str, name: str, text: str, function: ast.FunctionDef) -> None:
@@ -238,8 +238,16 @@ class _HostFunction(_InFile):
             if before.launches:
                 preparation()(operands)
             remark(f"was called as {self._entry}({', '.join(bound.values())})")
-            with self.running(device), self.loaded() as function:
-                function(*(values[name] for name in bound.values()))
+            try:
+                with self.running(device), self.loaded() as function:
+                    function(*(values[name] for name in bound.values()))
+            except KernelFault:
+                if size := signature.possible_side(bound, form):
+                    remark(
+                        f"was given the count of elements as {size}. If that is the side of a square matrix, "
+                        "write a function `run` that calls it"
+                    )
+                raise
 
         return LibraryPlan(device, run)
 
@@ -313,5 +321,5 @@ def read(op: str, name: str) -> PythonKernel:
         others = f". To name another, say {file}::NAME, of {', '.join(functions)}" if functions else ""
         raise ValueError(f"{file} must define a function `{entry}`; `warpsmith new {op} FILE.py` writes one{others}")
     if entry in signature.ENTRIES:
-        return _HostFunction(op, name, text, functions[entry])
+        return HostFunction(op, name, text, functions[entry])
     return _FileFunction(op, name, text, tree, functions[entry])
