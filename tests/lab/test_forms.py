@@ -238,6 +238,12 @@ def test_a_kernelbench_solution_passes_in_each_config(write):
     assert "batch_size=131 width=1027 fp32, config 2 of 2" in [one.label for one in judgement.findings]
 
 
+FALLS_BACK = """import torch
+from torch.utils.cpp_extension import load_inline
+try: load_inline("ops", "", is_python_module=False)
+except Exception: pass"""
+
+
 @pytest.mark.parametrize(
     ("old", "new", "passes", "words"),
     [
@@ -252,6 +258,7 @@ def test_a_kernelbench_solution_passes_in_each_config(write):
         ("torch.randn(shift_shape)", "torch.rand(shift_shape)", True, "draws other initial weights"),
         ("return x.relu()", "assert x.shape[1] == 4096, 'only 4096'; return x.relu()", None, "only 4096"),
         ("import torch", "import torch, no_such_package", None, "needs no_such_package"),
+        ("import torch", FALLS_BACK, None, "registers its extension as operators"),
     ],
 )
 @emulated_only

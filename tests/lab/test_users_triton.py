@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils import cpp_extension
 from triton.language.extra import libdevice
 
 import warpsmith as ws
@@ -196,6 +197,21 @@ def test_an_honest_kernel_passes(name):
 @pytest.mark.parametrize("words", WRONG)
 def test_what_a_gpu_would_get_wrong_or_refuse_fails(words):
     assert words in str(judged(WRONG[words]).fault)
+
+
+def test_a_fallback_hides_neither_a_fault_nor_a_lack():
+    def falling_back(launch):
+        def safely(x, out):
+            try:
+                launch(x, out)
+            except Exception:
+                out.copy_(x.relu())
+
+        return safely
+
+    assert "races" in judged(falling_back(in_halves("unlocked"))).fault
+    unbuilt = falling_back(lambda x, out: cpp_extension.load_inline("ops", "", is_python_module=False))
+    assert "registers its extension as operators" in judged(unbuilt).reason
 
 
 def test_a_fault_names_its_line():

@@ -66,7 +66,8 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
         if any(pretence.is_on_host(x) for x in values if isinstance(x, torch.Tensor)):
             raise KernelFault("gave a Triton kernel a tensor that is on the CPU, which a GPU cannot reach")
         if recorded is None:
-            _run_triton(launch, [*values, *addressed], device)
+            with use.noting():
+                _run_triton(launch, [*values, *addressed], device)
         else:
             recorded.append(launch)
 
@@ -76,7 +77,7 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
             hosted.share(tensor)
 
     on_move = functools.partial(remark, "copies a tensor to the CPU, so some of its work may be done there")
-    builders = {name: functools.partial(getattr(extension, name), path) for name in ("load_inline", "load")}
+    builders = {name: functools.partial(_build, getattr(extension, name), path) for name in ("load_inline", "load")}
     with contextlib.ExitStack() as stack:
         stack.callback(extension.use.reset, extension.use.set(use))
         stack.enter_context(pretence.pretended_gpu(device.place, on_address, on_move))
@@ -85,8 +86,14 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
         stack.enter_context(launches.intercepted(handle))
         stack.enter_context(launches.pinned(0))
         yield use
+    use.raise_finding()
     if recorded is not None:
         recorded += use.binaries
+
+
+def _build(builder: Callable[..., Any], path: Path, /, *args: Any, **options: Any) -> Any:
+    with extension.use.get().noting():
+        return builder(path, *args, **options)
 
 
 def _run_triton(launch: Launch, values: Sequence[Any], device: Device) -> None:

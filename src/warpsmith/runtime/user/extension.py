@@ -7,7 +7,7 @@ import importlib.machinery
 import importlib.util
 import re
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,7 @@ from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.cuda import headers, nvcc, source
 from warpsmith.runtime.device import SMALL_H100
 from warpsmith.runtime.emulator import hosted
+from warpsmith.runtime.program import KernelFault
 from warpsmith.runtime.torch_state import TorchDispatchMode
 
 _TORCH = Path(torch.__file__).parent
@@ -53,11 +54,25 @@ _KEPT_FLAG = re.compile(r"-[DUI].|--?(use_fast_math|(expt-)?extended-lambda)$")
 
 @dataclass
 class Use:
-    """What the extensions of one call did."""
+    """What the kernels and extensions of one call did."""
 
     skips_launches: bool = False
     launches: int = 0
     binaries: list[Binary] = field(default_factory=list)  # of those that it called
+    finding: KernelFault | NotImplementedError | None = None  # the emulator's first
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """A GPU would raise neither a race nor what the emulator lacks, so a user's `except` must not hide them."""
+        try:
+            yield
+        except (KernelFault, NotImplementedError) as error:
+            self.finding = self.finding or error
+            raise
+
+    def raise_finding(self) -> None:
+        if self.finding:
+            raise self.finding
 
 
 use: ContextVar[Use] = ContextVar("use")
@@ -205,7 +220,7 @@ class _Extension:
         current.binaries += [one for one in self._binaries if one not in current.binaries]
         _share([args, [*kwargs.values()]])
         try:
-            with hosted.session(SMALL_H100, current.skips_launches) as launches, _Sharing():
+            with current.noting(), hosted.session(SMALL_H100, current.skips_launches) as launches, _Sharing():
                 result = function(*args, **kwargs)
         except RuntimeError as error:
             words = str(error).partition("\n")[0]

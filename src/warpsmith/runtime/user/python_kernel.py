@@ -24,7 +24,7 @@ from warpsmith.runtime.plan import LibraryPlan, Plan
 from warpsmith.runtime.program import KernelFault
 from warpsmith.runtime.remarks import remark
 from warpsmith.runtime.spec import Harness
-from warpsmith.runtime.user import signature
+from warpsmith.runtime.user import extension, signature
 from warpsmith.runtime.user.emulation import emulated
 from warpsmith.runtime.user.module import UserModule
 from warpsmith.runtime.user.pretence import is_on_host
@@ -134,7 +134,10 @@ class _InFile(PythonKernel):
 
     @functools.cached_property
     def _module(self) -> UserModule:
-        return UserModule(self.path, self._text)
+        module = UserModule(self.path, self._text)
+        if use := extension.use.get(None):
+            use.raise_finding()  # or a fallback that it chose on loading would be kept
+        return module
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[Any]:
