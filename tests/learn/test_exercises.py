@@ -104,8 +104,23 @@ def test_the_starter_fails_and_the_solution_passes(exercise, tmp_path):
         ),
         ("gemm", {"float sum = 0": "float sum"}, "a variable that was never set"),
         ("softmax", {r"fmaxf\(\w+, x\[i\]\)": "x[0]"}, "expf has overflowed"),
+        ("streams", {r"(Async.*)streams\[c\]": r"\1streams[0]"}, "the stream of the chunk's kernel"),
+        ("softmax", {r"fmaxf\(\w+, x\[i\]\)": "x[lane]"}, "expf has overflowed"),
+        ("softmax", {"float sum": "double sum", r"expf\(x\[i\] - most\)": "exp(double(x[i]))"}, "has overflowed"),
+        ("attention", {r"fmaxf\(most, score\)": "key == 0 ? score : most"}, "the largest so far"),
+        ("attention", {"most = -INFINITY": "most = 0"}, "start below any score"),
     ],
-    ids=["waiting copies", "a block clears the total", "an unset sum", "the first for the largest"],
+    ids=[
+        "waiting copies",
+        "a block clears the total",
+        "an unset sum",
+        "the first for the largest",
+        "all copies in one stream",
+        "the largest of a part",
+        "double for a maximum",
+        "the first score for the largest",
+        "a maximum that starts at 0",
+    ],
 )
 def test_a_mistake_that_is_often_right_by_luck_fails(name, changes, hint, tmp_path):
     exercise = catalogue.find(name)

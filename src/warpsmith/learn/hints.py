@@ -105,9 +105,10 @@ def for_fault(report: str) -> str | None:
 def for_limit(limit: Limit, counts: list[Traffic]) -> str:
     if limit.unit == "streams":
         return "A launch names its stream as the fourth value in <<<blocks, threads, 0, stream>>>."
-    if limit.unit == "copies in streams":
+    if limit.unit == "copies in each stream":
         return (
-            "cudaMemcpy holds up the host and the other streams. cudaMemcpyAsync takes a stream as its last argument."
+            "cudaMemcpyAsync takes a stream as its last argument, and that must be the stream of the chunk's kernel: "
+            "nothing else keeps them in order. cudaMemcpy holds up the host and the other streams."
         )
     if limit.unit == "blocks in a launch":
         return "Keep the grid as small as it was, and give each thread more to do."

@@ -9,7 +9,7 @@ from warpsmith.runtime.emulator.traffic import Traffic
 
 _WORDS = re.compile(
     r"at (?P<side>most|least) (?P<bound>[\d,]+) (?:(?P<kind>(?:global|shared)(?: load| store)?) )?"
-    r"(?P<unit>requests|sectors|bank conflicts|streams|copies in streams|blocks in a launch)"
+    r"(?P<unit>requests|sectors|bank conflicts|streams|copies in each stream|blocks in a launch)"
 )
 
 
@@ -33,8 +33,9 @@ class Limit(NamedTuple):
     def measure(self, outcome: Outcome) -> int:
         if self.unit == "streams":
             return len({launch.stream for launch in outcome.launches})
-        if self.unit == "copies in streams":
-            return sum(stream != 0 for stream in outcome.copy_streams)
+        if self.unit == "copies in each stream":  # only its own stream orders a kernel after its copy
+            named = [stream for stream in outcome.copy_streams if stream != 0]
+            return min(named.count(launch.stream) for launch in outcome.launches)
         if self.unit == "blocks in a launch":
             return max(launch.blocks for launch in outcome.launches)
         return self._share(traffic.total(outcome.counts, self.kind))

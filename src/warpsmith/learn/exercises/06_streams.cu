@@ -11,7 +11,7 @@
 //
 // Task:  copy in, double and copy out each of the CHUNKS chunks in its own stream.
 // Limit: at least 4 streams
-// Limit: at least 8 copies in streams
+// Limit: at least 2 copies in each stream
 // Read:  docs/learn/host.md
 // If:    "Wrong:" A chunk has been doubled twice, or not at all. Its kernel and both its copies need the chunk's own
 //        part of the arrays.

@@ -8,6 +8,7 @@
 // Read:  docs/learn/reductions.md
 // If:    "nan, and" expf has overflowed, or has given 0 for a whole row. Which number, taken from each element, makes
 //        the largest exponent 0?
+// If:    "Wrong:" The shares stay the same only if all 32 lanes subtract the same number, in both expf.
 // Hint:  Find the row's maximum first, as the sum is found but with fmaxf, from -INFINITY. Subtract it in both expf.
 #include <warpsmith/testing.cuh>
 using namespace warpsmith;
@@ -36,12 +37,12 @@ void solve(const float* x, float* out, int rows, int cols) { softmax<<<rows, 32>
 
 int main() {
   const int rows = 4, cols = 100;
-  for (const auto [lowest, highest] : {std::pair(0, 5), {200, 205}, {-300, -295}, {-300, 300}}) {
+  for (const auto [lowest, highest] : {std::pair(0, 5), {200, 205}, {-300, -295}, {-300, 300}, {-9000, 9000}}) {
     const test::Input<float> x(rows * cols, lowest, highest);
     const test::Output<float> out(rows * cols);
     solve(x, out, rows, cols);
     const auto share = [&](int i) {
-      return exp(x.at(i)) / test::sum(cols, [&](int j) { return exp(x.at(i / cols * cols + j)); });
+      return 1 / test::sum(cols, [&](int j) { return exp(x.at(i / cols * cols + j) - x.at(i)); });
     };
     test::expect("out", out, share, 1e-6);
   }

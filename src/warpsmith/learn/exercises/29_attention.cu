@@ -5,8 +5,12 @@
 // when it rises from m to m', multiply them by exp(m - m'). This online softmax is the heart of FlashAttention.
 //
 // Task:  read each key once. Keep a running maximum, and rescale both sums whenever it rises.
-// Limit: at most 1,000 global load requests
+// Limit: at most 2,000 global load requests
 // Read:  docs/learn/attention.md
+// If:    "nan, and" expf has overflowed, or has given 0 for every key. `most` must start below any score, and follow
+//        the largest so far.
+// If:    "Wrong:" When the maximum rises, both `total` and `weighted` must shrink by expf(old - new), before the new
+//        key is added to them.
 // Hint:  For each key, find the new maximum, and multiply `total` and `weighted` by expf(old - new) before you add to
 //        them. The first old maximum is -INFINITY, and its factor is 0.
 #include <warpsmith/reduce.cuh>
@@ -48,8 +52,9 @@ void solve(const float* q, const float* k, const float* v, float* out, int queri
 
 int main() {
   const int queries = 4, keys = 50;
-  for (const int highest : {1, 12}) {  // with the second, exp(score) is too large for a float
-    const test::Input<float> q(queries * 32, 0, highest), k(keys * 32, 0, highest), v(keys * 32);
+  // The scores are small, then too large for expf, then too far below 0 for it, and then far apart.
+  for (const auto [lowest, highest] : {std::pair(0, 1), {0, 12}, {-12, 0}, {-20, 20}}) {
+    const test::Input<float> q(queries * 32, 0, max(-lowest, highest)), k(keys * 32, lowest, highest), v(keys * 32);
     const test::Output<float> out(queries * 32);
     solve(q, k, v, out, queries, keys);
     const auto average = [&](int i) {
