@@ -214,6 +214,32 @@ def test_a_fallback_hides_neither_a_fault_nor_a_lack():
     assert "registers its extension as operators" in judged(unbuilt).reason
 
 
+@triton.jit
+def tunable(x, out, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK >= SIZE)
+    i = tl.arange(0, BLOCK)
+    tl.atomic_add(out + i, tl.maximum(tl.load(x + i, i < SIZE, 0), 0), i < SIZE)
+
+
+def tuned(*blocks, **options):
+    kernel = triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], [], **options)(tunable)
+    return judged(lambda x, out: kernel[(1,)](x, out))
+
+
+def test_tuning_repeats_an_update_that_it_is_not_told_to_undo():
+    judgement = tuned(64, 128)
+    assert judgement.fault.endswith("It was right when it was called again")
+    assert "updates out in tunable, which autotuning launches many times" in judgement.remarks[0]
+    for judgement in (tuned(64), tuned(64, 128, reset_to_zero=["out"]), tuned(64, 128, restore_value=["out"])):
+        assert (judgement.passed, judgement.remarks) == (True, [])
+
+
+def test_a_config_that_fails_a_static_assert_is_passed_over():
+    judgement = tuned(32, 64, 16, reset_to_zero=["out"])
+    assert [one.passed for one in judgement.findings] == [True, True, None]
+    assert "does not compile" in tuned(32, 16).fault
+
+
 def test_a_fault_names_its_line():
     line = plain.fn.__code__.co_firstlineno + 3
     assert judged(lambda x, out: plain[(1,)](x, out[:, 1:])).fault.endswith(f"at test_users_triton.py:{line}")

@@ -69,6 +69,8 @@ def check(spec: Spec[Any], call: Call, reference: CachedReference | None = None)
         if not all("nothing wrote" in str(one.fault) for one in (verdict, second)):
             verdict = second
     if fault.startswith("gave") and _check(spec, call, reference, 0).passed:
+        if _check(spec, call, reference, POISON).passed:
+            return verdict._replace(fault=f"{verdict.fault}. It was right when it was called again")
         advice = "It is right only if new memory holds zeros"
         if spec.name.endswith(".py") and not spec.harness:
             advice += f'. If the op promises that, add INITIAL = {{"{spec.op.outputs[0]}": 0}} to its spec'

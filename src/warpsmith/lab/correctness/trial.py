@@ -81,7 +81,7 @@ def trial(
         spec.route(call)  # a mistake in the file's form is raised from here, and not taken for the kernel's fault
     except NotImplementedError as refusal:
         return reason_of(refusal)
-    with remarks.collected() as said, _pinned(found, 0 if emulated and config is None else config) as counts:
+    with remarks.collected() as said, _pinned(found, config, emulated) as counts:
         try:
             verdict = _tests(spec, call, other, device)
             del other
@@ -105,13 +105,14 @@ def is_demanded(spec: Spec[Any], case: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _pinned(kernel: Kernel[Any, Any], config: int | None) -> Iterator[list[int]]:
+def _pinned(kernel: Kernel[Any, Any], config: int | None, emulated: bool) -> Iterator[list[int]]:
+    """With no config, a GPU tunes. The emulator cannot, and rehearses that with the first config."""
     if not isinstance(kernel, PythonKernel) or package_refusal():
         yield []
         return
     from warpsmith.runtime.triton.launches import pinned
 
-    with pinned(config) as counts:
+    with pinned(0, rehearses=True) if emulated and config is None else pinned(config) as counts:
         yield counts
 
 

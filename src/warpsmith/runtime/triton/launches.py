@@ -6,17 +6,21 @@ It also takes the choice of a config from `triton.autotune`, so that each can be
 import contextlib
 import dataclasses
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from triton.backends.nvidia.compiler import CUDAOptions
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction, KernelParam, TensorWrapper
 
 from warpsmith.runtime.arguments import ALIGNMENT, Const, Int, Pointer, Scalar
+from warpsmith.runtime.binary import CompileError
 from warpsmith.runtime.program import Launch
+from warpsmith.runtime.remarks import remark
 from warpsmith.runtime.triton.compiler import TRUTHS, TYPES, language_lock
 from warpsmith.runtime.triton.program import TritonProgram
 
@@ -26,6 +30,7 @@ _OPTIONS = {field.name for field in dataclasses.fields(CUDAOptions)}
 _DTYPES = {triton_type: dtype for dtype, triton_type in TYPES.items()}
 
 _state = threading.local()
+_rehearsed: weakref.WeakKeyDictionary[Any, set[tuple[Any, ...]]] = weakref.WeakKeyDictionary()  # the keys of each tuner
 
 
 class _Compiled:
@@ -68,10 +73,11 @@ def intercepted(handle: Handler) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def pinned(index: int | None) -> Iterator[list[int]]:
+def pinned(index: int | None, rehearses: bool = False) -> Iterator[list[int]]:
     """In this block each autotuned kernel runs its config of this number, and times nothing. With None, it chooses.
 
     Number 0 is the first that fits the GPU. Gives a list of how many configs each had. An enclosing block has the say.
+    With `rehearses`, a kernel is launched once more wherever a GPU would tune it.
     """
     counts: list[int] = []
     original = Autotuner.run
@@ -86,11 +92,14 @@ def pinned(index: int | None) -> Iterator[list[int]]:
             for config in [configs[index % len(configs)]] if index else configs:
                 tuner.configs = [config]
                 try:
+                    if rehearses and every[1:]:
+                        return _after_rehearsal(original, tuner, args, named)
                     return original(tuner, *args, **named)
-                except OutOfResources as error:  # the tuner passes over such a config too
-                    if index:
-                        raise NotImplementedError(f"a config needs more {error.name} than this GPU has") from None
-                    if config is configs[-1]:
+                except Exception as error:
+                    misfit = _misfit(error)
+                    if misfit and index:
+                        raise NotImplementedError(f"a config {misfit}") from None
+                    if not misfit or config is configs[-1]:
                         raise
         finally:
             tuner.configs = every
@@ -103,6 +112,46 @@ def pinned(index: int | None) -> Iterator[list[int]]:
         yield counts
     finally:
         Autotuner.run, _state.is_pinned = original, False
+
+
+def _misfit(error: Exception) -> str | None:
+    """Why the tuner passes over a config that raises this, if it does."""
+    if isinstance(error, OutOfResources):
+        return f"needs more {error.name} than this GPU has"
+    cause = error.__cause__ if isinstance(error, CompileError) else error
+    return "fails a static_assert" if isinstance(cause, CompileTimeAssertionFailure) else None
+
+
+def _after_rehearsal(run: Callable[..., Any], tuner: Any, args: Sequence[Any], named: dict[str, Any]) -> Any:
+    """For each new key, tuning launches the kernel on the caller's own tensors, and undoes only what it is told to."""
+    (config,) = tuner.configs
+    given = {**tuner.nargs, **named, **config.all_kwargs()}
+    tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
+    key = (*(repr(given.get(name)) for name in tuner.keys if name not in tensors), *(x.dtype for x in tensors.values()))
+    if key in _rehearsed.setdefault(tuner, set()):
+        return run(tuner, *args, **named)
+
+    def contents() -> dict[str, torch.Tensor]:
+        return {
+            name: x.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+            for name, x in tensors.items()
+        }
+
+    before = contents()
+    tuner.pre_hook(given)
+    run(tuner, *args, **named)
+    tuner.post_hook(given, exception=None)
+    tuner.pre_hook(given, reset_only=True)
+    _rehearsed[tuner].add(key)
+    between = contents()
+    result = run(tuner, *args, **named)
+    for name, after in contents().items():
+        if not torch.equal(before[name], between[name]) and not torch.equal(between[name], after):
+            remark(
+                f"updates {name} in {tuner.base_fn.__name__}, which autotuning launches many times: "
+                "name that in `reset_to_zero` or `restore_value`"
+            )
+    return result
 
 
 def _argument(value: Any, parameter: KernelParam, values: list[Any]) -> Any:

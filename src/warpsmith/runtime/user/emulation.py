@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from warpsmith.runtime.arguments import Const, Pointer, split
-from warpsmith.runtime.binary import Binary
+from warpsmith.runtime.binary import Binary, CompileError
 from warpsmith.runtime.cuda.geometry import MOST_BLOCKS, MOST_THREADS
 from warpsmith.runtime.device import SMALL_H100, Device, package_refusal
 from warpsmith.runtime.emulator import hosted
@@ -31,7 +31,7 @@ _RACE_WITHIN_A_BLOCK = re.compile(r"races on global memory: .*, which thread \([
 guard_bytes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 _recording: ContextVar[list[Launch | Binary] | None] = ContextVar("recording", default=None)
-_compiled: dict[Any, Binary] = {}
+_compiled: dict[Any, Binary | CompileError] = {}
 _beyond_the_interpreter: set[Any] = set()
 
 
@@ -174,8 +174,13 @@ def _check_launch(function: Any, launch: Launch) -> None:
 
     key = (launch.program, _config(function, launch))
     if key not in _compiled:
-        _compiled[key] = launch.program.compile(split(launch.arguments, []), SMALL_H100)
+        try:
+            _compiled[key] = launch.program.compile(split(launch.arguments, []), SMALL_H100)
+        except CompileError as error:  # only the first has its cause, which tells the tuner of a static_assert
+            _compiled[key] = error
     binary = _compiled[key]
+    if isinstance(binary, CompileError):
+        raise binary
     if shared_bytes(launch, binary) > SMALL_H100.shared_bytes:
         raise OutOfResources(shared_bytes(launch, binary), SMALL_H100.shared_bytes, "shared memory")
     if binary.threads > MOST_THREADS:
