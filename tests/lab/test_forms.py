@@ -485,6 +485,11 @@ def test_a_function_is_judged_and_its_result_can_be_asserted():
         ws.lab.check("softmax", torch.softmax)
 
 
+def test_a_function_that_assumes_a_layout_is_told_how_to_refuse_others():
+    result = ws.lab.check("relu", lambda x: x.as_strided(x.shape, (x.shape[1], 1)).relu(), shapes="3x5")
+    assert "`assert x.is_contiguous()`" in result[0].fault
+
+
 def test_the_tanh_gelu_is_named():
     result = ws.lab.check("gelu", lambda x: torch.nn.functional.gelu(x, approximate="tanh"), shapes="35x79")
     assert "it is the tanh approximation" in repr(result)
@@ -548,6 +553,35 @@ def test_pytorch_is_not_told_of_the_pretended_gpu():
     assert ws.lab.check("softmax", function, shapes="3x5")
     assert set(seen) == {(True, True, True)}
     assert (torch.cuda.is_available(), torch.ones(1).is_cuda, type(torch.cuda)) == (False, False, type(json))
+
+
+@emulated_only
+@pytest.mark.parametrize(
+    ("statement", "passes", "words"),
+    [
+        ("with torch.cuda.nvtx.range('relu'): torch.cuda.nvtx.range_push('inner')", True, "passed"),
+        ("assert torch.cuda.get_device_properties(0).shared_memory_per_block == 49152", True, "passed"),
+        ("assert getattr(torch.cuda.get_device_properties(0), 'gcnArchName', None) is None", True, "passed"),
+        ("assert torch.cuda.current_stream().query() and not torch.cuda.is_current_stream_capturing()", True, "passed"),
+        ("torch.empty(3, pin_memory=True).to(0)", True, "passed"),
+        ("triton.testing.perf_report([])(lambda: 1 / 0).run(print_data=True)", True, "which was not run"),
+        ("torch.cuda.get_device_properties(0).pci_bus_id", None, "for `pci_bus_id`"),
+        ("torch.cuda.Event().elapsed_time(torch.cuda.Event())", None, "with CUDA events"),
+        ("torch.cuda.CUDAGraph()", None, "needs a real GPU"),
+        ("import no_such_package", None, "needs no_such_package"),
+        ("torch.cuda.no_such_function()", False, "AttributeError"),
+    ],
+)
+def test_what_only_a_gpu_has_is_no_fault_of_the_kernel(write, statement, passes, words):
+    path = write("mine.py", f"import torch, triton\ndef run(x):\n    {statement}\n    return x.relu()")
+    judgement = judged("relu", path, ["3x5"])
+    assert judgement.passed is passes, judgement
+    assert words in repr(judgement)
+
+
+def test_a_name_that_is_assigned_needs_a_function_around_it(write):
+    with pytest.raises(ValueError, match="assigns `relu`, which does not tell its parameters"):
+        judged("relu", write("mine.py", "import torch\nrelu = torch.nn.ReLU()") + "::relu")
 
 
 def test_time_in_a_compiler_is_not_the_kernels(tmp_path):

@@ -46,6 +46,16 @@ def test_each_folder_has_its_own_modules(tmp_path, files):
     assert (sys.path, "helper" in sys.modules) == (path, False)
 
 
+def test_a_file_may_import_from_the_package_that_it_lies_in(tmp_path):
+    text = "from .near import ONE\nfrom ..far import TENS\nimport kit.far\n"
+    text += "def run(x): return x + ONE + TENS + kit.far.TENS"
+    for tens in (10, 20):
+        files = {"__init__.py": "", "far.py": f"TENS = {tens}", "ops/__init__.py": "", "ops/near.py": "ONE = 1"}
+        write(tmp_path / str(tens) / "kit", files | {"ops/k.py": text})
+        assert value(tmp_path / str(tens) / "kit/ops/k.py") == 1 + 2 * tens
+    assert "kit" not in sys.modules
+
+
 def test_the_programs_own_module_is_neither_used_nor_lost(tmp_path, monkeypatch):
     write(tmp_path / "program", {"helper.py": "VALUE = 1"})
     monkeypatch.syspath_prepend(tmp_path / "program")

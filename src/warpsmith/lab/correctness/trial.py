@@ -29,6 +29,7 @@ from warpsmith.runtime.spec import OPTIONAL, UNASKED, Call, Spec
 from warpsmith.runtime.user.python_kernel import CallableKernel, PythonKernel
 
 _DELAY_CYCLES = 40_000_000  # some 20 ms, for the host to queue everything behind it
+_ONLY_CONTIGUOUS = ". If it is meant only for contiguous tensors, refuse others, as by `assert x.is_contiguous()`"
 _MORE_SMS = dataclasses.replace(SMALL_H100, sms=7)  # with two, no block's work lies between two others'
 
 
@@ -182,7 +183,8 @@ def _under_stress(spec: Spec[Any], call: Call, so_far: Verdict, kernel: Kernel[A
         elif not outcome.passed and option == UNASKED:
             remarks.remark(f"is wrong {words}, which the problem does not ask for")
         elif not outcome.passed:
-            return outcome._replace(fault=f"was wrong {words}: it {outcome.fault}")
+            advice = _ONLY_CONTIGUOUS if option == "strides" and isinstance(kernel, PythonKernel) else ""
+            return outcome._replace(fault=f"was wrong {words}: it {outcome.fault}{advice}")
     return so_far._replace(refused=tuple(refused), untaken=tuple(untaken))
 
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -55,6 +55,7 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
         yield use
         return
     from torch.utils import cpp_extension
+    from triton import testing
     from triton.runtime import driver
 
     from warpsmith.runtime.triton import launches
@@ -83,12 +84,22 @@ def emulated(path: Path, device: Device) -> Iterator[extension.Use]:
         stack.enter_context(pretence.pretended_gpu(device.place, on_address, on_move))
         stack.enter_context(pretence.shown(cpp_extension, builders))
         stack.enter_context(pretence.shown(driver, {"active": pretence.TRITON_DRIVER}))
+        stack.enter_context(pretence.shown(testing, {"perf_report": _without_benchmark}))
         stack.enter_context(launches.intercepted(handle))
         stack.enter_context(launches.pinned(0))
         yield use
     use.raise_finding()
     if recorded is not None:
         recorded += use.binaries
+
+
+def _without_benchmark(benchmarks: Any) -> Callable[[Any], SimpleNamespace]:
+    """As `triton.testing.perf_report`. Triton's tutorials, and the files made from them, run theirs on loading."""
+
+    def run(*_: Any, **__: Any) -> None:
+        remark("has a benchmark of its own, which was not run")
+
+    return lambda function: SimpleNamespace(fn=function, benchmarks=benchmarks, run=run)
 
 
 def _build(builder: Callable[..., Any], path: Path, /, *args: Any, **options: Any) -> Any:

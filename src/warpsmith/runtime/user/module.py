@@ -9,6 +9,7 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import itertools
 import linecache
 import os
 import pkgutil
@@ -32,17 +33,19 @@ _folders: dict[Path, "_Folder"] = {}
 class UserModule:
     """`names` is what the file defines. Call its functions inside `running()`, since they may import too.
 
-    It may also import from `places`.
+    It may also import from `places`, and from the package that it lies in.
     """
 
     def __init__(self, path: Path, text: str, places: Sequence[Path] = ()) -> None:
         if path.parent not in _folders or _folders[path.parent].is_stale():
             _folders[path.parent] = _Folder(path.parent)
         self._path, self._folder = path, _folders[path.parent]
-        self._folder.find_neighbours(places)
+        packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+        self._folder.find_neighbours([*places, *(outermost.parent for outermost in packages[-1:])])
         digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
         module = types.ModuleType(PREFIX + digest)
         module.__file__ = str(path)
+        module.__package__ = ".".join(folder.name for folder in reversed(packages))
         sys.modules[module.__name__] = module
         self.names: dict[str, Any] = vars(module)
         with self.running():

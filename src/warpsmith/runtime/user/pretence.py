@@ -25,7 +25,10 @@ from warpsmith.runtime.user import module
 
 _GPU = torch.device("cuda", 0)
 _TOLD_THE_TRUTH = ("torch", "triton", "warpsmith")
-_NO_DRIVER = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "CUDA driver", "active drivers")
+_NO_DRIVER = (
+    *("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "CUDA driver", "active drivers"),
+    *("dummy base class", "Cannot access accelerator"),
+)
 _ATTRIBUTES = {"is_cuda": True, "is_cpu": False, "device": _GPU}
 _ANSWERS = {
     **{getattr(torch.Tensor, name).__get__: answer for name, answer in _ATTRIBUTES.items()},
@@ -66,7 +69,7 @@ def pretended_gpu(
         _on_host.clear()
         try:
             yield
-        except (AssertionError, RuntimeError) as error:
+        except (AssertionError, RuntimeError, TypeError) as error:
             if any(words in str(error) for words in _NO_DRIVER):
                 raise NotImplementedError(f"it needs a real GPU: {str(error).splitlines()[0]}") from None
             raise
@@ -139,10 +142,11 @@ class _Tensors(TorchFunctionMode):
             return args[0].to(self._place)
         if func is torch.Tensor.pin_memory:
             return args[0]
+        kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
         if (device := kwargs.get("device")) is not None:
             kwargs = kwargs | {"device": self._place if type(device) is int else self._placed(device)}
         if func is torch.Tensor.to or getattr(func, "__name__", "") == "_parse_to":
-            args = [*map(self._placed, args)]
+            args = [self._place if i < 2 and type(one) is int else self._placed(one) for i, one in enumerate(args)]
         return func(*args, **kwargs)
 
     def _placed(self, value: Any) -> Any:
@@ -169,6 +173,25 @@ class _Anything(contextlib.nullcontext[None]):
 
     synchronize = record = wait = wait_stream = wait_event = record_event = lambda self, *_: self
 
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: Any) -> float:
+        raise NotImplementedError("it times its work with CUDA events, which needs a GPU")
+
+
+class _Facts(SimpleNamespace):
+    """Stands for an object of a GPU's driver, of which it has the part that kernels commonly use."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _UnknownFactError(f"it asks the GPU or its driver for `{name}`, which needs a real one")
+
+
+class _UnknownFactError(NotImplementedError, AttributeError):
+    """It is an AttributeError too, so that `getattr` with a default still works."""
+
 
 class _Generator(torch.Generator):
     def __new__(cls, device: Any = None) -> "_Generator":
@@ -180,17 +203,26 @@ def _uncompiled(function: Any = None, **_: Any) -> Any:
     return _uncompiled if function is None else function
 
 
+@contextlib.contextmanager
+def _untraced(*_: Any, **__: Any) -> Iterator[None]:
+    yield
+
+
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-_PROPERTIES = SimpleNamespace(
+_PROPERTIES = _Facts(
     name=SMALL_H100.name,
     major=SMALL_H100.arch // 10,
     minor=SMALL_H100.arch % 10,
     multi_processor_count=SMALL_H100.sms,
     max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    regs_per_multiprocessor=65536,
+    shared_memory_per_block=48 * 1024,
     shared_memory_per_block_optin=SMALL_H100.shared_bytes,
+    shared_memory_per_multiprocessor=SMALL_H100.shared_bytes + 1024,  # which the system reserves for each block
     L2_cache_size=SMALL_H100.l2_bytes,
     total_memory=16 * 2**30,
     warp_size=32,
@@ -202,13 +234,16 @@ _CUDA = {
     ),
     **dict.fromkeys(("synchronize", "set_device", "empty_cache", "init"), _constant(None)),
     **dict.fromkeys(("is_available", "is_bf16_supported"), _constant(True)),
+    "is_current_stream_capturing": _constant(False),
+    "nvtx": _Facts(range=_untraced, **dict.fromkeys(("range_push", "range_pop", "mark"), _constant(None))),
     "device_count": _constant(1),
     "current_device": _constant(0),
     "get_device_name": _constant(_PROPERTIES.name),
     "get_device_capability": _constant((_PROPERTIES.major, _PROPERTIES.minor)),
     "get_device_properties": _constant(_PROPERTIES),
 }
-TRITON_DRIVER = SimpleNamespace(
+TRITON_DRIVER = _Facts(
+    get_current_stream=_constant(0),
     get_active_torch_device=_constant(_GPU),
     get_current_device=_constant(0),
     get_current_target=_constant(SimpleNamespace(backend="cuda", arch=SMALL_H100.arch, warp_size=32)),

@@ -107,14 +107,15 @@ class _Function(PythonKernel):
 class CallableKernel(_Function):
     def __init__(self, op: str, name: str, function: Callable[..., Any]) -> None:
         self._function = function
+        shown = name.rpartition("#")[0]
         self.path = Path(getattr(getattr(function, "__code__", None), "co_filename", name)).absolute()
         try:
             declared = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
         except ValueError:
-            raise ValueError(f"{name} does not tell its parameters: wrap it, as in `lambda x: f(x)`") from None
+            raise ValueError(f"{shown} does not tell its parameters: wrap it, as in `lambda x: f(x)`") from None
         named = [one for one in declared.parameters.values() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         if not named:
-            raise ValueError(f"{name} has no named parameter: wrap it, as in `lambda x: f(x)`")
+            raise ValueError(f"{shown} has no named parameter: wrap it, as in `lambda x: f(x)`")
         self.parameters = [one.name for one in named]
         self.optional = [one.name for one in named if one.default is not one.empty]
         self._positional = [one.name for one in named if one.kind == one.POSITIONAL_ONLY]
@@ -141,10 +142,13 @@ class _InFile(PythonKernel):
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[Any]:
-        with self._module.running():
-            if self._entry not in self._module.names:
-                raise ValueError(f"{self.name} does not define {self._entry}")
-            yield self._module.names[self._entry]
+        try:
+            with self._module.running():
+                if self._entry not in self._module.names:
+                    raise ValueError(f"{self.name} does not define {self._entry}")
+                yield self._module.names[self._entry]
+        except ModuleNotFoundError as error:
+            raise NotImplementedError(f"it needs {error.name}, which is not installed") from None
 
 
 class _Solution(_InFile):
@@ -157,11 +161,8 @@ class _Solution(_InFile):
 
     @contextlib.contextmanager
     def loaded(self) -> Iterator[Any]:
-        try:
-            with self._harness.running(), super().loaded() as solution:
-                yield solution
-        except ModuleNotFoundError as error:
-            raise NotImplementedError(f"it needs {error.name}, which is not installed") from None
+        with self._harness.running(), super().loaded() as solution:
+            yield solution
 
     def plan(self, problem: Any, config: Any, device: Device) -> Plan:
         bind = functools.cache(lambda solution: self._harness.bind(solution, problem))
@@ -321,6 +322,10 @@ def read(op: str, name: str) -> PythonKernel:
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     entry = entry or next((one for one in ("run", *signature.ENTRIES) if one in functions), "run")
     if entry not in functions:
+        if re.search(rf"^{re.escape(entry)} *=", text, re.MULTILINE):
+            raise ValueError(
+                f"{file} assigns `{entry}`, which does not tell its parameters: name a `def` that calls it"
+            )
         others = f". To name another, say {file}::NAME, of {', '.join(functions)}" if functions else ""
         raise ValueError(f"{file} must define a function `{entry}`; `warpsmith new {op} FILE.py` writes one{others}")
     if entry in signature.ENTRIES:
