@@ -123,12 +123,47 @@ def test_the_starter_fails_and_the_solution_passes(exercise, tmp_path):
     ],
 )
 def test_a_mistake_that_is_often_right_by_luck_fails(name, changes, hint, tmp_path):
+    assert_fails(name, changes, hint, tmp_path)
+
+
+@NEEDS_NVCC
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new", "hint"),
+    [
+        ("first_kernel", r"x\[i\];", "x[i]\N{FULLWIDTH SEMICOLON}", "full-width"),
+        ("copies", r"cudaMemcpy\(values.*", "", "bring all of them back"),
+        ("float4", "j < count", "false", "one by one"),
+        ("float4", r"\*\w+<float4.*", "for (int j : {0, 1, 2, 3}) out[i + j] = 2 * (&four.x)[j];", "as one float4"),
+        ("transpose", r"tile\[across\]\[down\]", "tile[down][across]", "read by columns"),
+        ("atomics", r"cudaMemset.*", "*total = 0;", "cudaMemset"),
+        ("shuffles", "0xffffffff", "0xffff", "a bit for each lane"),
+        ("histogram", r"own\[BINS\]", "own[BINS] = {0}", "Let the threads fill it"),
+        ("histogram", r"atomicAdd\(&own.*", "++own[values[i]];", "atomicAdd in shared memory too"),
+        ("stencil", r"if \(t < WIDTH.*", "", "the halo"),
+        ("gemm", r"\] = sum", "] += sum", "c holds nothing yet"),
+        ("softmax", r"most = fmaxf\(most, __shfl.*", ";", "all 32 lanes subtract the same"),
+        ("wmma", r"\+= 16", "+= 1", "steps of 16"),
+        ("swizzle", r"\(row % 8\)", "row", "stay in its own row"),
+        ("attention", r"weighted \* rescale", "weighted", "both `total` and `weighted`"),
+        ("bulk_copy", r"sizeof\(run\)", "THREADS", "size in bytes"),
+        ("tensor_map", "{BOX_COLS, BOX_ROWS}", "{BOX_ROWS, BOX_COLS}", "the columns first"),
+        ("wgmma", r"\+= 16", "+= 1", "steps of 16"),
+        ("producer", r"a_map, 0, step \* TILE_K", "a_map, step * TILE_K, 0", "and then its column"),
+    ],
+)
+def test_a_common_mistake_gets_a_hint_for_its_cause(name, old, new, hint, tmp_path):
+    assert_fails(name, {old: new}, hint, tmp_path)
+
+
+def assert_fails(name, changes, hint, tmp_path):
+    """The solution fails with this hint, once each pattern of `changes` is replaced."""
     exercise = catalogue.find(name)
     text = exercise.solution
     for old, new in changes.items():
         text, count = re.subn(old, new, text)
         assert count
-    (path := tmp_path / exercise.file_name).write_text(text)
+    (path := tmp_path / exercise.file_name).write_text(text, encoding="utf-8")
     grade = grading.grade(exercise, path, time_limit=300)
     assert not grade.passed
     assert hint in grade.hint, grade.report

@@ -21,6 +21,12 @@ _BY_WORDS = {
     r"used before its value is set": (
         "A variable has no value until you give it one. A sum starts at 0, and cudaMalloc takes &pointer."
     ),
+    r"initializer not allowed for __shared__": (
+        "Shared memory cannot be given a value where it is declared. Let the threads fill it, and then __syncthreads()."
+    ),
+    r"error.*\n.*\\U0000(?:ff[0-5]|30[01]|201[89cd])": (  # how nvcc shows such a character
+        "That line has a full-width or curly punctuation mark. Type it again with the keyboard set to English."
+    ),
     r"does not (?:compile|link)": "Mend the first error first. The later ones often follow from it.",
     r"the emulator('s .*)? lacks": "A GPU may well run this, but the emulator cannot. The exercise can do without it.",
     r"was stopped, since it": "Look for a loop that never ends. Does its counter reach its limit in every thread?",
@@ -44,6 +50,10 @@ _BY_WORDS = {
     r"misses this barrier": (
         "Every thread of the block must come to the same __syncthreads(). Move it out of the branch, or keep the "
         "threads that return early."
+    ),
+    r"mbarrier, which lacks .* and -\d+ bytes": (
+        "More bytes have landed than the mbarrier was told of. One thread must call expect, with the size in bytes of "
+        "all that is copied."
     ),
     r"deadlock.*(?:\n.*)*mbarrier": (
         "Each line above says what a warp waits for. Find who should arrive at that mbarrier, or which copy should "

@@ -8,6 +8,7 @@
 // Read:  docs/learn/host.md
 // If:    "nothing wrote" Look at the first thread that finds no value. How many bytes come before its element, and how
 //        many were copied?
+// If:    "Wrong:" The kernel's results are on the device, and the last copy must bring all of them back to `values`.
 // Hint:  cudaMemcpy counts bytes, and takes the target before the source, as memcpy does.
 #include <warpsmith/testing.cuh>
 using namespace warpsmith;

@@ -9,6 +9,9 @@
 // Limit: at most 60 global load requests
 // Limit: at most 60 global store requests
 // Read:  docs/learn/memory.md
+// If:    "elements: 3 of" `count` is not a multiple of 4. The thread that has fewer than four left must take them one
+//        by one.
+// If:    "store requests" Store the four results as one float4 too.
 // Hint:  A thread starts at 4 times its number, so the grid needs a quarter of the blocks. If fewer than four elements
 //        are left there, it takes them one by one.
 #include <warpsmith/testing.cuh>

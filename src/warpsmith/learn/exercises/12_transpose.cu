@@ -10,6 +10,8 @@
 // Read:  docs/learn/memory.md
 // If:    "nan, and" A thread has read a place in the tile that nothing wrote. Without __shared__, each thread has a
 //        tile of its own.
+// If:    "Wrong:" The tile is written by rows, so it must be read by columns. And in `out`, `top` and `left` change
+//        places.
 // Hint:  Store to tile[down][across], wait for the block, and read tile[across][down]. That value belongs in row
 //        left + down and column top + across of the result.
 #include <warpsmith/testing.cuh>

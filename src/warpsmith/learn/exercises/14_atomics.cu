@@ -7,6 +7,7 @@
 // Task:  make the sum right. There are two bugs, and only one is in the kernel.
 // Read:  docs/learn/patterns.md
 // If:    "nothing wrote" atomicAdd adds to whatever is there, and nothing has set the total yet.
+// If:    "host code touches" `total` is in device memory. The host clears that with cudaMemset(pointer, 0, bytes).
 // Hint:  Add with atomicAdd. And a sum must start from zero: cudaMemset(pointer, 0, bytes) clears device memory.
 #include <warpsmith/testing.cuh>
 using namespace warpsmith;

@@ -10,6 +10,7 @@
 // Read:  docs/learn/patterns.md
 // If:    "Wrong:" After warp_sum, every lane must hold the sum of all 32. That takes five rounds, and each adds to the
 //        last one's result.
+// If:    "is not among the lanes" The first argument has a bit for each lane that takes part. All 32 are 0xffffffff.
 // Hint:  Start the distance at 16 and halve it down to 1. Each round is value += __shfl_xor_sync(...).
 #include <warpsmith/testing.cuh>
 using namespace warpsmith;

@@ -8,6 +8,9 @@
 // Limit: at most 32 global store requests
 // Limit: at most 640 global load requests
 // Read:  docs/learn/patterns.md
+// If:    "races on shared" Two threads may count the same bin, so counting needs atomicAdd in shared memory too.
+//        Barriers go between the steps: after the clearing, and after the counting.
+// If:    "store requests" A block should add to each global bin once, with one thread for each bin.
 // Hint:  There are three steps, with barriers between: clear a __shared__ int own[BINS], count into it with atomicAdd,
 //        and let thread b add own[b] to bins[b].
 #include <warpsmith/testing.cuh>

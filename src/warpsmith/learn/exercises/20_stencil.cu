@@ -7,6 +7,8 @@
 // Task:  out[i] is the sum of x[i] to x[i + WIDTH - 1], and x is long enough for that. Load each block's inputs once.
 // Limit: at most 300 global load requests
 // Read:  docs/learn/patterns.md
+// If:    "reads memory that nothing wrote" The last threads read past the block's own THREADS inputs. Some threads must
+//        load those too: they are the halo.
 // Hint:  The tile has THREADS + WIDTH - 1 elements. Each thread loads one, and the first WIDTH - 1 threads load a
 //        second. After a barrier, thread t adds tile[t] to tile[t + WIDTH - 1].
 #include <warpsmith/testing.cuh>

@@ -7,6 +7,8 @@
 // Task:  write the kernel. a is m x k, b is k x n and c is m x n, all row-major and of any size.
 // Limit: at most 12,000 global load sectors
 // Read:  docs/learn/cuda-cores.md
+// If:    "reads memory that nothing wrote" c holds nothing yet, so it cannot be added to. Sum in a variable that starts
+//        at 0, and store that.
 // Hint:  Take col from x and row from y. Sum a[row * k + i] * b[i * n + col] over i in a variable, and store it once.
 #include <warpsmith/testing.cuh>
 using namespace warpsmith;

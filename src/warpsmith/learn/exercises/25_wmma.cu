@@ -11,6 +11,7 @@
 // Read:  docs/learn/tensor-cores.md
 // If:    "Wrong:" Each step of 16 along k needs two loads and one mma_sync. A stride is the length of a row of the
 //        whole matrix.
+// If:    "misaligned" A fragment covers 16 places along k, so the loop goes in steps of 16.
 // Hint:  The piece of a begins at a + top * k + step, and its stride is k. That of b begins at b + step * n + left.
 #include <mma.h>
 

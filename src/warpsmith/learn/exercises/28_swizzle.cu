@@ -8,6 +8,8 @@
 // Limit: at most 0 bank conflicts
 // Limit: at most 8 global load requests
 // Read:  docs/learn/bank-conflicts.md
+// If:    "out of bounds" The tile has no room to spare, so a chunk must stay in its own row, at a place from 0 to 7.
+//        There are 16 rows.
 // Hint:  Put chunk c of a row at position c ^ (row % 8) of that row.
 #include <warpsmith/ptx.cuh>
 #include <warpsmith/testing.cuh>

@@ -9,6 +9,7 @@
 // Read:  docs/learn/hopper.md
 // If:    "out of bounds" The map describes more memory than x has. Which size comes first, and is the pitch that of one
 //        row?
+// If:    "Wrong:" Both `sizes` and `box` give the columns first, and the pitch is the bytes of one row of x.
 // Hint:  In a row-major matrix the column changes fastest, so the sizes are {cols, rows}, and the box is in the same
 //        order. Only the pitch is in bytes.
 #include <cuda.h>

@@ -14,6 +14,7 @@
 // Limit: at most 0 global load requests
 // Read:  docs/learn/hopper.md
 // If:    "Wrong:" TILE_K is 64, and one wgmma covers 16 of it. Each needs the descriptors of its own pieces.
+// If:    "out of bounds" One wgmma covers 16 places along k, so i goes in steps of 16, and stays below TILE_K.
 // Hint:  One fence, a loop of four wgmma for i = 0, 16, 32 and 48, one commit, and one finish.
 #include <cuda.h>
 

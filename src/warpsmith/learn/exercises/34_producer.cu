@@ -8,12 +8,15 @@
 //   Stage& stage = ring.await(step);  // a consumer waits until it is full
 //   ring.release(step);               // a consumer's warp will read it no more
 //
-// Task:  write the producer's loop, with the copies of the last exercise. And the consumers have forgotten something.
+// Task:  write the producer's loop, with the copies of the last exercise: tma_load(to, map, row, col, barrier) fetches
+//        the box whose corner is at (row, col). And the consumers have forgotten something.
 // Limit: at most 0 shared load requests
 // Limit: at most 0 global load requests
 // Read:  docs/learn/hopper.md
 // If:    "for phase 0 of an mbarrier, which lacks 4 of 4" The producer waits for a stage to be empty, and no consumer
 //        has said that it is.
+// If:    "Wrong:" tma_load takes the box's row, and then its column. k runs along the columns of a, and down the rows
+//        of b.
 // Hint:  At each step, a's box is at row 0 and column step * TILE_K, and b's two boxes are at row step * TILE_K. The
 //        consumers must release a stage once their wgmma has finished with it.
 #include <cuda.h>
