@@ -132,6 +132,22 @@ def barrier_offsets(binary):
     return found
 
 
+def accesses_before_the_wait(binary):
+    """The loads and stores of global memory that some path reaches while the previous kernel may still be running."""
+    lines = [line.strip() for line in re.sub(r"/\*.*?\*/", "", binary.sass).splitlines()]
+    labels = {line[:-1]: place for place, line in enumerate(lines) if line.endswith(":")}
+    reached, waiting = set(), [labels[binary.name]]
+    while waiting:
+        place = waiting.pop()
+        if place in reached or place == len(lines):
+            continue
+        reached.add(place)
+        waiting += [labels[target] for target in re.findall(r"(?:BRA|CALL).*`\((\S+)\)", lines[place])]
+        if not re.match(r"ACQBULK|EXIT|RET|BRA `", lines[place]):  # the first is the wait
+            waiting.append(place + 1)
+    return [lines[place] for place in reached if re.search(r"\b(LDG|STG|ATOMG|REDG|UTMALDG|UTMASTG)", lines[place])]
+
+
 def sound_binaries(plan, spilled_bytes=0):
     """Each launch's binary, once it has passed what every kernel must."""
     for launch, binary in plan.compiled():
@@ -141,6 +157,8 @@ def sound_binaries(plan, spilled_bytes=0):
         assert binary.spilled_bytes <= spilled_bytes, binary.name
         assert not binary.serialises_wgmma
         assert ("griddepcontrol.wait" in binary.ptx) == launch.is_dependent
+        if launch.is_dependent and launch.block:  # Triton's other partitions wait at a barrier for the first
+            assert not accesses_before_the_wait(binary), binary.name
         if "mbarrier.init" in binary.ptx and launch.block is None:  # see `primitives.ring.barriers`
             assert min(barrier_offsets(binary)) > binary.shared_bytes - 4096, "a barrier lies among the tiles"
     return plan.binaries()

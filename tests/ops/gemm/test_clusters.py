@@ -180,7 +180,7 @@ def test_the_widest_tiles_over_several_waves(hopper, consumers, mma_m, sides, st
 @pytest.mark.parametrize(
     ("name", "of_input", "of_weight", "settings"),
     [
-        ("e4m3", "group", "group", "tile_m=128,tile_n=64,stages=2,split_k=1"),
+        ("e4m3", "group", "group", "tile_m=128,tile_n=128,stages=2,split_k=1"),
         ("int8", "row", "group", "tile_m=64,tile_n=64,stages=12,split_k=2"),
         ("e4m3", "group", "block", "tile_m=16,tile_n=128,stages=3,split_k=1"),
         ("int8", "block", "group", "tile_m=32,tile_n=64,stages=4,split_k=3"),
@@ -190,7 +190,7 @@ def test_the_widest_tiles_over_several_waves(hopper, consumers, mma_m, sides, st
     ],
 )
 def test_scales_that_change_along_k(anywhere, name, of_input, of_weight, settings):
-    """Small tiles take them from the ring, and large ones do not. No two are alike, and every edge is ragged."""
+    """Through the ring, and as consumers load them. No two are alike, and every edge is ragged."""
     factors = [
         quantized_by_pytorch(anywhere.randn(rows, 1296), name, granularity)
         for rows, granularity in ((267, of_input), (392, of_weight))

@@ -18,6 +18,7 @@ CUBE, THIN = (4096,), (16, 28672, 4096)
 CASES = {
     "split": ("gemm", CUBE, "split", {}, r"HGMMA.64x128x16.F32", "HMMA"),
     "fp8": ("gemm_quantized", CUBE, "e4m3", {"granularity": "block"}, "QGMMA.64x128x32.F32.E4M3", "HMMA"),
+    "groups": ("gemm_quantized", CUBE, "int8", {"granularity": "group"}, "IGMMA.64x128x32.S8", "IMMA"),
     "int8": ("gemm_quantized", CUBE, "int8", {}, "IGMMA.64x256x32.S8", "IMMA"),
     "weights": ("gemm_quantized", THIN, "int8", {"weight_only": True}, "HGMMA.64x16x16.F32.BF16", "HMMA"),
     "sparse": ("gemm_sparse", CUBE, "bf16", {}, "HGMMA.SP.64x128x32", "HMMA.SP"),

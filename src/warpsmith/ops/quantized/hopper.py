@@ -122,9 +122,7 @@ def _has_column_groups(quantized: QuantizedGemm, swapped: bool) -> bool:
 
 def _widest(quantized: QuantizedGemm, swapped: bool) -> int:
     """What leaves registers to spare beside widened weights, or beside a scale for each column."""
-    if _has_column_groups(quantized, swapped):
-        return 64
-    return 128 if quantized.is_weight_only else 256
+    return 128 if quantized.is_weight_only or _has_column_groups(quantized, swapped) else 256
 
 
 def _first_choice(quantized: QuantizedGemm, device: Device) -> VariantConfig:

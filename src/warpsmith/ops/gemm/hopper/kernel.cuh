@@ -26,7 +26,6 @@ constexpr int GROUPS = CONSUMERS == Consumers::single ? 1 : CONSUMERS == Consume
 // Where a cluster splits K, no block finishes the rows of two neighbouring warpgroups. So they share their staging
 // buffers, which often leaves room for another stage.
 constexpr int STAGING_SHARERS = JOIN == Join::cluster ? 2 : 1;
-constexpr bool BUSY_PRODUCER = GROUPED || STAGED_SCALES;  // which needs more registers
 constexpr int MMA_K = 32 / sizeof(Element);
 
 struct Arguments {
@@ -262,10 +261,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
     const Work first = schedule.find(0);
     pinned(first.m.start), pinned(first.n.start);
     meet();
-    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : BUSY_PRODUCER ? 40 : 24>();
-    if (is_elected(4 * GROUPS)) produce(arguments, schedule, first, shared);
-    if (STAGED_SCALES && threadIdx.x / WARP == 4 * GROUPS + 1)
+    if (GROUPS > 1) shrink_registers<GROUPS == 3 ? 32 : GROUPED ? 40 : 24>();
+    // The shuffle shows the compiler that whole warps branch, so both producers can use the uniform registers.
+    if (STAGED_SCALES && __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) == 4 * GROUPS + 1)
       produce_scales(arguments.scaling, schedule, first, shared);
+    else if (is_elected(4 * GROUPS)) produce(arguments, schedule, first, shared);
   } else {
     if (is_elected(1))
       for (Barrier& full : shared.full) full.init(STAGED_SCALES ? 1 + WARP : 1);
@@ -277,7 +277,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm_hopper(const __gri
       for (Barrier& join : shared.joins) join.init(1);
     if (is_cluster) cluster_arrive_relaxed();
     meet();
-    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : BUSY_PRODUCER ? 232 : 240>();
+    if (GROUPS > 1) grow_registers<GROUPS == 3 ? 160 : GROUPED ? 232 : 240>();
     consume(arguments, shared, group);
   }
 }

@@ -49,11 +49,13 @@ struct Scales {
 
   // A warp starts to copy a step's scales to shared memory, for the `count` rows of a tile.
   __device__ __forceinline__ void stage(float* to, int first, int count, int step) const {
-#pragma unroll 1
-    for (int i = threadIdx.x % WARP; STEPPED && i < ceil_div(count, SHARERS); i += WARP)
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + i)),
-                   "l"(address(first + i * SHARERS, 0, step))
-                   : "memory");
+    const int scales = STEPPED ? ceil_div(count, SHARERS) : 0;
+#pragma unroll
+    for (int done = 0; done < scales; done += WARP)
+      if (const int i = done + threadIdx.x % WARP; i < scales)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + i)),
+                     "l"(address(first + i * SHARERS, 0, step))
+                     : "memory");
   }
 };
 

@@ -1,4 +1,4 @@
-"""Finds the cheapest of ten thousand configs by pricing a few dozen: branch and bound.
+"""Finds the cheapest of ten thousand configs by pricing a few hundred: branch and bound.
 
 A model whose batches vary in length meets new shapes at every step, and pricing every config would take the host
 longer than the step takes the GPU. `cost.Floor` is a few array operations, and rules out nearly all of them.
@@ -13,7 +13,7 @@ from warpsmith.ops.gemm.hopper.config import HopperConfig
 from warpsmith.ops.gemm.hopper.cost import Features, Floor, Table, price
 from warpsmith.runtime.device import Device
 
-_LIKELY = 64  # pricing this many takes about as long as pricing one, and mostly rules out all the others
+_LIKELY = 64  # pricing this many takes about as long as pricing one, and rules out most of the others
 
 
 class Parts(NamedTuple):
