@@ -41,7 +41,9 @@ class UserModule:
             _folders[path.parent] = _Folder(path.parent)
         self._path, self._folder = path, _folders[path.parent]
         packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
-        self._folder.find_neighbours([*places, *(outermost.parent for outermost in packages[-1:])])
+        if packages and not str(path).startswith(_sites()):
+            places = [*places, packages[-1].parent]
+        self._folder.find_neighbours(places)
         digest = hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
         module = types.ModuleType(PREFIX + digest)
         module.__file__ = str(path)
