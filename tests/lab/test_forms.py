@@ -252,11 +252,18 @@ except Exception: pass"""
         ("return x.relu()", "return x.relu()[:1]", False, "and should return ("),
         ("return x.relu()", "return x.relu().half().float()", False, "too inexact"),
         ("return x.relu()", "return x.relu() * (x.shape[1] % 2 == 0)", True, "sizes that the problem does not ask for"),
+        ("return x.relu()", "return x.relu() * (torch.arange(x.shape[1]) < 2048)", False, "width=4096 fp32, it gave"),
+        (
+            "return x.relu()",
+            "return x.relu() * (len(x) % 128 == 0)",
+            True,
+            "does not ask for: on batch_size=32 width=1024",
+        ),
         ("return x.relu()", "return x.relu_()", True, "launched no CUDA or Triton kernel"),
         ("return x.relu()", "return x.relu().exp().log()", True, "is wrong with inputs 128 times as large"),
         ("self.norm(relu(x.cuda()))", "torch.layer_norm(relu(x), x.shape[1:])", True, "for its constant parameters"),
         ("torch.randn(shift_shape)", "torch.rand(shift_shape)", True, "draws other initial weights"),
-        ("return x.relu()", "assert x.shape[1] == 4096, 'only 4096'; return x.relu()", None, "only 4096"),
+        ("return x.relu()", "assert len(x) == 1024, 'only 1024'; return x.relu()", None, "only 1024"),
         ("import torch", "import torch, no_such_package", None, "needs no_such_package"),
         ("import torch", FALLS_BACK, None, "registers its extension as operators"),
     ],
@@ -272,12 +279,12 @@ def test_a_kernelbench_verdict_tells_wrong_from_unasked(write, old, new, passes,
 
 @emulated_only
 def test_a_solution_that_asserts_its_sizes_is_told_how_to_keep_them(write):
-    text = changed(outside.PLAIN_SOLUTION, "return x.relu()", "assert x.shape[1] == 4096; return x.relu()")
+    text = changed(outside.PLAIN_SOLUTION, "return x.relu()", "assert len(x) == 1024; return x.relu()")
     problem, path = write("problem.py", outside.PROBLEM), write("mine.py", text)
     judgement = judged(problem, path)
-    assert "assert x.shape[1] == 4096" in judgement.reason
+    assert "assert len(x) == 1024" in judgement.reason
     assert "give --shape BATCH_SIZExWIDTH" in judgement.remarks[0]
-    assert judged(problem, path, ["4x4096"]).passed
+    assert judged(problem, path, ["1024x16"]).passed
 
 
 @emulated_only
@@ -377,8 +384,8 @@ def test_a_problem_that_cannot_be_reduced_is_only_loaded(write):
 def test_an_inline_extension_runs_in_the_emulator(write):
     problem, path = write("problem.py", outside.PROBLEM), write("mine.py", outside.INLINE_SOLUTION)
     judgement = judged(problem, path)
-    assert ([one.passed for one in judgement.findings], judgement.remarks) == ([True, None], [])
-    assert "the width must be a multiple of 4" in judgement.findings[1].note
+    assert ([one.passed for one in judgement.findings], judgement.remarks) == ([True, True, True, None], [])
+    assert "the width must be a multiple of 4" in judgement.findings[-1].note
     for more, cause in (
         (1, "at mine.py:7: thread (0, 0, 0) of block (512, 0, 0) reads out of bounds"),
         (-1, "gave nan"),

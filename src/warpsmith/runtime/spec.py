@@ -110,6 +110,8 @@ class Harness(NamedTuple):
         leeway: The other judge's tolerance, relative to the results' size.
         objection: The other judge's own test, of a call and its result. What that passes is right.
         siblings: From a case to all that have its sizes.
+        short_and_long: Two shapes, or none, for the emulator. The second is nearer to the default in one size, so
+            a solution that passes the first must pass it too.
     """
 
     entry: str
@@ -119,6 +121,7 @@ class Harness(NamedTuple):
     leeway: float = 0.0
     objection: Callable[[Call, Any], str | None] | None = None
     siblings: Callable[[Any], Sequence[Any]] | None = None
+    short_and_long: Sequence[tuple[int, ...]] = ()
 
 
 def _nothing(call: Call) -> Iterator[Any]:
@@ -236,8 +239,9 @@ class Spec(Generic[Case]):
         return self.new_case(*shape, dtype)
 
     def hard_shapes(self, emulated: bool) -> list[tuple[int, ...]]:
-        if not emulated and self.harness and self.harness.has_fixed_sizes:
-            return list(dict.fromkeys([*self.large_shapes, *self.small_shapes]))
+        if self.harness and self.harness.has_fixed_sizes:
+            firsts = [*self.small_shapes[:1], *self.harness.short_and_long] if emulated else self.large_shapes
+            return list(dict.fromkeys([*firsts, *self.small_shapes]))
         return [*self.small_shapes] if emulated else [*self.small_shapes, *self.large_shapes]
 
     def variants(self, case: Any) -> list[Case]:

@@ -249,7 +249,7 @@ class Judge:
         for case, finding in self._findings(spec, kernel, cases, judgement):
             if finding.passed is False and not self._runs_contained(spec, kernel):
                 self.worker.stop()  # whatever it did to that process, what comes next starts clean
-            if finding.passed is False and ran and _is_extra(spec, case) and case not in ran:
+            if finding.passed is False and self._is_excused(spec, case, ran):
                 judgement.remarks.append(
                     f"is wrong at sizes that the problem does not ask for: on {case}, it {finding.note}"
                 )
@@ -266,6 +266,13 @@ class Judge:
                     judgement.replay = shlex.join(["warpsmith", "check", spec.name, "--kernel", kernel, "--sanitize"])
         self._sum_up(spec, kernel, judgement, ran, case)
         return judgement
+
+    def _is_excused(self, spec: Spec[Any], case: Any, ran: Sequence[Any]) -> bool:
+        """Whether a kernel that has passed `ran` may fail this case and still be right for another judge's problem."""
+        if not (ran and spec.harness and _is_extra(spec, case)) or case in ran:
+            return False
+        steps = [selection.sizes_of(one) for one in (ran[-1], case)]
+        return not (self.device.emulated and steps == list(spec.harness.short_and_long))
 
     def _sum_up(self, spec: Spec[Any], kernel: str, judgement: Judgement, ran: Sequence[Any], last: Any) -> None:
         """`ran` has the cases that it passed, and `last` is the last that was tried."""

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ _NO_SIZE = re.compile(
     r"kernel|stride|pad|dilat|group|head|window|patch|layers(_\d+)?$|blocks|seed|scal|factor|value|dtype"
 )
 _WORTH_IT = 0.97  # a size is halved only if that leaves less than this share of the work
+_WIDEST_BLOCK = 1024  # of threads: a shorter row seldom needs a loop
 _MOST_LOAD = 32  # for a problem whose sizes cannot be reduced further
 _LARGEST_IN_FLOAT64 = 2**31  # bytes. Beyond that the reference is the model's own, as in KernelBench
 _DROPOUTS = (torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.Dropout3d)
@@ -77,6 +78,7 @@ class _Problem:
 
     def spec(self) -> Spec[Any]:
         small = Lazy(self._small_shapes)
+        lengths = Lazy(lambda: self._short_and_long(small[0]) if small else [])
         return Spec(
             op=self._op,
             summary="a KernelBench problem",
@@ -96,7 +98,7 @@ class _Problem:
             compared=self.compared,
             flops=lambda request: self._cost(request).flops,
             bytes=lambda request: self._cost(request).bytes,
-            harness=Harness("ModelNew", self.bind, has_fixed_sizes=True, leeway=_TOLERANCE),
+            harness=Harness("ModelNew", self.bind, has_fixed_sizes=True, leeway=_TOLERANCE, short_and_long=lengths),
         )
 
     def inputs(self, case: Any, normal: Normal) -> Call:
@@ -272,7 +274,7 @@ class _Problem:
     def _small_shapes(self) -> list[Shape]:
         """The reduced shape, and then one with odd sizes."""
         self._measured(self._own)
-        if self._load_of(shape := self._reduced()) > _MOST_LOAD:
+        if self._load_of(shape := self._reduced(self._own)) > _MOST_LOAD:
             return []
         odd = shape
         for value in dict.fromkeys(shape):
@@ -282,17 +284,26 @@ class _Problem:
             odd = changed if self._load_of(changed) <= _MOST_LOAD else odd
         return list(dict.fromkeys([shape, odd]))
 
-    def _reduced(self) -> Shape:
+    def _short_and_long(self, reduced: Shape) -> list[Shape]:
+        """A reduced row may fit in one tile, and hide a mistake in the loop over tiles. So the other sizes give way."""
+        ranks = [(size.value, "batch" not in size.name) for size in self._sizes]
+        longest = {i for i, rank in enumerate(ranks) if rank == max(ranks)}
+        long = self._reduced(self._reduced(self._own, kept=longest))
+        short = tuple(reduced[i] if i in longest else size for i, size in enumerate(long))
+        is_longer = any(long[i] > max(short[i], _WIDEST_BLOCK) for i in longest)
+        return [short, long] if is_longer and max(map(self._load_of, (short, long))) <= 2 else []
+
+    def _reduced(self, shape: Shape, kept: Container[int] = ()) -> Shape:
         """A solution may rest on whole tiles, so each size keeps its remainder by as large a power of two as it can.
 
-        Sizes that differ stay different, or one could stand in for another unseen.
+        Sizes that differ stay different, or one could stand in for another unseen. Those at `kept` stay.
         """
-        shape = self._own
         if (
             self._load_of(shape) > 1
             and next(tensors_in(self._draw(_Setup(shape, torch.float32, 0), NOWHERE))).dim() > 2
         ):
-            few = tuple(min(size.value, 2) if "batch" in size.name else size.value for size in self._sizes)
+            batches = [i for i, size in enumerate(self._sizes) if "batch" in size.name and i not in kept]
+            few = tuple(min(size, 2) if i in batches else size for i, size in enumerate(shape))
             shape = few if self._load_of(few) < self._load_of(shape) else shape
         for unit in (128, 32, 8, 2):
             before = None
@@ -300,7 +311,7 @@ class _Problem:
                 before = shape
                 for value in sorted(set(shape)):
                     half = value // unit // 2 * unit + value % unit
-                    halved = tuple(half if size == value else size for size in shape)
+                    halved = tuple(half if size == value and i not in kept else size for i, size in enumerate(shape))
                     if self._load_of(shape) <= 1:
                         return shape
                     if (
