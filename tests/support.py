@@ -116,8 +116,8 @@ def plan_of(a, b, gpu=H100, **options):
 
 
 def under_each_triton(values, *chosen):
-    """As parameters, of which only the chosen have the mark `compiles`."""
-    marks = [[pytest.mark.compiles] * (one in chosen) for one in values]
+    """As parameters, of which only the chosen have the mark `each_triton`."""
+    marks = [[pytest.mark.each_triton] * (one in chosen) for one in values]
     assert sum(map(len, marks)) == len(chosen)
     spread = [one if isinstance(one, tuple) else (one,) for one in values]
     return [pytest.param(*one, marks=own) for one, own in zip(spread, marks, strict=True)]
@@ -148,7 +148,7 @@ def accesses_before_the_wait(binary):
     return [lines[place] for place in reached if re.search(r"\b(LDG|STG|ATOMG|REDG|UTMALDG|UTMASTG)", lines[place])]
 
 
-def sound_binaries(plan, spilled_bytes=0):
+def sound_binaries(plan, spilled_bytes=0, loads_early=False):
     """Each launch's binary, once it has passed what every kernel must."""
     for launch, binary in plan.compiled():
         packed = [struct.calcsize(f"<{code}") for code in parameter_codes(split(launch.arguments, []))]
@@ -157,7 +157,8 @@ def sound_binaries(plan, spilled_bytes=0):
         assert binary.spilled_bytes <= spilled_bytes, binary.name
         assert not binary.serialises_wgmma
         assert ("griddepcontrol.wait" in binary.ptx) == launch.is_dependent
-        if launch.is_dependent and launch.block:  # Triton's other partitions wait at a barrier for the first
+        # In Triton, one partition waits and the others follow it through a barrier.
+        if launch.is_dependent and launch.block and not loads_early:
             assert not accesses_before_the_wait(binary), binary.name
         if "mbarrier.init" in binary.ptx and launch.block is None:  # see `primitives.ring.barriers`
             assert min(barrier_offsets(binary)) > binary.shared_bytes - 4096, "a barrier lies among the tiles"

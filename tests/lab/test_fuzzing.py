@@ -241,7 +241,7 @@ def test_the_sweep_reports_shared_memory_that_does_not_fit(monkeypatch):
     assert "bytes of shared memory" in result.output
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.slow
 @pytest.mark.parametrize("op", FAMILIES)
 def test_a_slice_of_the_sweep_compiles(op):

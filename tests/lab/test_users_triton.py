@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 
 import warpsmith as ws
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="is about the interpreter")
+pytestmark = [pytest.mark.skipif(torch.cuda.is_available(), reason="is about the interpreter"), pytest.mark.each_triton]
 
 SIZE = tl.constexpr(48)
 
@@ -186,17 +186,24 @@ WRONG = {
 }
 
 
+def judged_if_possible(launch):
+    judgement = judged(launch)
+    if "Block pointers have been removed" in str(judgement.fault):
+        pytest.skip("this Triton has no block pointers")
+    return judgement
+
+
 @pytest.mark.filterwarnings("ignore:tl.make_block_ptr")
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_kernel_passes(name):
-    judgement = judged(HONEST[name])
+    judgement = judged_if_possible(HONEST[name])
     assert judgement.passed, judgement
 
 
 @pytest.mark.filterwarnings("ignore:tl.make_block_ptr")
 @pytest.mark.parametrize("words", WRONG)
 def test_what_a_gpu_would_get_wrong_or_refuse_fails(words):
-    assert words in str(judged(WRONG[words]).fault)
+    assert words in str(judged_if_possible(WRONG[words]).fault)
 
 
 def test_a_fallback_hides_neither_a_fault_nor_a_lack():

@@ -82,7 +82,7 @@ def test_on_other_gpus(op, name, request):
             assert compiled(plan, KNOWN_GPUS[arch]).cubin
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize("name", ["lesson/wmma", "lesson/pipeline"])
 def test_with_the_cuda_headers_of_this_triton(name):
     ((plan, _),) = plans("gemm", name, H100)

@@ -380,7 +380,8 @@ def test_the_kernels_build_for_each_gpu(monkeypatch, arch):
     for rows in (1, 64) if arch >= 80 else ():
         project(blank(rows, 4096), [Matrix(blank(14336, 4096))] * 2, RmsNorm(blank(4096), 1e-5), "silu", True)
     for plan in plans:
-        for binary in sound_binaries(plan, 0 if arch >= 80 else math.inf):  # on sm_75 Triton has no tensor cores
+        spilled_bytes = 0 if arch >= 80 else math.inf  # on sm_75 Triton has no tensor cores
+        for binary in sound_binaries(plan, spilled_bytes, loads_early=True):
             assert ("launch_dependents" in binary.ptx) == (arch >= 90 and "sample" not in binary.name)
 
 

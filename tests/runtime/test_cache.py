@@ -107,7 +107,7 @@ def test_an_unwritable_folder_warns_once(monkeypatch, folder, number):
     assert list(folder.iterdir()) == []
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 def test_compiling_needs_no_home(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.delenv("WARPSMITH_CACHE_DIR")
@@ -118,7 +118,7 @@ def test_compiling_needs_no_home(monkeypatch, tmp_path):
     assert [warning.category for warning in caught] == [RuntimeWarning]
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 def test_what_decides_the_code_decides_the_entry(folder, monkeypatch):
     def entries(layout="nn", dtype=BF16, gpu=H100, m=32):
         plan_of(*META.factors(m, 32, 32, layout, dtype), gpu).binaries()
@@ -130,7 +130,7 @@ def test_what_decides_the_code_decides_the_entry(folder, monkeypatch):
     assert entries() == 5
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize("change", [("+ 1", "+ 2"), ("(3)", "(4)"), ("x: int; y: int", "y: int; x: int")])
 def test_a_changed_helper_constant_or_tuple_is_a_miss(tmp_path, monkeypatch, change):
     source = (
@@ -151,7 +151,7 @@ def test_a_changed_helper_constant_or_tuple_is_a_miss(tmp_path, monkeypatch, cha
     assert len(cubins) == 2
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 def test_kernels_that_are_compiled_side_by_side_are_those_compiled_in_turn(tmp_path, monkeypatch):
     spec = registry.find_spec("rms_norm_backward")
     route = spec.route(spec.make(spec.case((4096, 328), "fp16"), NOWHERE), H100)
@@ -167,7 +167,7 @@ def test_kernels_that_are_compiled_side_by_side_are_those_compiled_in_turn(tmp_p
     assert [ahead.binary_of(one.program, split(one.arguments, []), H100).ptx for one in plan.launches] == expected
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 def test_a_compile_that_was_interrupted_in_the_background_is_done_again(monkeypatch):
     def interrupted(*_):
         attempts.append(threading.current_thread())

@@ -52,7 +52,7 @@ def assert_hopper(op, d):
         assert instruction in binary.sass
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize("op", ["attention_varlen", "attention_backward"])
 def test_hopper(op):
     assert_hopper(op, 128)
@@ -64,7 +64,7 @@ def test_hopper_at_other_widths(op, d):
     assert_hopper(op, d)
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.slow
 @pytest.mark.parametrize("op", ["attention", "attention_backward"])
 def test_hopper_in_two_parts_with_a_mask(op):
@@ -74,7 +74,7 @@ def test_hopper_in_two_parts_with_a_mask(op):
     assert any("hopper" in one.name for one in binaries)
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize("op", ["attention", "attention_backward", "attention_decode"])
 def test_portable(op):
     binary = sound_binaries(plan_for(op, 64, kernel="portable"))[-op.endswith("backward")]
@@ -184,7 +184,7 @@ def test_one_long_cache_fills_the_gpu():
     assert plan_for("attention_decode", 128, length=32768).launches[0].grid[0] > 0.9 * H100.sms
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.slow
 @pytest.mark.parametrize(("d", "dtype"), [(128, torch.bool), (64, torch.bfloat16)], ids=str)
 def test_a_mask_of_round_sizes_compiles(d, dtype):

@@ -107,6 +107,7 @@ def test_scores_of_every_magnitude(target, dtype):
 
 
 @pytest.mark.parametrize("kernel", ["portable", "hopper"])
+@pytest.mark.each_triton
 def test_scores_of_every_magnitude_as_ptx(kernel):
     """Triton's interpreter rounds the product in an FMA, and so never sees an offset's rounding."""
     torch.manual_seed(0)

@@ -121,6 +121,7 @@ def test_it_compiles_whole_with_dynamic_shapes(subject, device):
 
 
 @kernels(DIFFERENTIABLE)
+@pytest.mark.each_triton
 def test_values_are_the_specs_and_gradients_are_pytorchs(subject, call):
     training = subject.training(call)
     returned = training.run()

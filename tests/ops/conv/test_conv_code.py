@@ -101,7 +101,7 @@ def test_there_is_no_im2col_buffer():
     assert sum(plan_for("conv2d", STEM, "tf32").scratch) < 1.4 * 128 * 3 * 224**2 * 4
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize(
     ("op", "shape", "words"),
     [
@@ -114,7 +114,7 @@ def test_each_loads_asynchronously_for_the_tensor_cores(op, shape, words):
     assert any(all(word in binary.sass for word in words) for binary in sound_binaries(plan_for(op, shape)))
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 def test_the_stem_is_one_launch_that_stores_whole_vectors():
     (binary,) = sound_binaries(plan_for("conv2d", STEM))
     assert all(word in binary.sass for word in ("HMMA", "STG.E.128"))

@@ -40,7 +40,7 @@ def test_the_widest_hopper_tiles(consumers, mma_m, sides, step_bytes, join):
     [
         ((4096, 4096, 4096), "tn", FP16, {}, ["hopper"]),
         pytest.param(
-            (4096, 4096, 4096), "nn", FP32, {"precision": "tf32"}, ["pack", "hopper"], marks=pytest.mark.compiles
+            (4096, 4096, 4096), "nn", FP32, {"precision": "tf32"}, ["pack", "hopper"], marks=pytest.mark.each_triton
         ),
         ((4095, 4097, 4093), "nt", BF16, {}, ["pack", "hopper"]),
         ((8192, 50257, 768), "nt", BF16, {"bias": True}, ["hopper"]),
@@ -53,7 +53,7 @@ def test_the_widest_hopper_tiles(consumers, mma_m, sides, step_bytes, join):
             BF16,
             {"bias": True, "activation": "relu"},
             ["hopper", "sum_slices"],
-            marks=pytest.mark.compiles,
+            marks=pytest.mark.each_triton,
         ),
         ((5, 8192, 4096), "nt", BF16, {"bias": True, "c": True, "out_dtype": FP32}, ["hopper"]),
         ((1, 4096, 4095), "nt", BF16, {}, ["portable", "sum_slices"]),

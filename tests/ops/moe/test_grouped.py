@@ -153,7 +153,7 @@ def plan_for(op, gpu, kernel=None):
     return route.choice.plan(route.problem, gpu)
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize("op", OPS)
 def test_on_hopper_it_is_one_launch_of_wgmma(op):
     (binary,) = sound_binaries(plan_for(op, H100))

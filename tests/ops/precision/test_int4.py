@@ -242,7 +242,7 @@ def test_turing_decodes_in_registers_too(m):
         assert check(GEMM_INT4, call).fault is None
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize(("name", "m", "instruction"), [("portable", 1, "HMMA"), ("hopper", 64, "HGMMA.64x64x16")])
 def test_weights_are_read_in_whole_vectors_and_no_integer_is_converted(name, m, instruction):
     (binary,) = sound_binaries(plan_for(m, 28672, 4096, kernel=name))

@@ -39,7 +39,7 @@ def instructions(binaries):
     return " ".join(binary.matrix_instruction or "" for binary in binaries)
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize("name", CASES)
 def test_each_uses_hoppers_own_instruction(name):
     assert CASES[name][4] in instructions(sound_binaries(plan_for(*CASES[name][:4])))
@@ -65,7 +65,7 @@ def test_every_config(name, request):
         assert sound_binaries(plan_for(*CASES[name][:4], kernel=selector(route.choice.kernel.name, config._asdict())))
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 @pytest.mark.parametrize("granularity", ["row", "block"])
 def test_quantize_reads_once_in_whole_vectors(granularity):
     (binary,) = sound_binaries(

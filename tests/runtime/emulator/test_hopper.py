@@ -235,7 +235,7 @@ def test_sums_in_int32_keep_every_bit(shape):
     assert torch.equal(sums, a.int() @ b.int().T)
 
 
-@pytest.mark.compiles
+@pytest.mark.each_triton
 def test_a_pipelined_dot_is_not_blamed_for_the_fence_that_triton_leaves_out():
     a, b = torch.randn(128, 256).bfloat16(), torch.randn(256, 128).bfloat16()
     with emulating(SMALL_H100):

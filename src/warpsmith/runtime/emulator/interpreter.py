@@ -177,7 +177,9 @@ def _through_float32(operation: Callable[..., TensorHandle]) -> Callable[..., Te
 
     def corrected(builder: InterpreterBuilder, *operands: Any) -> TensorHandle:
         result = operation(builder, *map(_widened, operands))
-        if any(map(_is_bfloat16, operands)) and result.data.dtype != np.bool_:
+        if result.data.dtype == np.bool_:  # Triton gives a comparison the type of its operands
+            return TensorHandle(result.data, tl.int1)
+        if any(map(_is_bfloat16, operands)):
             return TensorHandle(round_to_bfloat16(result.data), tl.bfloat16)
         return result
 
@@ -273,17 +275,16 @@ class _Builder(InterpreterBuilder):
         product = _widened(a).data.astype(np.float64) @ _widened(b).data.astype(np.float64)
         return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
-    def create_masked_load(
-        self, pointers: Any, mask: Any, other: Any, cache_modifier: Any, eviction_policy: Any, is_volatile: bool
-    ) -> TensorHandle:
-        self._check("a load", pointers, mask, may_order=is_volatile)
-        return super().create_masked_load(pointers, mask, other, cache_modifier, eviction_policy, is_volatile)
+    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> TensorHandle:
+        """Triton's releases differ in their hints for the cache, which come before `is_volatile`."""
+        self._check("a load", pointers, mask, may_order=named.get("is_volatile", rest[-1]))
+        return super().create_masked_load(pointers, mask, *rest, **named)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> None:
         def changes() -> np.ndarray:
-            old = InterpreterBuilder.create_masked_load(self, pointers, mask, None, None, None, False).data
-            bits = f"u{old.itemsize}"
-            return (old.view(bits) != value.data.view(bits))[_lanes(mask, pointers)]
+            old = InterpreterBuilder.create_masked_load(self, pointers, mask, None, *rest, **named, is_volatile=False)
+            bits = f"u{old.data.itemsize}"
+            return (old.data.view(bits) != value.data.view(bits))[_lanes(mask, pointers)]
 
         self._check("a store", pointers, mask, changes=changes)
         super().create_masked_store(pointers, value, mask, *rest, **named)

@@ -175,12 +175,13 @@ Grid::Grid(const Launch& launch)
   check_geometry(launch, cluster);
   lay_out_shared_memory(*this);
 
-  parameter_bytes.resize(launch.kernel->parameter_bytes + 256);
-  auto* first = reinterpret_cast<uint8_t*>(round_up(uint64_t(parameter_bytes.data()), 256));
+  parameter_bytes.resize(launch.kernel->parameter_bytes);
+  uint8_t* first = parameter_bytes.data();
   const void* const* argument = launch.arguments;
   for (const Parameter& parameter : launch.kernel->parameters)
     memcpy(first + parameter.offset, *argument++, parameter.size);
-  parameters = {"the kernel's parameters", uint64_t(first), launch.kernel->parameter_bytes, first, true};
+  // PTX may hold a parameter's address in 32 bits. No program has memory as low as this.
+  parameters = {"the kernel's parameters", 1 << 21, launch.kernel->parameter_bytes, first, true};
   barrier = {"the grid's barrier", uint64_t(barrier_words), sizeof(barrier_words), (uint8_t*)barrier_words};
   parameters.margin = barrier.margin = 0;
 
