@@ -570,6 +570,8 @@ def test_pytorch_is_not_told_of_the_pretended_gpu():
         ("assert torch.cuda.get_device_properties(0).shared_memory_per_block == 49152", True, "passed"),
         ("assert getattr(torch.cuda.get_device_properties(0), 'gcnArchName', None) is None", True, "passed"),
         ("assert torch.cuda.current_stream().query() and not torch.cuda.is_current_stream_capturing()", True, "passed"),
+        ("x.record_stream(torch.cuda.Stream())", True, "passed"),
+        ("assert torch.ones(1, device=torch.accelerator.current_accelerator()).is_cuda", True, "passed"),
         ("torch.empty(3, pin_memory=True).to(0)", True, "passed"),
         ("triton.testing.perf_report([])(lambda: 1 / 0).run(print_data=True)", True, "which was not run"),
         ("torch.cuda.get_device_properties(0).pci_bus_id", None, "for `pci_bus_id`"),

@@ -65,7 +65,13 @@ def pretended_gpu(
     if place.type == "cuda":
         yield
         return
-    with _lock, shown(torch, _TORCH), shown(torch.cuda, _CUDA), _Tensors(place, on_address, on_move):
+    with (
+        _lock,
+        shown(torch, _TORCH),
+        shown(torch.cuda, _CUDA),
+        shown(torch.accelerator, _ACCELERATOR),
+        _Tensors(place, on_address, on_move),
+    ):
         _on_host.clear()
         try:
             yield
@@ -142,6 +148,8 @@ class _Tensors(TorchFunctionMode):
             return args[0].to(self._place)
         if func is torch.Tensor.pin_memory:
             return args[0]
+        if func is torch.Tensor.record_stream:
+            return None
         kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
         if (device := kwargs.get("device")) is not None:
             kwargs = kwargs | {"device": self._place if type(device) is int else self._placed(device)}
@@ -163,15 +171,18 @@ def _device_in(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str
     return next((str(one) for one in given if isinstance(one, str | int | torch.device)), None)
 
 
-class _Anything(contextlib.nullcontext[None]):
+class _Anything(contextlib.nullcontext[None], torch.Stream):  # type: ignore[misc]
     """A stream, an event or a change of device. Work is done as it is asked for, so none has anything to do."""
 
     cuda_stream = 0
 
+    def __new__(cls, *_: Any, **__: Any) -> "_Anything":
+        return torch.Stream.__new__(cls, device="cpu")
+
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
 
-    synchronize = record = wait = wait_stream = wait_event = record_event = lambda self, *_: self
+    synchronize = record = wait = wait_stream = wait_event = record_event = lambda self, *_: self  # type: ignore[assignment]
 
     def query(self) -> bool:
         return True
@@ -241,6 +252,11 @@ _CUDA = {
     "get_device_name": _constant(_PROPERTIES.name),
     "get_device_capability": _constant((_PROPERTIES.major, _PROPERTIES.minor)),
     "get_device_properties": _constant(_PROPERTIES),
+}
+_ACCELERATOR = {
+    **{name: _CUDA[name] for name in ("is_available", "device_count", "synchronize", "current_stream")},
+    "current_accelerator": _constant(torch.device(_GPU.type)),
+    "current_device_index": _constant(_GPU.index),
 }
 TRITON_DRIVER = _Facts(
     get_current_stream=_constant(0),
