@@ -51,7 +51,7 @@ _BY_WORDS = {
         "Every thread of the block must come to the same __syncthreads(). Move it out of the branch, or keep the "
         "threads that return early."
     ),
-    r"mbarrier, which lacks .* and -\d+ bytes": (
+    r"mbarrier, which .* bytes more than it expects": (
         "More bytes have landed than the mbarrier was told of. One thread must call expect, with the size in bytes of "
         "all that is copied."
     ),

@@ -154,6 +154,16 @@ def test_a_deadlock_says_what_each_warp_waits_for():
     assert "warp 1 of block (1, 0, 0) waits at test.cu:9 for a barrier of the block" in str(caught.value)
 
 
+def test_a_deadlock_says_if_more_bytes_landed_than_were_expected():
+    body = """__shared__ Barrier b; if (i == 0) b.init(1);
+    __syncthreads();
+    if (i == 0) asm volatile("mbarrier.complete_tx.shared.b64 [%0], 48;" ::"r"(shared_address(&b)));
+    if (i == 0) b.expect(16);
+    b.wait(0);"""
+    with pytest.raises(KernelFault, match="lacks 0 of 1 arrivals and has 32 bytes more than it expects"):
+        run(body)
+
+
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [

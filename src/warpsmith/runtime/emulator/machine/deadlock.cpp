@@ -11,8 +11,10 @@ std::string polled(const Warp& warp, uint64_t address) {
   const auto found = warp.block.mbarriers.find(address & SHARED_OFFSET_MASK);
   if (found == warp.block.mbarriers.end()) return "shared memory to change";
   const Mbarrier& barrier = found->second;
-  return text("phase %u of an mbarrier, which lacks %d of %d arrivals and %d bytes", barrier.phase,
-              barrier.arrivals_due, barrier.expected, barrier.bytes_due);
+  const std::string bytes = barrier.bytes_due < 0 ? text("has %d bytes more than it expects", -barrier.bytes_due)
+                                                  : text("%d bytes", barrier.bytes_due);
+  return text("phase %u of an mbarrier, which lacks %d of %d arrivals and %s", barrier.phase, barrier.arrivals_due,
+              barrier.expected, bytes.c_str());
 }
 
 std::string awaited(const Warp& warp, const Path& path) {
