@@ -1,8 +1,9 @@
 // The scales of 8-bit operands, and the two ways in which those that change along K reach a thread.
 //
-// A small tile has a long ring, and a consumer's miss would queue behind all of its loads. So there the scales travel
-// through the ring with their tiles (STAGED_SCALES). So they do if each column has its own, since a thread then needs
-// too many to load them ahead. Otherwise a large tile is faster if its consumers load their own.
+// - Through the ring, with their tiles (STAGED_SCALES). This suits a small tile, whose ring is so long that a
+//   consumer's miss would queue behind many loads. It also suits a scale for each column, since a thread then needs
+//   too many to load them ahead.
+// - From memory, by the consumers' own loads. Any other tile is faster that way.
 #pragma once
 
 #include "store.cuh"
