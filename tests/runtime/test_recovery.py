@@ -6,15 +6,16 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import FP32, Target, assert_product, compiled
+from support import FP32, Target, assert_product, assert_right, compiled
 from torch.nn import functional
 
 import warpsmith as ws
 from warpsmith.runtime import dispatch
 from warpsmith.runtime.arguments import Pointer, split
-from warpsmith.runtime.binary import CompileError
-from warpsmith.runtime.device import H100
-from warpsmith.runtime.plan import Plan
+from warpsmith.runtime.binary import ClusterTooLarge, CompileError
+from warpsmith.runtime.device import H100, SMALL_H100
+from warpsmith.runtime.kernel import Choice
+from warpsmith.runtime.plan import LibraryPlan, Plan
 from warpsmith.runtime.plan_cache import forget_plans
 from warpsmith.runtime.triton import compiler as triton_compiler
 from warpsmith.runtime.triton.program import TritonProgram
@@ -89,6 +90,25 @@ def test_a_kernel_that_was_asked_for_never_falls_back(failing):
         ws.relu(CPU.randn(4), kernel="portable")
     with ws.emulate(), pytest.raises(CompileError):
         ws.relu(CPU.randn(4))
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "int8"])
+def test_the_portable_kernel_takes_over_from_clusters_that_do_not_fit(kind, monkeypatch, fallback_allowed):
+    def refuse(_):
+        raise ClusterTooLarge
+
+    plan = Choice.plan
+    refused = LibraryPlan(SMALL_H100, refuse)
+    monkeypatch.setattr(Choice, "plan", lambda one, *rest: refused if one.kernel.name == "hopper" else plan(one, *rest))
+    x, weight = Target("cpu").randn(200, 1024), Target("cpu").randn(72, 1024)
+    if kind == "sparse":
+        weight = ws.sparsify(weight, prune=True)
+    elif kind == "int8":
+        x, weight = ws.quantize(x, "int8"), ws.quantize(weight, "int8")
+    forget_plans()
+    with ws.emulate(gpu="sm_90"), pytest.warns(ws.FallbackWarning, match="too few SMs"):
+        assert_right(ws.linear, x, weight)
+    forget_plans()
 
 
 @triton.jit

@@ -34,7 +34,6 @@ class Kernel(ABC, Generic[Problem, Config]):
     name: str
     summary: str
     config_type: type[Config]
-    uses_clusters = False  # which a context that has only part of a GPU may refuse to launch
 
     @property
     def identity(self) -> str:

@@ -30,14 +30,14 @@ def load(op: str, choice: Choice, problem: Any, device: Device, selector: str | 
         if selector is not None or mode.strict:
             raise
         return substitute(_summary(error))
-    if selector is not None or not choice.kernel.uses_clusters:
+    if selector is not None or choice.kernel.name == "portable":
         return runner
 
-    def run(operands: Sequence[Any]) -> None:
+    def run(operands: Sequence[Any]) -> Any:
         try:
-            runner(operands)
+            return runner(operands)
         except ClusterTooLarge:  # the same plan may fit the next call's context
-            substitute("this context has too few SMs together for its clusters")(operands)
+            return substitute("this context has too few SMs together for its clusters")(operands)
 
     return run
 

@@ -199,7 +199,6 @@ class Hopper(FusedKernel):
     name = "hopper"
     summary = "the Hopper GEMM: one launch for products that share an input or a result, with gates and RoPE"
     products = Fused
-    uses_clusters = True
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16")

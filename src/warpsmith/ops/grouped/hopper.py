@@ -35,7 +35,6 @@ class Hopper(Kernel[Problem, HopperConfig]):
     name = "hopper"
     summary = "the Hopper GEMM, with a schedule that walks the offsets"
     config_type = HopperConfig
-    uses_clusters = True
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16")

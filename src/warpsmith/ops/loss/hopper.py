@@ -38,7 +38,6 @@ class Hopper(Kernel[Problem, HopperConfig]):
     name = "hopper"
     summary = "the Hopper GEMM, with the exponentials and their sums in its epilogue"
     config_type = HopperConfig
-    uses_clusters = True
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16")

@@ -11,7 +11,6 @@ from warpsmith.runtime.problem import Problem
 class Hopper(LayerKernel):
     name = "hopper"
     summary = "the Hopper grouped GEMM, after a copy of the rows, since TMA cannot gather"
-    uses_clusters = True
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16")

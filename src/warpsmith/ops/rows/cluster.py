@@ -75,7 +75,6 @@ class Cluster(Kernel[Problem, ClusterConfig]):
     name = "cluster"
     summary = "CUDA C++ from sm_90: a wide row in the shared memory of a cluster, so that it is read once"
     config_type = ClusterConfig
-    uses_clusters = True
 
     def __init__(self) -> None:
         self._source = Source.read(Path(__file__).with_name("cluster.cu"))

@@ -37,7 +37,6 @@ class Hopper(Kernel[GemmProblem, HopperConfig]):
     name = "hopper"
     summary = "CUDA C++ for sm_90: TMA with multicast, wgmma, warp specialisation, a persistent grid, split-K, stream-K"
     config_type = HopperConfig
-    uses_clusters = True
 
     def suits(self, dtype: str) -> bool:
         return dtype in ("bf16", "fp16", "tf32")
