@@ -170,6 +170,12 @@ def test_two_sparse_layers_equal_the_masked_dense_ones(target):
     torch.testing.assert_close(ours.double(), (x.double() @ first.T).relu() @ second.T, rtol=0.02, atol=0.03)
 
 
+@pytest.mark.races
+@pytest.mark.parametrize("more", ["tile_n=128", "tile_n=256,split_k=2", "tile_m=16"])
+def test_a_sparse_weight_shared_by_a_cluster_with_an_odd_row_of_tiles(hopper, more):
+    assert_linear(hopper.using(f"cluster_m=2,{more}"), *operands(hopper, "sparse", 300, 2600, 1100), hopper.randn(2600))
+
+
 @every_kind
 def test_a_spec_passes_the_cpus_op_and_fails_what_is_wrong(kind):
     spec, call = call_of(ws.linear, *operands(Target("cpu"), kind, 20, 24, 300))

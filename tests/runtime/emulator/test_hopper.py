@@ -39,6 +39,7 @@ HOPPER = [
     ("gemm_int4", "hopper", (200, 272, 1536), "bf16"),
     ("gemm_int4", "hopper:tile_n=64,stages=4,split_k=2", (20, 72, 2600), "fp16"),
     ("gemm_sparse", "hopper", (200, 272, 1536), "bf16"),
+    ("gemm_sparse", "hopper:cluster_m=2", (300, 272, 1536), "bf16"),
     ("conv2d", "hopper", (2, 64, 13, 72, 3, 1), "fp16"),
     ("conv2d_backward", "hopper", (2, 64, 13, 72, 3, 1), "fp16"),
     ("conv2d_weight_backward", "hopper", (2, 64, 13, 72, 3, 1), "fp16"),

@@ -35,14 +35,23 @@ class SparseConfig(NamedTuple):
     split_k: int = 1
 
 
-class SparseKernel(Kernel[Problem, SparseConfig]):
-    config_type = SparseConfig
+class HopperConfig(NamedTuple):
+    tile_m: int
+    tile_n: int
+    stages: int
+    split_k: int = 1
+    cluster_m: int = 1  # the blocks along M that share their loads of the weight
 
+
+Config = SparseConfig | HopperConfig
+
+
+class SparseKernel(Kernel[Problem, Config]):
     def __init__(self) -> None:
         self._source = Source.read(Path(__file__).with_name(f"{self.name}.cu"))
 
     @abstractmethod
-    def _first_choice(self, gemm: GemmProblem, device: Device, settings: Settings) -> SparseConfig: ...
+    def _first_choice(self, gemm: GemmProblem, device: Device, settings: Settings) -> Config: ...
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         gemm = as_gemm(problem)
@@ -54,24 +63,24 @@ class SparseKernel(Kernel[Problem, SparseConfig]):
             return "the packed weight must be contiguous, and start on 16 bytes"
         return compiler_refusal(device)
 
-    def configure(self, problem: Problem, device: Device, settings: Settings) -> SparseConfig:
+    def configure(self, problem: Problem, device: Device, settings: Settings) -> Config:
         gemm = as_gemm(problem)
         config = self._first_choice(gemm, device, settings)._replace(**settings)
         for key, tunable in self._source.tunables.items():
             tunable.check(self.name, key.lower(), getattr(config, key.lower()))
         return config._replace(split_k=settings.get("split_k") or slices_to_fill(gemm, config, device, gemm.k // DEPTH))
 
-    def configs(self, problem: Problem, device: Device) -> list[SparseConfig]:
+    def configs(self, problem: Problem, device: Device) -> list[Config]:
         found = []
         for sides in itertools.product(*(self._source.tunables[key].values for key in ("TILE_M", "TILE_N"))):
             with contextlib.suppress(ValueError):
                 found.append(self.configure(problem, device, dict(zip(("tile_m", "tile_n"), sides, strict=True))))
         return found
 
-    def variations(self, config: SparseConfig) -> list[Settings]:
+    def variations(self, config: Config) -> list[Settings]:
         return [{key: value + change} for key, value in list(config._asdict().items())[2:] for change in (-1, 1)]
 
-    def plan(self, problem: Problem, config: SparseConfig, device: Device) -> Plan:
+    def plan(self, problem: Problem, config: Config, device: Device) -> Plan:
         plan, gemm = Plan(device, EXTRA + 1), as_gemm(problem)
         height, half = problem.b.shape
         x, x_slot, pitch = gemm.a, A, gemm.k
@@ -116,6 +125,7 @@ def _stores_directly(gemm: GemmProblem) -> bool:
 class Portable(SparseKernel):
     name = "portable"
     summary = "CUDA C++ from sm_80, and for the emulator: mma.sp, cp.async, split-K"
+    config_type = SparseConfig
 
     def _first_choice(self, gemm: GemmProblem, device: Device, settings: Settings) -> SparseConfig:
         return SparseConfig(tile_m_for(gemm), 128, 3)
@@ -123,19 +133,24 @@ class Portable(SparseKernel):
 
 class Hopper(SparseKernel):
     name = "hopper"
-    summary = "CUDA C++ for sm_90: wgmma.sp, TMA, warp specialisation, a persistent grid, split-K"
+    summary = "CUDA C++ for sm_90: wgmma.sp, TMA with multicast, warp specialisation, a persistent grid, split-K"
+    config_type = HopperConfig
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if device.arch != 90:
             return f"it needs sm_90, not sm_{device.arch}"
         return super().refusal(problem, device) if problem.k else "K is 0, which TMA cannot describe"
 
-    def _first_choice(self, gemm: GemmProblem, device: Device, settings: Settings) -> SparseConfig:
+    def _first_choice(self, gemm: GemmProblem, device: Device, settings: Settings) -> HopperConfig:
         tile_m = settings.get("tile_m", tile_m_for(gemm))
         fills = count_tiles(gemm, SparseConfig(tile_m, 256, 0)) >= 0.75 * device.sms
         tile_n = settings.get("tile_n", 256 if fills else 128)
         fit = (device.shared_bytes - 1024) // ((2 * tile_m + tile_n) * DEPTH + 16 * tile_n)
-        return SparseConfig(tile_m, tile_n, max([2, *(x for x in self._source.tunables["STAGES"].values if x <= fit)]))
+        stages = max([2, *(x for x in self._source.tunables["STAGES"].values if x <= fit)])
+        # Of an odd number of rows of tiles, the last gets an idle partner, which must not cost another wave.
+        tiles, pairs = (count_tiles(gemm, SparseConfig(rows, tile_n, 0)) for rows in (tile_m, 2 * tile_m))
+        is_paired = fills and gemm.m > tile_m and ceil_div(2 * pairs, device.sms) == ceil_div(tiles, device.sms)
+        return HopperConfig(tile_m, tile_n, stages, cluster_m=2 if is_paired else 1)
 
     def _shape(self, rows: int, cols: int) -> tuple[int, ...]:
         return rows, cols
