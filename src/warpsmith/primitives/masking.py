@@ -114,12 +114,23 @@ def is_on_edge(seq: Sequence, top: tl.tensor, bottom: tl.tensor, left: tl.tensor
 
 
 @triton.jit
+def bits_before(col: tl.tensor) -> tl.tensor:
+    """A bit for each of the columns 0, 1, 8, 9, 16, 17, ... 121, which is set if it comes before `col`."""
+    col = tl.minimum(tl.maximum(col, 0), 128)
+    count = (col >> 3) * 2 + tl.minimum(col & 7, 2)
+    return ((1 << count.to(tl.int64)) - 1).to(tl.int32)
+
+
+@triton.jit
 def keep_between(scores: tl.tensor, first: tl.tensor, end: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """`cols` counts the block's columns from 0. In a tensor core's result, its bits 1 and 2 are the same for all of a
-    thread's elements, and the others are constants. Saved apart, they take no register for each column.
+    thread's elements, and the others are constants. So one word says which of its scores in a row are shown, and each
+    tests a fixed bit, in half the instructions that it takes to compare with both ends.
     """
-    own, constant = cols & 6, cols & ~6
-    return tl.where((constant >= first - own) & (constant < end - own), scores, float("-inf"))
+    tl.static_assert(scores.shape[1] <= 128)
+    own, place = cols & 6, (cols >> 3) * 2 + (cols & 1)
+    shown = bits_before(end - own) & ~bits_before(first - own)
+    return tl.where(shown & (1 << place) != 0, scores, float("-inf"))
 
 
 @triton.jit

@@ -103,7 +103,7 @@ def load_bits(masks: Masks, corner: Corner, is_partial: gl.tensor, like: gl.tens
 
 @gluon.jit
 def apply_bits(scores: gl.tensor, words: gl.tuple) -> gl.tensor:
-    """As in `masking.keep_between`, `constant` is known at compile time, so each score tests one fixed bit."""
+    """`constant` is known at compile time, so each score tests one fixed bit, as in `masking.keep_between`."""
     cols = indices(scores, 0, 0)[1]
     own, constant = cols & 6, cols & ~6
     word = words[0] >> own

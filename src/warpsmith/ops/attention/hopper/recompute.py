@@ -72,7 +72,7 @@ def step_at(
     COLS: gl.constexpr,
     BY_KEYS: gl.constexpr,
 ) -> Step:
-    work, kept = tile.work, tile.start + RANK * SIDE
+    work, kept = tile.work, tile.start + unhoisted(RANK, step) * SIDE  # or the band's edges would hold registers
     if statistics.turns is not False:  # see `backward.wait_for_turn`
         step = tile.steps - 1 - step
     if BY_KEYS:
