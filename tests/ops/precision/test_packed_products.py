@@ -176,6 +176,11 @@ def test_a_sparse_weight_shared_by_a_cluster_with_an_odd_row_of_tiles(hopper, mo
     assert_linear(hopper.using(f"cluster_m=2,{more}"), *operands(hopper, "sparse", 300, 2600, 1100), hopper.randn(2600))
 
 
+def test_more_sparse_stages_than_fit_are_refused():
+    with ws.emulate(gpu="sm_90"), pytest.raises(ValueError, match="stages must be at most 3"):
+        ws.linear(*operands(Target("cpu"), "sparse", 300, 272, 256), kernel="hopper:tile_n=256,stages=4")
+
+
 @every_kind
 def test_a_spec_passes_the_cpus_op_and_fails_what_is_wrong(kind):
     spec, call = call_of(ws.linear, *operands(Target("cpu"), kind, 20, 24, 300))

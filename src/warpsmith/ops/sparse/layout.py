@@ -146,6 +146,8 @@ class Hopper(SparseKernel):
         fills = count_tiles(gemm, SparseConfig(tile_m, 256, 0)) >= 0.75 * device.sms
         tile_n = settings.get("tile_n", 256 if fills else 128)
         fit = (device.shared_bytes - 1024) // ((2 * tile_m + tile_n) * DEPTH + 16 * tile_n)
+        if settings.get("stages", 2) > fit >= 2:
+            raise ValueError(f"stages must be at most {fit}: no more tiles of {tile_m} x {tile_n} fit shared memory")
         stages = max([2, *(x for x in self._source.tunables["STAGES"].values if x <= fit)])
         # Of an odd number of rows of tiles, the last gets an idle partner, which must not cost another wave.
         tiles, pairs = (count_tiles(gemm, SparseConfig(rows, tile_n, 0)) for rows in (tile_m, 2 * tile_m))
