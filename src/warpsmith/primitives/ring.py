@@ -60,16 +60,6 @@ def receive(ring: Ring, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def end_basic_block(ring: Ring, step: gl.tensor) -> None:
-    """Waits again for a slot that the consumer holds, which is over at once.
-
-    ptxas moves a wait for a wgmma to the top of its basic block, above the arithmetic that was meant to hide it.
-    The wait for a barrier is a loop, so it cannot move above that.
-    """
-    receive(ring, step)
-
-
-@gluon.jit
 def release(ring: Ring, step: gl.tensor) -> None:
     """The consumer hands back a slot."""
     mbarrier.arrive(ring.empty.index(step % ring.full.shape[0]))

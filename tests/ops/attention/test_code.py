@@ -58,13 +58,6 @@ def test_hopper(op):
     assert_hopper(op, 128)
 
 
-@pytest.mark.each_triton
-def test_the_softmax_lies_between_the_waits_for_the_two_matmuls():
-    sass = next(one.sass for one in plan_for("attention_varlen", 128).binaries() if "hopper" in one.name)
-    between = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass, re.DOTALL)
-    assert [code.count("MUFU.EX2") >= 64 for code in between] == [True, True]  # a thread's scores, in each consumer
-
-
 @pytest.mark.parametrize(("op", "d"), [("attention", 64), ("attention", 256), ("attention_backward", 64)])
 @pytest.mark.slow
 def test_hopper_at_other_widths(op, d):

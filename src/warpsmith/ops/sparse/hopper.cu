@@ -97,10 +97,10 @@ __global__ __cluster_dims__(CLUSTER_M) __launch_bounds__(THREADS, 1) void gemm_s
             wgmma_sparse<T, 1>(acc[part], describe(weights + 16), describe(inputs + 32), words[i][part]);
           }
         wgmma_commit();
+        fence_for_tma();  // it refills the metadata through another proxy than that was read by,
+        __syncwarp();     // and one lane will arrive for all
         // wgmma reads its metadata from registers, which the next step replaces. The other warpgroup fills the gap.
         for (int part = 0; part < PARTS; ++part) wgmma_finish(acc[part]);
-        fence_for_tma();  // it refills the metadata through another proxy than that was read by
-        __syncwarp();     // and one lane arrives for all
         if constexpr (CLUSTER_M == 1) ring.release(position);
         else if (lane < CLUSTER_M) ring.empty(position).arrive_in_block(lane);
       }

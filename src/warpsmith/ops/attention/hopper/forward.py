@@ -6,7 +6,8 @@ The producer warp, `load`, picks the block's tiles and keeps rings of Q, K and V
 warpgroups, `attend`, own 64 queries of a tile each. A softmax takes about as long as its two matmuls, on other units,
 so the aim is to overlap them, in the two ways of FlashAttention-3 (https://arxiv.org/abs/2407.08608):
 
-- Within a warpgroup, the next block's Q K^T is issued together with this block's P V, which runs under the softmax.
+- Within a warpgroup, the next block's Q K^T is issued together with this block's P V, which may run under the softmax.
+  ptxas waits for it first, and holding that wait back is no faster.
 - With TURNS the warpgroups play ping-pong: while one does its softmax, another has the tensor cores.
 """
 
@@ -49,7 +50,7 @@ from warpsmith.ops.attention.summary import visit, visits_of
 from warpsmith.primitives.dependent_launch import wait_for_previous_kernel
 from warpsmith.primitives.masking import Batch, sequence_at
 from warpsmith.primitives.online_softmax import normalise, settle, softmax_step
-from warpsmith.primitives.ring import barriers, claim, end_basic_block, make_ring, receive, release, wait_until_free
+from warpsmith.primitives.ring import barriers, claim, make_ring, receive, release, wait_until_free
 from warpsmith.primitives.softmax import LOWEST
 from warpsmith.primitives.wgmma import indices, subtiles_of, zeros
 from warpsmith.runtime.triton.gluon_compat import barrier
@@ -270,8 +271,6 @@ def attend(
     CONSUMERS: gl.constexpr = pipeline.q_tiles[0].shape[0] // q_ring.full.shape[0]
     COLS: gl.constexpr = pipeline.k_tiles[0].shape[-2]
     DTYPE: gl.constexpr = pipeline.k_tiles[0].dtype
-    # For a softmax beside the registers that P V holds.
-    HAS_ROOM: gl.constexpr = CONSUMERS == 2 and pipeline.v_tiles[0].shape[-1] <= 128
     scale = pending_scale(scoring)
     staging = allocate_parts(tensors.out, 1)
     step = 0
@@ -302,8 +301,6 @@ def attend(
             p_fp32, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, scale)
             if scoring.dropout is not False:
                 p_fp32 = drop(p_fp32, scoring.dropout, words, left, False)
-            if HAS_ROOM:
-                end_basic_block(v_ring, step)  # or ptxas would wait for P V before the softmax
             accs = finish(accs_async, p)
             release(v_ring, step)
             accs = [acc * as_column(rescale, acc) for acc in accs]
