@@ -93,6 +93,7 @@ def test_fp8_is_rounded_once_on_sm_89(name):
 @pytest.mark.parametrize("name", ["weights", "sparse"])
 def test_a_stage_that_threads_read_is_fenced_before_tma_refills_it(name):
     (binary,) = [one for one in plan_for(*CASES[name][:4]).binaries() if "wgmma" in one.ptx]
-    releases = re.findall(r"wgmma\.wait_group(.*?)mbarrier\.arrive", binary.ptx, re.DOTALL)
-    assert releases
-    assert all("fence.proxy.async" in between for between in releases)
+    before_arrivals = [code for code in binary.ptx.split("mbarrier.arrive")[:-1] if "wgmma.wait_group" in code]
+    since_last_read = [re.split(r"ld\.shared|ldmatrix", code)[-1] for code in before_arrivals]
+    assert since_last_read
+    assert all("fence.proxy.async" in code for code in since_last_read)
